@@ -58,9 +58,11 @@ def test_float_functions_at_their_edges(tmp_path):
 @pytest.mark.parametrize("dtype", ["int32", "uint32", "int8", "int64", "uint64"])
 def test_integer_functions_at_their_edges(dtype, tmp_path):
     unary = [jnp.sum, jnp.prod, jnp.max, jnp.min, jnp.cumsum, jnp.sort, jnp.negative, jnp.invert, jnp.any, lax.cummax]
+    unary += [jnp.sign, jnp.abs, jnp.argmax, jnp.argmin, lambda x: jnp.zeros_like(x).at[np.arange(9) % 2].max(x)]
     binary = [lax.div, lax.rem, lax.shift_left, lax.shift_right_logical, lax.shift_right_arithmetic, lax.mul, lax.lt]
     binary += [lax.max, lax.min]
     x = jnp.asarray(INTEGERS.astype(dtype), dtype)
+    x = x.at[5].set(2**32 - 7) if x.dtype.itemsize == 8 else x
     check(lambda x: ([f(x) for f in unary], [f(x[:, None], x[None]) for f in binary]), (x,), tmp_path)
 
 

@@ -13,7 +13,7 @@ from ofx.onnx.values import is_float, widened
 # ONNX has these under the same name, with a capital.
 _ALIKE = (
     "abs", "acos", "acosh", "add", "asin", "asinh", "atan", "atanh", "ceil", "cos", "cosh", "erf", "exp", "floor",
-    "log", "max", "min", "mul", "pow", "sin", "sinh", "sqrt", "sub", "tan", "tanh",
+    "log", "mul", "pow", "sin", "sinh", "sqrt", "sub", "tan", "tanh",
 )  # fmt: skip
 _COMPARISONS = {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
 for _name in _ALIKE:
@@ -31,7 +31,10 @@ rule("exp2")(lambda x: lax.pow(jnp.asarray(2, x.dtype), x))
 rule("trunc")(lambda x: jnp.where(x < 0, lax.ceil(x), lax.floor(x)))
 rule("cbrt")(lambda x: lax.sign(x) * lax.pow(lax.abs(widened(x)), 1 / 3))
 rule("select")(lambda condition, x, y: node("Where", condition, signed(x), signed(y)))
-rule("sign")(lambda x: jnp.where(x != x, x, node("Sign", x)) if is_float(x) else node("Sign", x))
+# Some releases of ONNX Runtime misorder int64 in Max, Min and Sign, though not in comparisons.
+rule("max")(lambda x, y: node("Max", wide(x), wide(y)) if is_float(x) else jnp.where(x < y, y, x))
+rule("min")(lambda x, y: node("Min", wide(x), wide(y)) if is_float(x) else jnp.where(y < x, y, x))
+rule("sign")(lambda x: jnp.where(x != x, x, node("Sign", x)) if is_float(x) else (x > 0).astype(x.dtype) - (x < 0))
 rule("bitcast")(lambda x, *, dtype: node("BitCast", x, dtype=dtype, to=code_of(dtype)) if _has_floats(x, dtype) else x)
 # ONNX Runtime's Sigmoid is an approximation that loses the lower tail.
 rule("logistic")(lambda x: 1 / (1 + lax.exp(-widened(x))))

@@ -19,7 +19,7 @@ def _kept(x: Array, axes: Sequence[int]) -> list[int]:
 
 
 def _pairwise(operation: str, x: Array, *, axes: Sequence[int]) -> Array:
-    """Exact for any integer. ONNX Runtime's own reductions may saturate, or pass through floats."""
+    """Exact for any integer. ONNX Runtime's own reductions may saturate, pass through floats, or misorder int64."""
     combine = getattr(lax, operation, None) or getattr(lax, f"bitwise_{operation}")
     neutral, kept = jnp.asarray(dtypes.identity(operation, x.dtype), x.dtype), _kept(x, axes)
     if not x.size:
@@ -35,7 +35,7 @@ def _reduce(operator: str, operation: str, x: Array, *, axes: Sequence[int]) -> 
     if not axes:
         return x
     is_extreme = operation in ("max", "min")
-    if not x.size or not (is_float(x) or (is_extreme and x.dtype.itemsize < 8)):
+    if not x.size or not (is_float(x) or (is_extreme and np.can_cast(x.dtype, np.int32))):
         return _pairwise(operation, x, axes=axes)
     result = moved(operator, wide(widened(x)), ints(axes), shape=_kept(x, axes), keepdims=0)
     # Whether a maximum passes NaN on is up to the runtime.
