@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 
 # JAX is the reference, and stays on the CPU. The compile cache starts empty, so that the compiler is what is tested.
@@ -12,3 +13,5 @@ os.environ.setdefault("OFX_CACHE_DIR", _cache.name)
 # Tolerances are set for float32, and a GPU's products have fewer bits unless they are asked for all.
 if os.environ.get("OFX_BACKEND") in ("rocm", "cuda"):
     os.environ.setdefault("OFX_DEFAULT_MATMUL_PRECISION", "highest")
+# A shell starts background jobs with Ctrl-C ignored, and the tests that interrupt endless loops would never end.
+signal.signal(signal.SIGINT, signal.default_int_handler)

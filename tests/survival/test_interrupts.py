@@ -24,7 +24,6 @@ def interrupted(after=0.25):
     """Sends SIGINT, as a terminal does, and expects the block and then another computation to end within a second."""
     check = ofx.jit(lambda x: lax.fori_loop(0, 5000, lambda i, x: x + i, x))
     assert check(0) == sum(range(5000))
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     timer, start = threading.Timer(after, os.kill, [os.getpid(), signal.SIGINT]), time.monotonic()
     try:
         timer.start()
@@ -32,7 +31,6 @@ def interrupted(after=0.25):
             yield
     finally:
         timer.cancel()
-        signal.signal(signal.SIGINT, previous)
     assert check(1) == 1 + sum(range(5000))
     assert time.monotonic() - start < after + 1
 
