@@ -40,6 +40,23 @@ def test_a_script_gets_ofx_with_jaxs_habits(tmp_path):
     assert result.returncode == 0, result.stderr
 
 
+def test_a_jaxpr_tells_which_inputs_its_results_need(tmp_path):
+    """Newer releases of Flax, which need a newer Python than the oldest supported, ask this in `scan`."""
+    source = """
+        import jax, jax.numpy as jnp
+        from jax.interpreters import partial_eval as pe
+
+        w, both = jnp.arange(3.0), jax.jit(lambda a, b: (2 * a, a + b))
+        jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(lambda x: both(w, x), [jax.core.ShapedArray((3,), "float32")])
+        assert len(jaxpr.outvars) == 2 and list(pe.dce_jaxpr(jaxpr, [True, True])[1]) == [True, True]
+        constant, used = pe.dce_jaxpr(jaxpr, [True, False])
+        assert list(used) == [True, False] and jax.core.eval_jaxpr(constant, consts)[0].tolist() == [0, 2, 4]
+        assert jax.devices()[0].client.devices() == jax.devices()
+    """
+    result = run(tmp_path, source)
+    assert result.returncode == 0, result.stderr
+
+
 def test_installing_after_jax_is_refused(tmp_path):
     result = run(tmp_path, "import sys, ofx; sys.modules['jax'] = sys; ofx.compat.install()", runner=())
     assert "JAX is already imported" in result.stderr

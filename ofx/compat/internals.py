@@ -80,7 +80,7 @@ def _annotation(name: str, **_: Any) -> Any:
     return ofx.named_scope(name)
 
 
-def _get_backend(platform: str | None = None) -> Any:
+def get_backend(platform: str | None = None) -> Any:
     devices = ofx.devices(platform)
     names = {"platform": devices[0].platform, "platform_version": f"ofx {ofx.__version__}", "runtime_type": "ofx"}
     return SimpleNamespace(**names, devices=lambda: devices, device_count=lambda: len(devices))
@@ -168,7 +168,7 @@ MODULES: dict[str, dict[str, Any]] = {
     "jax.experimental.mesh_utils": {"create_device_mesh": _create_device_mesh},
     "jax.experimental.pjit": {"pjit": ofx.jit},
     "jax.experimental.shard_map": {"shard_map": _shard_map},
-    "jax.extend.backend": {"get_backend": _get_backend},
+    "jax.extend.backend": {"get_backend": get_backend},
     "jax.extend.core": _CORE,
     "jax.extend.linear_util": {"wrap_init": _unchanged},
     "jax.extend.source_info_util": {"register_exclusion": _nothing},
@@ -177,6 +177,8 @@ MODULES: dict[str, dict[str, Any]] = {
     "jax.interpreters.mlir": {"lower_fun": _nothing, "register_lowering": _nothing},
     "jax.interpreters.partial_eval": {
         "PartialVal": jaxprs.PartialVal,
+        "dce_jaxpr": jaxprs.dce_jaxpr,
+        "trace_to_jaxpr_dynamic": jaxprs.trace_to_jaxpr_dynamic,
         "trace_to_jaxpr_nounits": jaxprs.trace_to_jaxpr_nounits,
     },
     "jax.monitoring": dict.fromkeys(_EVENTS, _nothing),

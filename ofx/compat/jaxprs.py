@@ -7,7 +7,9 @@ from ofx.core import tree
 from ofx.core.array import Array, as_array
 from ofx.core.ir import Program
 from ofx.core.primitive import Linear
+from ofx.core.programs import Flags, keep_inputs
 from ofx.core.split import split_flat
+from ofx.core.staging import stage
 from ofx.transforms.arguments import Chosen, Numbers, Static, abstract_type, describe
 from ofx.transforms.tracing import result_shapes, trace_abstractly
 
@@ -65,6 +67,18 @@ def trace_to_jaxpr_nounits(function: Callable[..., Any], inputs: Sequence[Partia
     results, program, residuals = split_flat(of_unknown, arguments)
     types = map(describe, program.output_types)
     return program, [PartialVal(next(types) if x is None else None, x) for x in results], residuals
+
+
+def trace_to_jaxpr_dynamic(function: Callable[..., Any], in_avals: Sequence[Any]) -> tuple[Program, Any, list[Array]]:
+    """Newer releases of Flax ask the same with this and `dce_jaxpr`."""
+    program, captured = stage(lambda *xs: list(map(as_array, function(*xs))), list(map(abstract_type, in_avals)))
+    return program, list(map(describe, program.output_types)), list(captured)
+
+
+def dce_jaxpr(jaxpr: Program, used_outputs: Sequence[bool]) -> tuple[Program, Flags]:
+    """The part of a program that those outputs need, and which of the inputs it still takes."""
+    pruned = jaxpr.pruned(used_outputs)
+    return keep_inputs(pruned, pruned.used_inputs), pruned.used_inputs
 
 
 def flatten_fun_nokwargs(function: Callable[..., Any], arguments: tree.PyTreeDef) -> tuple[Any, Any]:

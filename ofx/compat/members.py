@@ -1,10 +1,12 @@
-"""The attributes of JAX's arrays, devices and shardings that only libraries look at."""
+"""The attributes of JAX's arrays, devices, jaxprs and shardings that only libraries look at."""
 
 from types import SimpleNamespace
 from typing import Any
 
+from ofx.compat.internals import get_backend
 from ofx.core.array import Array, StoredArray
 from ofx.core.backend import Device
+from ofx.core.ir import Program
 from ofx.core.layout import Sharding
 from ofx.core.primitive import Tracer
 from ofx.transforms.arguments import describe
@@ -14,7 +16,12 @@ _MEMBERS: dict[type, dict[str, Any]] = {
     Array: {"aval": property(lambda x: describe(x.type))},
     StoredArray: {"format": property(lambda x: SimpleNamespace(layout=None, sharding=x.sharding))},
     Tracer: {"_trace": property(lambda x: SimpleNamespace(main=x.owner))},
-    Device: {"addressable_memories": lambda _: [_MEMORY], "default_memory": lambda _: _MEMORY},
+    Device: {
+        "addressable_memories": lambda _: [_MEMORY],
+        "client": property(lambda x: get_backend(x.platform)),
+        "default_memory": lambda _: _MEMORY,
+    },
+    Program: {"outvars": property(lambda x: x.outputs)},
     Sharding: {
         "_addressable_device_assignment": property(lambda x: tuple(sorted(x.addressable_devices, key=lambda d: d.id))),
         "memory_kind": _MEMORY.kind,
