@@ -188,7 +188,10 @@ def _switch(name: str, index: Array, functions: dict[str, Callable[..., Any]], o
     if config.disable_jit and type(index) is ConcreteArray:
         return _taken(list(functions.values()), int(index))(*operands)
     operands = tree.tree_map(as_passed, operands)
-    branches = [stage_tree(partial(_call_branch, function), *operands) for function in functions.values()]
+    # In the order of the arguments, as in JAX: Flax derives random keys from a count of the calls while tracing.
+    order = reversed(functions) if name == "cond" else functions
+    staged = {label: stage_tree(partial(_call_branch, functions[label]), *operands) for label in order}
+    branches = [staged[label] for label in functions]
     (first_name, first), *others = zip(functions, branches)
     for other_name, other in others:
         if other.result_tree != first.result_tree:

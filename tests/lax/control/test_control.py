@@ -112,3 +112,10 @@ def test_pruning_drops_unused_results_carries_and_operands():
 def test_mistake_is_explained(mistake, error, message):
     with pytest.raises(error, match=message):
         mistake()
+
+
+def test_branches_are_traced_in_the_order_of_the_arguments():
+    numbers = iter(range(4))
+    branches = [lambda: next(numbers), lambda: next(numbers)]
+    assert int(lax.cond(True, *branches)) == 0
+    assert int(lax.switch(0, branches)) == 2
