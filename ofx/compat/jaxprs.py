@@ -71,8 +71,8 @@ def trace_to_jaxpr_nounits(function: Callable[..., Any], inputs: Sequence[Partia
 
 def trace_to_jaxpr_dynamic(function: Callable[..., Any], in_avals: Sequence[Any]) -> tuple[Program, Any, list[Array]]:
     """Newer releases of Flax ask the same with this and `dce_jaxpr`."""
-    program, captured = stage(lambda *xs: list(map(as_array, function(*xs))), list(map(abstract_type, in_avals)))
-    return program, list(map(describe, program.output_types)), list(captured)
+    program, captured = stage(function, list(map(abstract_type, in_avals)))
+    return program, list(map(describe, program.output_types)), captured
 
 
 def dce_jaxpr(jaxpr: Program, used_outputs: Sequence[bool]) -> tuple[Program, Flags]:
