@@ -24,10 +24,9 @@ from ofx import (
     typing,
 )
 from ofx.callbacks import effects_barrier, io_callback, pure_callback
-from ofx.core.array import Array
-from ofx.core.array import Piece as Shard
-from ofx.core.backend import Device
-from ofx.core.config import (
+from ofx.core.ir.dtypes import float0
+from ofx.core.runtime.backend import Device
+from ofx.core.runtime.config import (
     config,
     debug_compiler,
     debug_indices,
@@ -41,7 +40,7 @@ from ofx.core.config import (
     numpy_dtype_promotion,
     numpy_rank_promotion,
 )
-from ofx.core.devices import (
+from ofx.core.runtime.devices import (
     default_backend,
     default_device,
     device_count,
@@ -51,11 +50,12 @@ from ofx.core.devices import (
     process_count,
     process_index,
 )
-from ofx.core.dtypes import float0
-from ofx.core.layout import NamedSharding
-from ofx.core.layout import PartitionSpec as P
-from ofx.core.memory import live_arrays, release_memory
-from ofx.core.mesh import make_mesh, set_mesh
+from ofx.core.runtime.memory import live_arrays, release_memory
+from ofx.core.sharding.layout import NamedSharding
+from ofx.core.sharding.layout import PartitionSpec as P
+from ofx.core.sharding.mesh import make_mesh, set_mesh
+from ofx.core.tracing.array import Array
+from ofx.core.tracing.array import Piece as Shard
 from ofx.core.version import __version__
 from ofx.custom_derivatives import closure_convert, custom_gradient
 from ofx.parallel.assembly import (
@@ -68,13 +68,13 @@ from ofx.transforms.arguments import ShapeDtypeStruct
 from ofx.transforms.autodiff import grad, jvp, linear_transpose, linearize, value_and_grad, vjp
 from ofx.transforms.checkpoint import checkpoint
 from ofx.transforms.custom import custom_jvp, custom_vjp
-from ofx.transforms.explain import explain
 from ofx.transforms.jacobians import hessian, jacfwd, jacrev
-from ofx.transforms.jit import clear_caches, jit
+from ofx.transforms.jit.explain import explain
+from ofx.transforms.jit.jitted import clear_caches, jit
+from ofx.transforms.jit.profiling import profile
 from ofx.transforms.layouts import reshard, with_sharding_constraint
 from ofx.transforms.per_device import pmap, shard_map
 from ofx.transforms.pipeline import pipeline, pipeline_value_and_grad
-from ofx.transforms.profiling import profile
 from ofx.transforms.scopes import ensure_compile_time_eval, named_call, named_scope
 from ofx.transforms.shard import shard
 from ofx.transforms.tracing import eval_shape, make_jaxpr, typeof

@@ -5,10 +5,10 @@ from typing import Any
 
 from ofx import extend
 from ofx.core import tree
-from ofx.core.array import Array
-from ofx.core.factors import Factors
-from ofx.core.primitive import Batched, Tangent
-from ofx.core.types import ArrayType
+from ofx.core.ir.types import ArrayType
+from ofx.core.sharding.factors import Factors
+from ofx.core.tracing.array import Array
+from ofx.core.tracing.primitive import Batched, Tangent
 from ofx.transforms.checkpoint import checkpoint
 
 __all__ = ["checkpoint", "checkpoint_name", "remat"]

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ofx.core import dtypes, tree
-from ofx.core.array import Array, as_array
-from ofx.core.errors import DTypeError, ShapeError
-from ofx.core.programs import merge, partition
-from ofx.core.types import ArrayType
-from ofx.lax.callback import VMAP_METHODS, Foreign, HostFunction, io_callback_p, pure_callback_p
+from ofx.core import tree
+from ofx.core.debug.errors import DTypeError, ShapeError
+from ofx.core.ir import dtypes
+from ofx.core.ir.types import ArrayType
+from ofx.core.tracing.array import Array, as_array
+from ofx.core.tracing.subprograms import merge, partition
+from ofx.lax.primitives.callback import VMAP_METHODS, Foreign, HostFunction, io_callback_p, pure_callback_p
 from ofx.transforms.arguments import ShapeDtypeStruct, name_of, require_callable
 
 __all__ = ["effects_barrier", "io_callback", "pure_callback"]

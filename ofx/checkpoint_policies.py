@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ofx.core.primitive import Primitive
+from ofx.core.tracing.primitive import Primitive
 
 __all__ = [
     "checkpoint_dots", "checkpoint_dots_with_no_batch_dims", "dots_saveable", "dots_with_no_batch_dims_saveable",

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from ofx.core import dtypes, tree
-from ofx.core.array import Array
-from ofx.core.errors import ShapeError
-from ofx.core.primitive import Tracer
-from ofx.core.programs import merge, partition, stage_tree
+from ofx.core import tree
+from ofx.core.debug.errors import ShapeError
+from ofx.core.ir import dtypes
+from ofx.core.tracing.array import Array
+from ofx.core.tracing.primitive import Tracer
+from ofx.core.tracing.subprograms import merge, partition, stage_tree
 from ofx.transforms.arguments import flatten_arrays, named_after
 from ofx.transforms.custom import CustomVJPPrimal, custom_jvp, custom_vjp
 from ofx.transforms.tangents import SymbolicZero

@@ -7,11 +7,11 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ofx.backends import processes
-from ofx.backends.processes import set_timeout
-from ofx.core import devices
-from ofx.core.backend import Device
-from ofx.core.errors import DistributedError
+from ofx.backends.distributed import processes
+from ofx.backends.distributed.processes import set_timeout
+from ofx.core.debug.errors import DistributedError
+from ofx.core.runtime import devices
+from ofx.core.runtime.backend import Device
 
 __all__ = ["barrier", "initialize", "is_initialized", "set_timeout", "shutdown"]
 

@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from ofx.core import dtypes
-from ofx.core.array import Array
-from ofx.numpy import exchange
+from ofx.core.ir import dtypes
+from ofx.core.tracing.array import Array
+from ofx.numpy import interop
 
 __all__ = ["from_dlpack", "is_supported_dtype"]
 
 
 def from_dlpack(external_array: Any, device: Any = None, copy: bool | None = None) -> Array:
     """As `ofx.numpy.from_dlpack`."""
-    return exchange.from_dlpack(external_array, device=device, copy=copy)
+    return interop.from_dlpack(external_array, device=device, copy=copy)
 
 
 def is_supported_dtype(dtype: Any) -> bool:

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from ofx.core import dtypes as _dtypes
-from ofx.core.array import type_of
-from ofx.core.dtypes import extended, float0, prng_key
-from ofx.core.errors import TypePromotionError
+from ofx.core.debug.errors import TypePromotionError
+from ofx.core.ir import dtypes as _dtypes
+from ofx.core.ir.dtypes import extended, float0, prng_key
+from ofx.core.tracing.array import type_of
 from ofx.numpy import finfo, iinfo, issubdtype, result_type
 
 __all__ = [

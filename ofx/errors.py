@@ -1,6 +1,6 @@
 """The errors that ofx raises. Each subclasses the built-in class that JAX raises."""
 
-from ofx.core.errors import (
+from ofx.core.debug.errors import (
     ArgumentTypeError,
     ArgumentValueError,
     CheckpointError,
@@ -24,7 +24,7 @@ from ofx.core.errors import (
     TypePromotionError,
     UnexpectedTracerError,
 )
-from ofx.transforms.retracing import RecompilationWarning
+from ofx.transforms.jit.retracing import RecompilationWarning
 
 __all__ = [
     "ArgumentTypeError", "ArgumentValueError", "CheckpointError", "CompilerMismatchError", "ConcretizationTypeError",

@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 
 from ofx.callbacks import result_types
-from ofx.core import primitive, tree
-from ofx.core.array import Array, ArrayLike, as_array
-from ofx.core.basics import batch_size, move_batch
-from ofx.core.errors import ShapeError
-from ofx.core.primitive import Batched, Linear
-from ofx.core.staging import stage
-from ofx.core.types import ArrayType
-from ofx.lax.callback import VMAP_METHODS, HostFunction, hip_kernel_p, pure_callback_p
+from ofx.core import tree
+from ofx.core.debug.errors import ShapeError
+from ofx.core.ir.types import ArrayType
+from ofx.core.tracing import primitive
+from ofx.core.tracing.array import Array, ArrayLike, as_array
+from ofx.core.tracing.basics import batch_size, move_batch
+from ofx.core.tracing.primitive import Batched, Linear
+from ofx.core.tracing.staging import stage
+from ofx.lax.primitives.callback import VMAP_METHODS, HostFunction, hip_kernel_p, pure_callback_p
 
 __all__ = ["ArrayType", "Batched", "Linear", "Primitive", "batch_size", "hip_kernel", "move_batch"]
 

@@ -8,10 +8,10 @@ from typing import Any
 from ofx import lax
 from ofx import numpy as jnp
 from ofx.core import tree
-from ofx.core.array import Array
-from ofx.core.dtypes import DType
-from ofx.core.errors import DTypeError, ShapeError
-from ofx.core.types import Shape
+from ofx.core.debug.errors import DTypeError, ShapeError
+from ofx.core.ir.dtypes import DType
+from ofx.core.ir.types import Shape
+from ofx.core.tracing.array import Array
 
 __all__ = ["ravel_pytree"]
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import ofx.numpy as jnp
 from ofx import lax
-from ofx.core import dtypes
-from ofx.core.array import Array, ArrayLike
-from ofx.core.errors import ShapeError
-from ofx.core.types import Shape
+from ofx.core.debug.errors import ShapeError
+from ofx.core.ir import dtypes
+from ofx.core.ir.types import Shape
+from ofx.core.tracing.array import Array, ArrayLike
 from ofx.lax.operands import canonical_axes, integers
 from ofx.numpy.promotion import inexact, promote_inexact
-from ofx.transforms.jit import jit
+from ofx.transforms.jit.jitted import jit
 
 __all__ = ["ResizeMethod", "resize", "scale_and_translate"]
 

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import ofx.numpy as jnp
-from ofx.core import dtypes
-from ofx.core.array import Array, ArrayLike
+from ofx.core.ir import dtypes
+from ofx.core.tracing.array import Array, ArrayLike
 from ofx.lax.operands import known
-from ofx.lax.operation import named
 from ofx.lax.out_sharding import laid_out
+from ofx.lax.primitives.operation import named
 from ofx.numpy.promotion import operand, promote_numeric
 
 __all__ = ["segment_max", "segment_min", "segment_prod", "segment_sum"]

@@ -1,7 +1,7 @@
 """Meshes and layouts under JAX's names."""
 
-from ofx.core.layout import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
-from ofx.core.mesh import AbstractMesh, AxisType, Mesh, get_abstract_mesh, get_mesh, set_mesh
+from ofx.core.sharding.layout import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from ofx.core.sharding.mesh import AbstractMesh, AxisType, Mesh, get_abstract_mesh, get_mesh, set_mesh
 from ofx.transforms.layouts import reshard
 
 __all__ = [

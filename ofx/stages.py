@@ -1,7 +1,7 @@
 """The stages of ahead-of-time compilation: `jit(f).lower(*args).compile()`."""
 
-from ofx.transforms.jit import Jitted as Wrapped
-from ofx.transforms.stages import Compiled, Lowered
+from ofx.transforms.jit.jitted import Jitted as Wrapped
+from ofx.transforms.jit.stages import Compiled, Lowered
 
 __all__ = ["Compiled", "Lowered", "Traced", "Wrapped"]
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ofx.core import dtypes, tree
-from ofx.core.array import as_array, constant
+from ofx.core import tree
+from ofx.core.ir import dtypes
+from ofx.core.tracing.array import as_array, constant
 from ofx.transforms.autodiff import jvp, vjp
 
 __all__ = ["check_grads", "check_jvp", "check_vjp"]

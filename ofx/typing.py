@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ofx.core.array import ArrayLike
+from ofx.core.tracing.array import ArrayLike
 
 __all__ = ["ArrayLike", "DTypeLike"]
 

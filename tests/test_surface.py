@@ -6,7 +6,7 @@ import sys
 from types import ModuleType
 
 import ofx
-from ofx.core import errors
+from ofx.core.debug import errors
 
 
 def public_modules(module, found):

@@ -3,7 +3,7 @@
 import sys
 
 from ofx.compat import importer, members, widths
-from ofx.core.config import config
+from ofx.core.runtime.config import config
 
 __all__ = ["install"]
 

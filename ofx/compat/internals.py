@@ -12,8 +12,8 @@ import numpy as np
 import ofx
 from ofx.compat import jaxprs, primitives
 from ofx.core import tree
-from ofx.core.array import Array, StoredArray
-from ofx.core.primitive import Tracer, current_trace
+from ofx.core.tracing.array import Array, StoredArray
+from ofx.core.tracing.primitive import Tracer, current_trace
 from ofx.transforms.arguments import ShapeDtypeStruct
 
 VERSION = (0, 10, 2)

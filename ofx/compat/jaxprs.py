@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ofx.core import tree
-from ofx.core.array import Array, as_array
-from ofx.core.ir import Program
-from ofx.core.primitive import Linear
-from ofx.core.programs import Flags, keep_inputs
-from ofx.core.split import split_flat
-from ofx.core.staging import stage
+from ofx.core.ir.program import Program
+from ofx.core.tracing.array import Array, as_array
+from ofx.core.tracing.partial_eval import split_flat
+from ofx.core.tracing.primitive import Linear
+from ofx.core.tracing.staging import stage
+from ofx.core.tracing.subprograms import Flags, keep_inputs
 from ofx.transforms.arguments import Chosen, Numbers, Static, abstract_type, describe
 from ofx.transforms.tracing import result_shapes, trace_abstractly
 

@@ -4,11 +4,11 @@ from types import SimpleNamespace
 from typing import Any
 
 from ofx.compat.internals import get_backend
-from ofx.core.array import Array, StoredArray
-from ofx.core.backend import Device
-from ofx.core.ir import Program
-from ofx.core.layout import Sharding
-from ofx.core.primitive import Tracer
+from ofx.core.ir.program import Program
+from ofx.core.runtime.backend import Device
+from ofx.core.sharding.layout import Sharding
+from ofx.core.tracing.array import Array, StoredArray
+from ofx.core.tracing.primitive import Tracer
 from ofx.transforms.arguments import describe
 
 _MEMORY = SimpleNamespace(kind="device")

@@ -10,11 +10,11 @@ from typing import Any
 import ofx
 from ofx import extend
 from ofx.compat import inert
-from ofx.core import dtypes
-from ofx.core.array import Array, as_array
-from ofx.core.jvp import JVPTracer
-from ofx.core.primitive import Batched, Linear, Tangent
-from ofx.core.types import ArrayType
+from ofx.core.ir import dtypes
+from ofx.core.ir.types import ArrayType
+from ofx.core.tracing.array import Array, as_array
+from ofx.core.tracing.jvp import JVPTracer
+from ofx.core.tracing.primitive import Batched, Linear, Tangent
 from ofx.transforms.arguments import abstract_type, describe
 
 

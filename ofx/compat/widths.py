@@ -11,12 +11,14 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from ofx.core import dtypes
-from ofx.core.array import Array
-from ofx.core.config import config
-from ofx.core.source import is_own
+from ofx.core.debug.source import is_own
+from ofx.core.ir import dtypes
+from ofx.core.runtime.config import config
+from ofx.core.tracing.array import Array
 from ofx.numpy.datatypes import ScalarType, result_type
 
+PASSES_INDICES_ON = ("",)  # See `check_index`.
+PASSES_CALLS_ON = True  # See `is_called_by_user`.
 _PARAMETERS = ("dtype", "new_dtype", "preferred_element_type", "index_dtype")
 
 

@@ -9,17 +9,17 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from ofx.compiler.cache import cached
-from ofx.compiler.complex_parts import without_complex
-from ofx.compiler.legalize import legalize
-from ofx.compiler.memory import assign_buffers
-from ofx.compiler.plan import Plan
-from ofx.compiler.schedule import schedule
-from ofx.compiler.simplify import simplify
-from ofx.compiler.small_types import without_small_types
+from ofx.compiler.passes.complex_parts import without_complex
+from ofx.compiler.passes.legalize import legalize
+from ofx.compiler.passes.simplify import simplify
+from ofx.compiler.passes.small_types import without_small_types
+from ofx.compiler.planning.memory import assign_buffers
+from ofx.compiler.planning.plan import Plan
+from ofx.compiler.planning.schedule import schedule
 from ofx.compiler.target import Target
 from ofx.compiler.tiled import tile
-from ofx.core.ir import Program
-from ofx.core.progress import reached
+from ofx.core.ir.program import Program
+from ofx.core.runtime.progress import reached
 
 __all__ = ["Plan", "Target", "build", "lower"]
 

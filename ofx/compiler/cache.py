@@ -90,7 +90,9 @@ def _write_atomically(entry: Path, content: bytes) -> None:
 def _code_version() -> str:
     """Changes with any edit to the code that generates kernels, so that a checkout never runs stale ones."""
     package = Path(__file__).parents[1]
-    files = [file for part in ("core", "lax", "compiler", "backends") for file in (package / part).rglob("*.*")]
+    files = [
+        file for part in ("core", "lax", "kernel", "compiler", "backends") for file in (package / part).rglob("*.*")
+    ]
     stamps = sorted((file.name, file.stat().st_mtime_ns) for file in files if file.suffix != ".pyc")
     versions = f"{__version__} {sys.implementation.cache_tag} {np.__version__}"
     return f"{versions} {hashlib.sha256(repr(stamps).encode()).hexdigest()}"

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from ofx.core import scalar
-from ofx.core.dtypes import DType
-from ofx.core.index import Point
-from ofx.core.ir import Program
-from ofx.core.primitive import Primitive
-from ofx.core.scalar import Operand, Scalar
-from ofx.core.types import ArrayType
+from ofx.core.ir import scalar
+from ofx.core.ir.dtypes import DType
+from ofx.core.ir.index import Point
+from ofx.core.ir.program import Program
+from ofx.core.ir.scalar import Operand, Scalar
+from ofx.core.ir.types import ArrayType
+from ofx.core.tracing.primitive import Primitive
 
 
 class Uninitialized(Primitive):

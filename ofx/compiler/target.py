@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ofx.core.dtypes import DType
+from ofx.core.ir.dtypes import DType
 
 
 @dataclass(frozen=True)

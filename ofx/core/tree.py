@@ -5,8 +5,8 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ofx.core.errors import ArgumentValueError
-from ofx.core.limits import MOST_NESTED_CONTAINERS, containers_too_deep
+from ofx.core.debug.errors import ArgumentValueError
+from ofx.core.runtime.limits import MOST_NESTED_CONTAINERS, containers_too_deep
 
 IsLeaf = Callable[[Any], bool] | None
 # A container's type, what it holds besides children, and how many children it has. None is a leaf.

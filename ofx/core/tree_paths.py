@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ofx.core import limits
+from ofx.core.runtime import limits
 from ofx.core.tree import NAMEDTUPLE, Container, IsLeaf, Node, PyTreeDef, container_of
 
 KeyPath = tuple[Any, ...]

@@ -4,11 +4,11 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-from ofx.core.array import StoredArray
-from ofx.core.layout import NamedSharding
-from ofx.core.mesh import AbstractMesh
-from ofx.transforms.explain import Report
-from ofx.transforms.profiling import Profile
+from ofx.core.sharding.layout import NamedSharding
+from ofx.core.sharding.mesh import AbstractMesh
+from ofx.core.tracing.array import StoredArray
+from ofx.transforms.jit.explain import Report
+from ofx.transforms.jit.profiling import Profile
 
 
 def _drawn_by(module: str, function: str) -> Callable[[Any], str | None]:

@@ -6,8 +6,8 @@ import zlib
 
 import numpy as np
 
-from ofx.core import dtypes
-from ofx.core.array import StoredArray
+from ofx.core.ir import dtypes
+from ofx.core.tracing.array import StoredArray
 from ofx.display.layouts import pieces_html
 from ofx.display.markup import CODE, FAINT, Markup, code, element
 from ofx.parallel.array import ShardedArray

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ofx.core.layout import Layout, NamedSharding, Split
-from ofx.core.mesh import AbstractMesh
-from ofx.core.types import ArrayType, Shape
+from ofx.core.ir.types import ArrayType, Shape
+from ofx.core.sharding.layout import Layout, NamedSharding, Split
+from ofx.core.sharding.mesh import AbstractMesh
 from ofx.display.markup import CODE, FAINT, Markup, code, element
 
 _MOST_DRAWN = 256

@@ -2,7 +2,7 @@
 
 from ofx.display.markup import CODE, FAINT, Markup, element, table
 from ofx.display.reports import lines_html
-from ofx.transforms.profiling import HEADINGS, Profile
+from ofx.transforms.jit.profiling import HEADINGS, Profile
 
 _MOST_ROWS = 100
 _MOST_LINES = 6

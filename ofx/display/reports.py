@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from ofx.core import errors
-from ofx.core.backend import KernelReport
-from ofx.core.memory import size_text
+from ofx.core.debug import errors
+from ofx.core.runtime.backend import KernelReport
+from ofx.core.runtime.memory import size_text
 from ofx.display.markup import CODE, FAINT, Markup, code, element, table
-from ofx.transforms.explain import Collective, Report
+from ofx.transforms.jit.explain import Collective, Report
 
 # A page with more would be slow to show.
 _MOST_ROWS = 300

@@ -9,8 +9,8 @@ import textwrap
 from collections.abc import Sequence
 from itertools import groupby
 
-from ofx.core.backend import BackendUnavailable, Device
-from ofx.core.devices import BACKENDS, load_backend
+from ofx.core.runtime.backend import BackendUnavailable, Device
+from ofx.core.runtime.devices import BACKENDS, load_backend
 from ofx.core.version import __version__
 from ofx.doctor import checks, libraries
 

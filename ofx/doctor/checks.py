@@ -71,8 +71,8 @@ def _product() -> None:
 def _matrix_cores() -> str | None:
     """Tries each path again, whatever the compile cache remembers."""
     from ofx.backends.gpu.backend import GpuBackend
-    from ofx.backends.gpu.image import MatrixPath
-    from ofx.backends.gpu.self_check import try_path
+    from ofx.backends.gpu.compiled_module import MatrixPath
+    from ofx.backends.gpu.runtime.self_check import try_path
 
     device = ofx.devices()[0]
     backend = device.backend

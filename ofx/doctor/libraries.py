@@ -7,7 +7,7 @@ from importlib import metadata
 
 from ofx.backends.gpu.backend import GpuBackend
 from ofx.backends.host import usable_cores
-from ofx.core.backend import BackendUnavailable, Device
+from ofx.core.runtime.backend import BackendUnavailable, Device
 
 Findings = Iterator[tuple[str, str]]
 

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import ofx.numpy as jnp
 from ofx import lax
-from ofx.core import dtypes, tree
-from ofx.core.array import Array, ArrayLike, as_array
-from ofx.core.errors import DTypeError, ShapeError
-from ofx.core.programs import cut, merge, partition
+from ofx.core import tree
+from ofx.core.debug.errors import DTypeError, ShapeError
+from ofx.core.ir import dtypes
+from ofx.core.tracing.array import Array, ArrayLike, as_array
+from ofx.core.tracing.subprograms import cut, merge, partition
 from ofx.custom_derivatives import closure_convert
 from ofx.numpy.promotion import inexact
 from ofx.transforms.autodiff import vjp

@@ -3,25 +3,33 @@
 from collections.abc import Callable
 from typing import Any
 
-from ofx.lax import complex_parts, linalg  # noqa: F401  (the first gives primitives their complex rules)
-from ofx.lax.bessel import bessel_i0e, bessel_i1e
-from ofx.lax.bits import bitcast_convert_type, reduce_precision
-from ofx.lax.blocks import (
-    GatherDimensionNumbers,
-    GatherScatterMode,
-    ScatterDimensionNumbers,
-    gather,
-    scatter,
-    scatter_add,
-    scatter_max,
-    scatter_min,
-    scatter_mul,
-    scatter_sub,
-)
-from ofx.lax.broadcasting import broadcast, broadcast_in_dim, broadcast_to_rank, tile
+from ofx.lax import linalg
 from ofx.lax.control import cond, fori_loop, map, scan, switch, while_loop
 from ofx.lax.control.checkpoint import optimization_barrier
-from ofx.lax.convolution import (
+from ofx.lax.control.solves import custom_linear_solve, custom_root
+from ofx.lax.operands import broadcast_shapes, dtype
+from ofx.lax.out_sharding import add_out_sharding
+from ofx.lax.primitives import complex_parts  # noqa: F401
+from ofx.lax.primitives.axis_collectives import (
+    all_gather,
+    all_to_all,
+    axis_index,
+    axis_size,
+    pbroadcast,
+    pcast,
+    pmax,
+    pmean,
+    pmin,
+    ppermute,
+    pshuffle,
+    psum,
+    psum_scatter,
+    pswapaxes,
+    pvary,
+)
+from ofx.lax.primitives.bits import bitcast_convert_type, reduce_precision
+from ofx.lax.primitives.broadcasting import broadcast, broadcast_in_dim, broadcast_to_rank, tile
+from ofx.lax.primitives.convolution import (
     ConvDimensionNumbers,
     ConvGeneralDilatedDimensionNumbers,
     conv,
@@ -31,8 +39,8 @@ from ofx.lax.convolution import (
     conv_transpose,
     conv_with_general_padding,
 )
-from ofx.lax.cumulative import associative_scan, cumlogsumexp, cummax, cummin, cumprod, cumsum
-from ofx.lax.derived import (
+from ofx.lax.primitives.cumulative import associative_scan, cumlogsumexp, cummax, cummin, cumprod, cumsum
+from ofx.lax.primitives.derived import (
     approx_max_k,
     approx_min_k,
     broadcast_like,
@@ -45,7 +53,7 @@ from ofx.lax.derived import (
     scatter_apply,
     shape_as_value,
 )
-from ofx.lax.elementwise import (
+from ofx.lax.primitives.elementwise import (
     RoundingMethod,
     abs,
     acos,
@@ -115,10 +123,21 @@ from ofx.lax.elementwise import (
     tan,
     tanh,
 )
-from ofx.lax.fourier import FftType, fft
-from ofx.lax.grouped import RaggedDotDimensionNumbers, ragged_dot, ragged_dot_general, scaled_dot
-from ofx.lax.incomplete import betainc, igamma, igamma_grad_a, igammac, random_gamma_grad, zeta
-from ofx.lax.indexing import (
+from ofx.lax.primitives.fourier import FftType, fft
+from ofx.lax.primitives.gather_scatter import (
+    GatherDimensionNumbers,
+    GatherScatterMode,
+    ScatterDimensionNumbers,
+    gather,
+    scatter,
+    scatter_add,
+    scatter_max,
+    scatter_min,
+    scatter_mul,
+    scatter_sub,
+)
+from ofx.lax.primitives.grouped import RaggedDotDimensionNumbers, ragged_dot, ragged_dot_general, scaled_dot
+from ofx.lax.primitives.indexing import (
     dynamic_index_in_dim,
     dynamic_slice,
     dynamic_slice_in_dim,
@@ -126,24 +145,7 @@ from ofx.lax.indexing import (
     dynamic_update_slice,
     dynamic_update_slice_in_dim,
 )
-from ofx.lax.mapped import (
-    all_gather,
-    all_to_all,
-    axis_index,
-    axis_size,
-    pbroadcast,
-    pcast,
-    pmax,
-    pmean,
-    pmin,
-    ppermute,
-    pshuffle,
-    psum,
-    psum_scatter,
-    pswapaxes,
-    pvary,
-)
-from ofx.lax.movement import (
+from ofx.lax.primitives.movement import (
     broadcasted_iota,
     collapse,
     concatenate,
@@ -163,10 +165,8 @@ from ofx.lax.movement import (
     transpose,
     unstack,
 )
-from ofx.lax.operands import broadcast_shapes, dtype
-from ofx.lax.out_sharding import add_out_sharding
-from ofx.lax.products import DotDimensionNumbers, Precision, PrecisionLike, batch_matmul, dot, dot_general
-from ofx.lax.reductions import (
+from ofx.lax.primitives.products import DotDimensionNumbers, Precision, PrecisionLike, batch_matmul, dot, dot_general
+from ofx.lax.primitives.reductions import (
     argmax,
     argmin,
     reduce_and,
@@ -177,17 +177,18 @@ from ofx.lax.reductions import (
     reduce_sum,
     reduce_xor,
 )
-from ofx.lax.solves import custom_linear_solve, custom_root
-from ofx.lax.sorting import sort, sort_key_val, top_k
-from ofx.lax.special import digamma, erf_inv, lgamma, polygamma
-from ofx.lax.window_shapes import (
+from ofx.lax.primitives.sorting import sort, sort_key_val, top_k
+from ofx.lax.primitives.window_shapes import (
     conv_general_permutations,
     conv_general_shape_tuple,
     conv_shape_tuple,
     conv_transpose_shape_tuple,
     reduce_window_shape_tuple,
 )
-from ofx.lax.windows import padtype_to_pads, reduce, reduce_window
+from ofx.lax.primitives.windows import padtype_to_pads, reduce, reduce_window
+from ofx.lax.special.bessel import bessel_i0e, bessel_i1e
+from ofx.lax.special.functions import digamma, erf_inv, lgamma, polygamma
+from ofx.lax.special.incomplete import betainc, igamma, igamma_grad_a, igammac, random_gamma_grad, zeta
 
 __all__ = [
     "ConvDimensionNumbers", "ConvGeneralDilatedDimensionNumbers", "DotDimensionNumbers", "FftType",

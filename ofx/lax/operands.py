@@ -8,14 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from ofx.core import basics, dtypes, errors
-from ofx.core.array import Array, as_array, constant, type_of
-from ofx.core.config import config
-from ofx.core.dtypes import DType
-from ofx.core.errors import ShapeError
-from ofx.core.source import is_called_by_user
-from ofx.core.types import Axes, Shape
+from ofx.core.debug import errors
+from ofx.core.debug.errors import ShapeError
+from ofx.core.debug.source import is_called_by_user
+from ofx.core.ir import dtypes
+from ofx.core.ir.dtypes import DType
+from ofx.core.ir.types import Axes, Shape
+from ofx.core.runtime.config import config
+from ofx.core.tracing import basics
+from ofx.core.tracing.array import Array, as_array, constant, type_of
 
+PASSES_CALLS_ON = True  # See `is_called_by_user`.
 # Kinds of dtype in the order in which a weak value gives way.
 KIND_ORDER = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3, "k": 4}
 _SEQUENCES = (tuple, list, range)

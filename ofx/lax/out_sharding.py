@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from ofx.core import tree
-from ofx.core.array import as_array
-from ofx.core.layout import NamedSharding, Sbp, SingleDeviceSharding, Spec
-from ofx.core.mesh import current_mesh
-from ofx.lax.constraint import constrain
+from ofx.core.sharding.layout import NamedSharding, Sbp, SingleDeviceSharding, Spec
+from ofx.core.sharding.mesh import current_mesh
+from ofx.core.tracing.array import as_array
+from ofx.lax.primitives.constraint import constrain
 
 
 def laid_out(value: Any, sharding: Any) -> Any:

@@ -4,10 +4,10 @@ import math
 
 from ofx import lax
 from ofx import numpy as jnp
-from ofx.core import basics
-from ofx.core.array import Array
-from ofx.lax.elementwise import choose_p
-from ofx.lax.special import softplus_p
+from ofx.core.tracing import basics
+from ofx.core.tracing.array import Array
+from ofx.lax.primitives.elementwise import choose_p
+from ofx.lax.special.functions import softplus_p
 from ofx.numpy.promotion import inexact, operand
 from ofx.typing import ArrayLike
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from ofx import lax
 from ofx import numpy as jnp
-from ofx.core import dtypes
+from ofx.core.ir import dtypes
 from ofx.errors import ShapeError
 from ofx.nn.normalization import logsumexp, softmax
 from ofx.numpy.promotion import operand

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ofx import tree
-from ofx.core.array import Array
+from ofx.core.tracing.array import Array
 from ofx.transforms.arguments import is_model
 
 _SEARCH_DEPTH = 4

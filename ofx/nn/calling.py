@@ -6,8 +6,8 @@ from types import MethodType
 from typing import Any
 
 from ofx import lax, random
-from ofx.core.array import Array
-from ofx.core.primitive import current_trace
+from ofx.core.tracing.array import Array
+from ofx.core.tracing.primitive import current_trace
 from ofx.nn.module import Module, map_fixed
 
 

@@ -6,12 +6,12 @@ from typing import Any
 
 from ofx import numpy as jnp
 from ofx import random
-from ofx.core import dtypes
-from ofx.core.array import Array
+from ofx.core.ir import dtypes
+from ofx.core.tracing.array import Array
 from ofx.errors import ShapeError
 from ofx.lax.operands import canonical_axes, integers
-from ofx.lax.operation import named
 from ofx.lax.out_sharding import laid_out
+from ofx.lax.primitives.operation import named
 from ofx.typing import ArrayLike
 
 __all__ = [

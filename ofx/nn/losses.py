@@ -2,7 +2,7 @@
 
 from ofx import lax
 from ofx import numpy as jnp
-from ofx.core.array import Array
+from ofx.core.tracing.array import Array
 from ofx.errors import ShapeError
 from ofx.nn.activations import softplus
 from ofx.nn.normalization import log_softmax, logsumexp

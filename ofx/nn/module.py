@@ -11,7 +11,7 @@ import numpy as np
 
 from ofx import numpy as jnp
 from ofx import tree, tree_util
-from ofx.core.array import Array
+from ofx.core.tracing.array import Array
 from ofx.nn.attributes import is_child, is_mutable, snapshot
 from ofx.transforms.arguments import is_model
 from ofx.transforms.transfer import device_put

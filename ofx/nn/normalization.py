@@ -6,7 +6,7 @@ from typing import Any
 
 from ofx import lax
 from ofx import numpy as jnp
-from ofx.core.array import Array
+from ofx.core.tracing.array import Array
 from ofx.lax.operands import canonical_axis, inserted
 from ofx.numpy.promotion import inexact, operand, promote_inexact
 from ofx.numpy.reductions import Axis, axes_of, keep_axes

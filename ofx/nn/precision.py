@@ -1,7 +1,7 @@
 """Sums, statistics and optimizer state are kept in float32 at least, however narrow a model's weights are."""
 
 from ofx import numpy as jnp
-from ofx.core.array import Array
+from ofx.core.tracing.array import Array
 from ofx.typing import ArrayLike
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ofx import lax
 from ofx import numpy as jnp
-from ofx.core.array import Array
+from ofx.core.tracing.array import Array
 from ofx.errors import ShapeError
 from ofx.numpy.promotion import operand
 from ofx.typing import ArrayLike

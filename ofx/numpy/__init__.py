@@ -28,7 +28,7 @@ from numpy import (
 )
 from numpy.exceptions import ComplexWarning
 
-from ofx.core.array import Array as ndarray
+from ofx.core.tracing.array import Array as ndarray
 from ofx.lax import broadcast_shapes
 from ofx.lax.out_sharding import add_out_sharding
 from ofx.numpy import fft, linalg, methods, standard  # noqa: F401  (`methods` gives Array its operators and methods)
@@ -92,22 +92,6 @@ from ofx.numpy.arithmetic import (
     where,
 )
 from ofx.numpy.bessel import i0
-from ofx.numpy.by_numpy import (
-    array_repr,
-    array_str,
-    bartlett,
-    blackman,
-    frombuffer,
-    fromfile,
-    fromiter,
-    fromstring,
-    hamming,
-    hanning,
-    kaiser,
-    load,
-    save,
-    savez,
-)
 from ofx.numpy.calculus import diff, ediff1d, gradient, interp, trapezoid, trim_zeros, unwrap
 from ofx.numpy.creation import (
     arange,
@@ -171,31 +155,24 @@ from ofx.numpy.datatypes import (
     uint32,
     uint64,
 )
-from ofx.numpy.exchange import from_dlpack
-from ofx.numpy.integers import gcd, lcm, packbits, unpackbits
-from ofx.numpy.mapping import apply_along_axis, apply_over_axes, fromfunction, piecewise, vectorize
-from ofx.numpy.ordering import (
-    argpartition,
-    argsort,
-    digitize,
-    intersect1d,
-    isin,
-    lexsort,
-    partition,
-    searchsorted,
-    setdiff1d,
-    setxor1d,
-    sort,
-    sort_complex,
-    union1d,
-    unique,
-    unique_all,
-    unique_counts,
-    unique_inverse,
-    unique_values,
+from ofx.numpy.einstein_summation import einsum, einsum_path
+from ofx.numpy.host_functions import (
+    array_repr,
+    array_str,
+    bartlett,
+    blackman,
+    frombuffer,
+    fromfile,
+    fromiter,
+    fromstring,
+    hamming,
+    hanning,
+    kaiser,
+    load,
+    save,
+    savez,
 )
-from ofx.numpy.padding import pad
-from ofx.numpy.picking import (
+from ofx.numpy.indexing import (
     argwhere,
     choose,
     compress,
@@ -227,6 +204,43 @@ from ofx.numpy.picking import (
     triu_indices_from,
     unravel_index,
 )
+from ofx.numpy.integers import gcd, lcm, packbits, unpackbits
+from ofx.numpy.interop import from_dlpack
+from ofx.numpy.mapping import apply_along_axis, apply_over_axes, fromfunction, piecewise, vectorize
+from ofx.numpy.nan_reductions import (
+    nanargmax,
+    nanargmin,
+    nancumprod,
+    nancumsum,
+    nanmax,
+    nanmean,
+    nanmin,
+    nanprod,
+    nanstd,
+    nansum,
+    nanvar,
+)
+from ofx.numpy.ordering import (
+    argpartition,
+    argsort,
+    digitize,
+    intersect1d,
+    isin,
+    lexsort,
+    partition,
+    searchsorted,
+    setdiff1d,
+    setxor1d,
+    sort,
+    sort_complex,
+    union1d,
+    unique,
+    unique_all,
+    unique_counts,
+    unique_inverse,
+    unique_values,
+)
+from ofx.numpy.padding import pad
 from ofx.numpy.polynomials import (
     poly,
     polyadd,
@@ -323,22 +337,8 @@ from ofx.numpy.shapes import (
     vsplit,
     vstack,
 )
-from ofx.numpy.skipping_nan import (
-    nanargmax,
-    nanargmin,
-    nancumprod,
-    nancumsum,
-    nanmax,
-    nanmean,
-    nanmin,
-    nanprod,
-    nanstd,
-    nansum,
-    nanvar,
-)
 from ofx.numpy.slice_notation import c_, mgrid, ogrid, r_
 from ofx.numpy.statistics import bincount, corrcoef, cov, histogram, histogram2d, histogram_bin_edges, histogramdd
-from ofx.numpy.summation import einsum, einsum_path
 from ofx.numpy.transcendental import (
     acos,
     acosh,

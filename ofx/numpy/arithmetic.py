@@ -8,13 +8,14 @@ import ml_dtypes
 import numpy as np
 
 from ofx import lax
-from ofx.core import basics, dtypes
-from ofx.core.array import Array, ArrayLike
-from ofx.core.basics import Elementwise
-from ofx.core.errors import DTypeError
-from ofx.lax import bits, elementwise
+from ofx.core.debug.errors import DTypeError
+from ofx.core.ir import dtypes
+from ofx.core.tracing import basics
+from ofx.core.tracing.array import Array, ArrayLike
+from ofx.core.tracing.basics import Elementwise
 from ofx.lax.operands import same_shape
-from ofx.lax.operation import Binary, Unary, named
+from ofx.lax.primitives import bits, elementwise
+from ofx.lax.primitives.operation import Binary, Unary, named
 from ofx.numpy.promotion import float_pair, inexact, no_out, operand, promote, promote_inexact, promote_numeric, truth
 
 

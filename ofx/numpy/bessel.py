@@ -3,7 +3,7 @@
 import math
 
 from ofx import lax
-from ofx.core.array import Array, ArrayLike
+from ofx.core.tracing.array import Array, ArrayLike
 from ofx.numpy.promotion import promote_inexact, restored, widened
 
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ofx import lax
-from ofx.core import dtypes
-from ofx.core.array import Array, ArrayLike
-from ofx.core.errors import ShapeError
+from ofx.core.debug.errors import ShapeError
+from ofx.core.ir import dtypes
+from ofx.core.tracing.array import Array, ArrayLike
 from ofx.lax.operands import canonical_axes, canonical_axis, known, replaced
 from ofx.numpy.arithmetic import clip, where
 from ofx.numpy.ordering import argsort, searchsorted

@@ -9,14 +9,16 @@ from typing import Any
 import numpy as np
 
 from ofx import lax
-from ofx.core import basics, devices, dtypes
-from ofx.core.array import Array, ArrayLike, ConcreteArray, constant, type_of
-from ofx.core.dtypes import DType
-from ofx.core.errors import ShapeError
-from ofx.core.layout import NamedSharding
-from ofx.core.mesh import Mesh
-from ofx.core.primitive import EAGER, current_trace
-from ofx.core.types import ArrayType
+from ofx.core.debug.errors import ShapeError
+from ofx.core.ir import dtypes
+from ofx.core.ir.dtypes import DType
+from ofx.core.ir.types import ArrayType
+from ofx.core.runtime import devices
+from ofx.core.sharding.layout import NamedSharding
+from ofx.core.sharding.mesh import Mesh
+from ofx.core.tracing import basics
+from ofx.core.tracing.array import Array, ArrayLike, ConcreteArray, constant, type_of
+from ofx.core.tracing.primitive import EAGER, current_trace
 from ofx.lax.operands import canonical_axis, cast, integers, known
 from ofx.numpy.promotion import common_type, operand, promote_inexact
 from ofx.parallel.array import ShardedArray, distribute

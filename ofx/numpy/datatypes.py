@@ -6,9 +6,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ofx.core import dtypes
-from ofx.core.array import Array, type_of
-from ofx.core.dtypes import DType
+from ofx.core.ir import dtypes
+from ofx.core.ir.dtypes import DType
+from ofx.core.tracing.array import Array, type_of
 from ofx.numpy.creation import asarray
 
 

@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ofx import lax
-from ofx.core import basics, dtypes
-from ofx.core.array import Array, ArrayLike
-from ofx.core.errors import ShapeError
-from ofx.lax.fourier import MAX_RANK, FftType, unscaled_fft
+from ofx.core.debug.errors import ShapeError
+from ofx.core.ir import dtypes
+from ofx.core.tracing import basics
+from ofx.core.tracing.array import Array, ArrayLike
 from ofx.lax.operands import canonical_axes, integers
-from ofx.lax.operation import named
+from ofx.lax.primitives.fourier import MAX_RANK, FftType, unscaled_fft
+from ofx.lax.primitives.operation import named
 from ofx.numpy.arithmetic import conjugate
 from ofx.numpy.creation import arange, asarray
 from ofx.numpy.promotion import operand

@@ -1,9 +1,9 @@
 """Divisors, and bits packed into bytes."""
 
 from ofx import lax
-from ofx.core import dtypes
-from ofx.core.array import Array, ArrayLike
-from ofx.core.errors import DTypeError
+from ofx.core.debug.errors import DTypeError
+from ofx.core.ir import dtypes
+from ofx.core.tracing.array import Array, ArrayLike
 from ofx.numpy.arithmetic import where
 from ofx.numpy.padding import pad
 from ofx.numpy.promotion import promote, truth

@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from ofx import lax
-from ofx.core.array import Array, ArrayLike
-from ofx.core.errors import ShapeError
+from ofx.core.debug.errors import ShapeError
+from ofx.core.tracing.array import Array, ArrayLike
 from ofx.lax.operands import canonical_axis, integers
 from ofx.numpy.arithmetic import where
 from ofx.numpy.creation import arange, asarray, zeros_like

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 
 from ofx import lax
-from ofx.core import dtypes
-from ofx.core.array import Array
-from ofx.core.errors import ImmutableArrayError
-from ofx.core.python_floats import keeping_digits
+from ofx.core.debug.errors import ImmutableArrayError
+from ofx.core.ir import dtypes
+from ofx.core.tracing.array import Array
+from ofx.core.tracing.python_floats import keeping_digits
 from ofx.lax.out_sharding import laid_out, with_out_sharding
 from ofx.numpy import (
     arithmetic,
     creation,
-    exchange,
+    indexing,
+    interop,
     ordering,
-    picking,
     products,
     reductions,
     shapes,
@@ -26,6 +26,8 @@ from ofx.numpy import (
     subscripts,
 )
 
+PASSES_INDICES_ON = ("",)  # See `check_index`.
+PASSES_CALLS_ON = True  # See `is_called_by_user`.
 # Lists and tuples are let in so that they meet a clear error, instead of comparing as unequal.
 _OPERANDS = (Array, float, int, np.ndarray, np.generic, complex, list, tuple)
 
@@ -76,7 +78,7 @@ def _astype(x: Array, dtype: Any, copy: bool = False, device: Any = None) -> Arr
 
 def _compress(x: Array, condition: Any, axis: int | None = None, **options: Any) -> Array:
     """The slices along `axis` for which `condition` holds."""
-    return picking.compress(condition, x, axis, **options)
+    return indexing.compress(condition, x, axis, **options)
 
 
 def _view(x: Array, dtype: Any = None, type: None = None) -> Array:
@@ -125,7 +127,7 @@ _SAME_NAME = {
     arithmetic: "clip conj conjugate round",
     creation: "copy",
     ordering: "argpartition argsort searchsorted sort",
-    picking: "choose diagonal nonzero take trace",
+    indexing: "choose diagonal nonzero take trace",
     products: "dot",
     reductions: "all any argmax argmin cumprod cumsum max mean min prod ptp std sum var",
     shapes: "squeeze swapaxes",
@@ -153,10 +155,10 @@ _MEMBERS: dict[str, Any] = {
     "compress": _compress,
     "flatten": with_out_sharding(shapes.ravel),
     "ravel": with_out_sharding(shapes.ravel),
-    "repeat": with_out_sharding(picking.repeat),
+    "repeat": with_out_sharding(indexing.repeat),
     "__array_namespace__": standard.namespace,
-    "__dlpack__": exchange.to_dlpack,
-    "__dlpack_device__": exchange.dlpack_device,
+    "__dlpack__": interop.to_dlpack,
+    "__dlpack_device__": interop.dlpack_device,
     "to_device": storage.to_device,
     "reshape": _reshape,
     "transpose": _transpose,

@@ -4,14 +4,14 @@ import math
 from typing import Any, NamedTuple
 
 from ofx import lax
-from ofx.core import dtypes
-from ofx.core.array import Array, ArrayLike
-from ofx.core.errors import ShapeError
+from ofx.core.debug.errors import ShapeError
+from ofx.core.ir import dtypes
+from ofx.core.tracing.array import Array, ArrayLike
 from ofx.lax.operands import canonical_axis, known
 from ofx.numpy import reductions
 from ofx.numpy.arithmetic import isnan, where
 from ofx.numpy.creation import arange, asarray, zeros
-from ofx.numpy.picking import compress, flatnonzero, take
+from ofx.numpy.indexing import compress, flatnonzero, take
 from ofx.numpy.promotion import operand, promote
 from ofx.numpy.shapes import concatenate, flat_if_none, flip, moveaxis, ravel
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from ofx import lax
-from ofx.core import dtypes
-from ofx.core.array import Array, ArrayLike
-from ofx.core.errors import ShapeError
+from ofx.core.debug.errors import ShapeError
+from ofx.core.ir import dtypes
+from ofx.core.tracing.array import Array, ArrayLike
 from ofx.lax.operands import cast, known, replaced
 from ofx.numpy import quantiles, reductions
 from ofx.numpy.arithmetic import round

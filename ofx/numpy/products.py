@@ -4,11 +4,11 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from ofx import lax
-from ofx.core import basics
-from ofx.core.array import Array, ArrayLike
-from ofx.core.errors import ShapeError
+from ofx.core.debug.errors import ShapeError
+from ofx.core.tracing import basics
+from ofx.core.tracing.array import Array, ArrayLike
 from ofx.lax.operands import canonical_axes
-from ofx.lax.products import PrecisionLike, disorder
+from ofx.lax.primitives.products import PrecisionLike, disorder
 from ofx.numpy.arithmetic import conjugate
 from ofx.numpy.creation import asarray
 from ofx.numpy.datatypes import promote_types

@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ofx.core import basics, dtypes
-from ofx.core.array import Array, as_array, constant, type_of
-from ofx.core.config import config
-from ofx.core.dtypes import DType
-from ofx.core.errors import DTypeError, TypePromotionError
-from ofx.core.source import is_called_by_user
+from ofx.core.debug.errors import DTypeError, TypePromotionError
+from ofx.core.debug.source import is_called_by_user
+from ofx.core.ir import dtypes
+from ofx.core.ir.dtypes import DType
+from ofx.core.runtime.config import config
+from ofx.core.tracing import basics
+from ofx.core.tracing.array import Array, as_array, constant, type_of
 from ofx.lax.operands import cast
 
+PASSES_CALLS_ON = True  # See `is_called_by_user`.
 _INEXACT = frozenset(dtypes.FLOATS + dtypes.COMPLEX)
 
 

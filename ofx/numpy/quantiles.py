@@ -5,14 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 from ofx import lax
-from ofx.core.array import Array, ArrayLike
+from ofx.core.tracing.array import Array, ArrayLike
 from ofx.lax.operands import canonical_axes
-from ofx.lax.operation import named
-from ofx.lax.reductions import merge_last
+from ofx.lax.primitives.operation import named
+from ofx.lax.primitives.reductions import merge_last
 from ofx.numpy import arithmetic, reductions
 from ofx.numpy.arithmetic import isnan, where
 from ofx.numpy.creation import asarray
-from ofx.numpy.picking import take_along_axis
+from ofx.numpy.indexing import take_along_axis
 from ofx.numpy.promotion import inexact, no_out, restored, widened
 from ofx.numpy.reductions import Axis, axes_of
 from ofx.numpy.shapes import moveaxis, ravel

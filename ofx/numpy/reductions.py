@@ -5,14 +5,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ofx import lax
-from ofx.core import basics, dtypes
-from ofx.core.array import Array, ArrayLike, constant
-from ofx.core.basics import Reduction
-from ofx.core.dtypes import DType
-from ofx.core.errors import ShapeError
-from ofx.core.types import Axes
-from ofx.lax import reductions
+from ofx.core.debug.errors import ShapeError
+from ofx.core.ir import dtypes
+from ofx.core.ir.dtypes import DType
+from ofx.core.ir.types import Axes
+from ofx.core.tracing import basics
+from ofx.core.tracing.array import Array, ArrayLike, constant
+from ofx.core.tracing.basics import Reduction
 from ofx.lax.operands import canonical_axes, cast, replaced
+from ofx.lax.primitives import reductions
 from ofx.numpy import arithmetic
 from ofx.numpy.creation import asarray
 from ofx.numpy.promotion import no_out, operand, promote_inexact, truth

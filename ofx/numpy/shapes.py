@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from ofx import lax
-from ofx.core import basics
-from ofx.core.array import Array, ArrayLike
-from ofx.core.errors import ShapeError
-from ofx.core.primitive import Tracer
-from ofx.core.types import Shape
-from ofx.lax.indexing import widened
+from ofx.core.debug.errors import ShapeError
+from ofx.core.ir.types import Shape
+from ofx.core.tracing import basics
+from ofx.core.tracing.array import Array, ArrayLike
+from ofx.core.tracing.primitive import Tracer
 from ofx.lax.operands import canonical_axes, canonical_axis, integers, known, other_axes, replaced
+from ofx.lax.primitives.indexing import widened
 from ofx.numpy.creation import asarray
 from ofx.numpy.promotion import no_out, operand, promote
 

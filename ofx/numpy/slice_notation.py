@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ofx.core.array import Array
+from ofx.core.tracing.array import Array
 from ofx.numpy.creation import arange, asarray, linspace, meshgrid
 from ofx.numpy.promotion import promote
 from ofx.numpy.shapes import concatenate, expand_dims, stack

@@ -4,10 +4,11 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from ofx.core import devices, dtypes
-from ofx.core.array import Array
-from ofx.core.backend import Device
-from ofx.core.dtypes import DType
+from ofx.core.ir import dtypes
+from ofx.core.ir.dtypes import DType
+from ofx.core.runtime import devices
+from ofx.core.runtime.backend import Device
+from ofx.core.tracing.array import Array
 from ofx.numpy.datatypes import isdtype
 
 VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")

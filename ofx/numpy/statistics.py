@@ -3,15 +3,15 @@
 from typing import Any
 
 from ofx import lax
-from ofx.core import dtypes
-from ofx.core.array import Array, ArrayLike
-from ofx.core.errors import DTypeError, ShapeError
+from ofx.core.debug.errors import DTypeError, ShapeError
+from ofx.core.ir import dtypes
+from ofx.core.tracing.array import Array, ArrayLike
 from ofx.lax.operands import known
 from ofx.numpy import arithmetic
 from ofx.numpy.arithmetic import where
 from ofx.numpy.creation import asarray, linspace, zeros
+from ofx.numpy.indexing import diagonal
 from ofx.numpy.ordering import searchsorted
-from ofx.numpy.picking import diagonal
 from ofx.numpy.promotion import inexact, operand, promote_inexact, promote_numeric
 from ofx.numpy.shapes import atleast_2d, broadcast_to, concatenate, ravel, shape, squeeze
 

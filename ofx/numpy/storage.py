@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from ofx.core.array import Array, ConcreteArray, StoredArray
+from ofx.core.tracing.array import Array, ConcreteArray, StoredArray
 from ofx.numpy.creation import asarray
 from ofx.transforms.transfer import device_put
 

@@ -7,23 +7,26 @@ from typing import Any
 import numpy as np
 
 from ofx import lax
-from ofx.core import basics, dtypes, errors
-from ofx.core.array import Array, ArrayLike, constant
-from ofx.core.batching import on_each_element
-from ofx.core.config import config
-from ofx.core.primitive import Tracer
-from ofx.core.types import Shape
-from ofx.lax import elementwise
-from ofx.lax.blocks import GatherScatterMode, filler
-from ofx.lax.bounds import check_index
-from ofx.lax.indexing import Places, clamped, in_bounds, index_dtype, wrapped
-from ofx.lax.movement import dilated
+from ofx.core.debug import errors
+from ofx.core.ir import dtypes
+from ofx.core.ir.types import Shape
+from ofx.core.runtime.config import config
+from ofx.core.tracing import basics
+from ofx.core.tracing.array import Array, ArrayLike, constant
+from ofx.core.tracing.batching import on_each_element
+from ofx.core.tracing.primitive import Tracer
 from ofx.lax.operands import cast
 from ofx.lax.out_sharding import laid_out
+from ofx.lax.primitives import elementwise
+from ofx.lax.primitives.bounds_check import check_index
+from ofx.lax.primitives.gather_scatter import GatherScatterMode, filler
+from ofx.lax.primitives.indexing import Places, clamped, in_bounds, index_dtype, wrapped
+from ofx.lax.primitives.movement import dilated
 from ofx.numpy import arithmetic
 from ofx.numpy.creation import asarray
 from ofx.numpy.promotion import operand
 
+PASSES_INDICES_ON = ("",)  # See `check_index`.
 _COMBINE: dict[str, Callable[[Array, Array], Array]] = {"add": lax.add, "mul": lax.mul, "max": lax.max, "min": lax.min}
 
 

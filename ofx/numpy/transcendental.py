@@ -6,12 +6,14 @@ import ml_dtypes
 import numpy as np
 
 from ofx import lax
-from ofx.core import basics, dtypes
-from ofx.core.array import Array, ArrayLike
-from ofx.core.basics import Elementwise
-from ofx.core.errors import DTypeError
-from ofx.lax import bits, elementwise, special
-from ofx.lax.operation import Unary, named
+from ofx.core.debug.errors import DTypeError
+from ofx.core.ir import dtypes
+from ofx.core.tracing import basics
+from ofx.core.tracing.array import Array, ArrayLike
+from ofx.core.tracing.basics import Elementwise
+from ofx.lax.primitives import bits, elementwise
+from ofx.lax.primitives.operation import Unary, named
+from ofx.lax.special import functions
 from ofx.numpy.arithmetic import binary, copysign, imag, isinf, isnan, real, trunc, where
 from ofx.numpy.promotion import inexact, no_out, operand, promote_inexact, restored, widened
 
@@ -40,7 +42,7 @@ arcsinh = asinh = _unary("arcsinh", elementwise.asinh_p, "The inverse hyperbolic
 arccosh = acosh = _unary("arccosh", elementwise.acosh_p, "The inverse hyperbolic cosine.")
 arctanh = atanh = _unary("arctanh", elementwise.atanh_p, "The inverse hyperbolic tangent.")
 arctan2 = atan2 = binary("arctan2", elementwise.atan2_p, "The angle of a point, ordinate first.", promote_inexact)
-logaddexp = binary("logaddexp", special.logaddexp_p, "`log(exp(x) + exp(y))`, without overflow.", promote_inexact)
+logaddexp = binary("logaddexp", functions.logaddexp_p, "`log(exp(x) + exp(y))`, without overflow.", promote_inexact)
 
 
 def _logarithm(x: ArrayLike, base: int) -> Array:

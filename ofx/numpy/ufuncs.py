@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ofx import lax
-from ofx.core.array import Array, ArrayLike
-from ofx.core.errors import ShapeError
+from ofx.core.debug.errors import ShapeError
+from ofx.core.tracing.array import Array, ArrayLike
 from ofx.lax.operands import canonical_axes, canonical_axis
 from ofx.numpy import arithmetic, reductions, transcendental
 from ofx.numpy.creation import arange, asarray, full

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ofx.core import dtypes, errors
-from ofx.core.array import ConcreteArray, Piece, StoredArray
-from ofx.core.backend import Device, Memory
-from ofx.core.layout import Layout, NamedSharding
-from ofx.core.mesh import Mesh
-from ofx.core.types import ArrayType, Shape
+from ofx.core.debug import errors
+from ofx.core.ir import dtypes
+from ofx.core.ir.types import ArrayType, Shape
+from ofx.core.runtime.backend import Device, Memory
+from ofx.core.sharding.layout import Layout, NamedSharding
+from ofx.core.sharding.mesh import Mesh
+from ofx.core.tracing.array import ConcreteArray, Piece, StoredArray
 
 
 class ShardedArray(StoredArray):

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from ofx.core import tree
-from ofx.core.array import Array, ConcreteArray, type_of
-from ofx.core.backend import Device, Memory
-from ofx.core.errors import ShapeError
-from ofx.core.layout import Layout, NamedSharding, Sharding, SingleDeviceSharding
-from ofx.core.mesh import Mesh
-from ofx.core.types import ArrayType, Shape
+from ofx.core.debug.errors import ShapeError
+from ofx.core.ir.types import ArrayType, Shape
+from ofx.core.runtime.backend import Device, Memory
+from ofx.core.sharding.layout import Layout, NamedSharding, Sharding, SingleDeviceSharding
+from ofx.core.sharding.mesh import Mesh
+from ofx.core.tracing.array import Array, ConcreteArray, type_of
 from ofx.parallel.array import ShardedArray, part_shape, with_padding
 
 Index = tuple[slice, ...]

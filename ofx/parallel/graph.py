@@ -3,19 +3,19 @@
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from ofx.compiler.simplify import simplify
-from ofx.compiler.small_types import wide_inside
-from ofx.core import dtypes
-from ofx.core.factors import Factors, Labels
-from ofx.core.ir import Equation, Program, Value, Var, with_programs
-from ofx.core.layout import Layout
-from ofx.core.mesh import AbstractMesh, AxisNames
-from ofx.core.programs import cached
-from ofx.core.source import at_line
-from ofx.lax.constraint import constrain_p
+from ofx.compiler.passes.simplify import simplify
+from ofx.compiler.passes.small_types import wide_inside
+from ofx.core.debug.source import at_line
+from ofx.core.ir import dtypes
+from ofx.core.ir.program import Equation, Program, Value, Var, with_programs
+from ofx.core.sharding.factors import Factors, Labels
+from ofx.core.sharding.layout import Layout
+from ofx.core.sharding.mesh import AbstractMesh, AxisNames
+from ofx.core.tracing.subprograms import cached
 from ofx.lax.control.cond import cond_p
 from ofx.lax.control.loops import while_p
 from ofx.lax.control.scan import scan_p
+from ofx.lax.primitives.constraint import constrain_p
 
 # The guess at how often a loop of unknown length runs.
 _WHILE_ITERATIONS = 16

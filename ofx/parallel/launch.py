@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ofx.core import eager
-from ofx.core.array import Array, ConcreteArray, StoredArray, type_of
-from ofx.core.backend import Memory
-from ofx.core.config import config
-from ofx.core.errors import OutOfMemoryError, ShapeError
-from ofx.core.ir import Program
-from ofx.core.layout import Layout, NamedSharding
-from ofx.core.mesh import AbstractMesh, Mesh, current_mesh
-from ofx.core.programs import cached
-from ofx.core.progress import reached, showing_progress
-from ofx.core.staging import stage_closed
-from ofx.core.types import ArrayType
-from ofx.lax.constraint import constrain
+from ofx.core.debug.errors import OutOfMemoryError, ShapeError
+from ofx.core.ir.program import Program
+from ofx.core.ir.types import ArrayType
+from ofx.core.runtime.backend import Memory
+from ofx.core.runtime.config import config
+from ofx.core.runtime.progress import reached, showing_progress
+from ofx.core.sharding.layout import Layout, NamedSharding
+from ofx.core.sharding.mesh import AbstractMesh, Mesh, current_mesh
+from ofx.core.tracing import eager
+from ofx.core.tracing.array import Array, ConcreteArray, StoredArray, type_of
+from ofx.core.tracing.staging import stage_closed
+from ofx.core.tracing.subprograms import cached
+from ofx.lax.primitives.constraint import constrain
 from ofx.parallel.array import ShardedArray, distribute
 
 if TYPE_CHECKING:

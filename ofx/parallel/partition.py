@@ -4,26 +4,27 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ofx import lax
-from ofx.core import basics, dtypes
-from ofx.core.array import Array, constant
-from ofx.core.ir import Equation, Literal, Program, Value, Var
-from ofx.core.layout import Layout
-from ofx.core.mesh import AbstractMesh, AxisNames
-from ofx.core.programs import cut
-from ofx.core.source import at_line
-from ofx.core.staging import stage_closed
-from ofx.core.types import ArrayType, Shape
-from ofx.lax.collectives import permute_p
-from ofx.lax.constraint import constrain_p
+from ofx.core.debug.source import at_line
+from ofx.core.ir import dtypes
+from ofx.core.ir.program import Equation, Literal, Program, Value, Var
+from ofx.core.ir.types import ArrayType, Shape
+from ofx.core.sharding.layout import Layout
+from ofx.core.sharding.mesh import AbstractMesh, AxisNames
+from ofx.core.tracing import basics
+from ofx.core.tracing.array import Array, constant
+from ofx.core.tracing.staging import stage_closed
+from ofx.core.tracing.subprograms import cut
 from ofx.lax.control.cond import cond_p
 from ofx.lax.control.loops import while_p
 from ofx.lax.control.scan import scan_p
-from ofx.lax.indexing import index_dtype
+from ofx.lax.primitives.collectives import permute_p
+from ofx.lax.primitives.constraint import constrain_p
+from ofx.lax.primitives.indexing import index_dtype
 from ofx.parallel.graph import Graph, Node, for_mesh
 from ofx.parallel.reshard import Exchanger
 from ofx.parallel.search import choose_layouts
-from ofx.parallel.settling import updated_arguments
 from ofx.parallel.shifting import Extent, Shift, recut
+from ofx.parallel.state_updates import updated_arguments
 
 POSITION = ArrayType((), dtypes.int32)
 # A gathered argument is dropped, and gathered again, if this many equations pass before its next use. That is what

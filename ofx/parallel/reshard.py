@@ -5,16 +5,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from ofx import lax
-from ofx.core import basics, dtypes
-from ofx.core.array import Array, constant
-from ofx.core.layout import Broadcast, Layout, Partial
-from ofx.core.mesh import AbstractMesh, AxisNames
-from ofx.core.primitive import Primitive
-from ofx.core.types import Shape
-from ofx.lax.collectives import Site, all_gather_p, all_reduce_p, all_to_all_p, reduce_scatter_p
-from ofx.lax.indexing import dynamic_slice_p
-from ofx.lax.movement import pad_in_dim
+from ofx.core.ir import dtypes
+from ofx.core.ir.types import Shape
+from ofx.core.sharding.layout import Broadcast, Layout, Partial
+from ofx.core.sharding.mesh import AbstractMesh, AxisNames
+from ofx.core.tracing import basics
+from ofx.core.tracing.array import Array, constant
+from ofx.core.tracing.primitive import Primitive
 from ofx.lax.operands import replaced
+from ofx.lax.primitives.collectives import Site, all_gather_p, all_reduce_p, all_to_all_p, reduce_scatter_p
+from ofx.lax.primitives.indexing import dynamic_slice_p
+from ofx.lax.primitives.movement import pad_in_dim
 
 
 class Exchanger:

@@ -12,10 +12,10 @@ from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from ofx.core import dtypes
-from ofx.core.ir import Value, Var
-from ofx.core.layout import Layout, Partial, Split
-from ofx.core.mesh import AbstractMesh, AxisNames
+from ofx.core.ir import dtypes
+from ofx.core.ir.program import Value, Var
+from ofx.core.sharding.layout import Layout, Partial, Split
+from ofx.core.sharding.mesh import AbstractMesh, AxisNames
 from ofx.parallel.graph import Graph, Node, Port
 from ofx.parallel.shifting import halo_share
 

@@ -6,12 +6,13 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from ofx import lax
-from ofx.core import basics, dtypes
-from ofx.core.array import Array, constant
-from ofx.core.factors import Factors
-from ofx.core.mesh import AxisNames
-from ofx.lax.collectives import permute_p
-from ofx.lax.indexing import gather_p, in_bounds, index_dtype
+from ofx.core.ir import dtypes
+from ofx.core.sharding.factors import Factors
+from ofx.core.sharding.mesh import AxisNames
+from ofx.core.tracing import basics
+from ofx.core.tracing.array import Array, constant
+from ofx.lax.primitives.collectives import permute_p
+from ofx.lax.primitives.indexing import gather_p, in_bounds, index_dtype
 from ofx.parallel.reshard import Exchanger
 
 

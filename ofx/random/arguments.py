@@ -3,10 +3,10 @@
 from typing import Any
 
 from ofx import lax
-from ofx.core import dtypes
-from ofx.core.dtypes import DType
-from ofx.core.errors import ShapeError
-from ofx.core.types import Shape
+from ofx.core.debug.errors import ShapeError
+from ofx.core.ir import dtypes
+from ofx.core.ir.dtypes import DType
+from ofx.core.ir.types import Shape
 from ofx.lax.operands import integers
 
 

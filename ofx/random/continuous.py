@@ -7,16 +7,16 @@ import ml_dtypes
 import numpy as np
 
 from ofx import lax
-from ofx.core import dtypes
-from ofx.core.array import Array, ArrayLike
-from ofx.core.basics import convert
-from ofx.core.dtypes import DType
-from ofx.core.types import Shape
-from ofx.lax.bits import bitcast
+from ofx.core.ir import dtypes
+from ofx.core.ir.dtypes import DType
+from ofx.core.ir.types import Shape
+from ofx.core.tracing.array import Array, ArrayLike
+from ofx.core.tracing.basics import convert
 from ofx.lax.operands import cast
+from ofx.lax.primitives.bits import bitcast
 from ofx.random.arguments import as_shape, float_dtype, is_fine, optional_shape, result_shape
 from ofx.random.keys import bits, one_key, split
-from ofx.transforms.patience import patient_jit
+from ofx.transforms.jit.deferred import patient_jit
 
 
 def uniform(

@@ -6,18 +6,18 @@ from typing import Any
 
 import ofx.numpy as jnp
 from ofx import lax
-from ofx.core import dtypes
-from ofx.core.array import Array, ArrayLike
-from ofx.core.dtypes import DType
-from ofx.core.types import Shape
-from ofx.lax.incomplete import log_rising
-from ofx.lax.series import cases
+from ofx.core.ir import dtypes
+from ofx.core.ir.dtypes import DType
+from ofx.core.ir.types import Shape
+from ofx.core.tracing.array import Array, ArrayLike
+from ofx.lax.special.incomplete import log_rising
+from ofx.lax.special.series import cases
 from ofx.numpy.promotion import inexact, promote_inexact
 from ofx.random.arguments import as_shape, float_dtype, integer_dtype
 from ofx.random.continuous import uniform
 from ofx.random.keys import one_key, split
 from ofx.random.parameters import sampler
-from ofx.transforms.patience import patient_jit
+from ofx.transforms.jit.deferred import patient_jit
 
 
 def _events_within(key: Array, limit: Array, wait: Callable[[Array], tuple[Array, Array]]) -> Array:

@@ -9,17 +9,17 @@ import numpy as np
 
 import ofx.numpy as jnp
 from ofx import lax
-from ofx.core import dtypes
-from ofx.core.array import Array, ArrayLike, as_array, constant
-from ofx.core.basics import convert, move_axis
-from ofx.core.dtypes import DType
-from ofx.core.errors import DTypeError, ShapeError
-from ofx.core.types import Shape
+from ofx.core.debug.errors import DTypeError, ShapeError
+from ofx.core.ir import dtypes
+from ofx.core.ir.dtypes import DType
+from ofx.core.ir.types import Shape
+from ofx.core.tracing.array import Array, ArrayLike, as_array, constant
+from ofx.core.tracing.basics import convert, move_axis
 from ofx.lax.operands import canonical_axis, inserted, replaced
 from ofx.random.arguments import as_shape, is_fine, optional_shape, result_shape
 from ofx.random.continuous import gumbel, uniform
 from ofx.random.keys import bits, one_key, split
-from ofx.transforms.patience import patient_jit
+from ofx.transforms.jit.deferred import patient_jit
 
 
 def bernoulli(key: ArrayLike, p: ArrayLike = 0.5, shape: Any = None, mode: str = "low") -> Array:

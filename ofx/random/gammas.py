@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 from ofx import lax
-from ofx.core.array import Array, ArrayLike
-from ofx.core.dtypes import DType
-from ofx.core.types import Shape
-from ofx.lax.incomplete import log_quantile_slope_p
+from ofx.core.ir.dtypes import DType
+from ofx.core.ir.types import Shape
+from ofx.core.tracing.array import Array, ArrayLike
+from ofx.lax.special.incomplete import log_quantile_slope_p
 from ofx.random.continuous import normal, uniform
 from ofx.random.keys import split
 from ofx.random.parameters import sampler

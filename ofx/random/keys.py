@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 
 from ofx import lax
-from ofx.core import dtypes
-from ofx.core.array import Array, ArrayLike, as_array, constant
-from ofx.core.basics import convert
-from ofx.core.config import config
-from ofx.core.dtypes import DType, uint32, uint64
-from ofx.core.errors import DTypeError, ShapeError
-from ofx.core.types import Shape
-from ofx.lax.bits import bitcast
+from ofx.core.debug.errors import DTypeError, ShapeError
+from ofx.core.ir import dtypes
+from ofx.core.ir.dtypes import DType, uint32, uint64
+from ofx.core.ir.types import Shape
+from ofx.core.runtime.config import config
+from ofx.core.tracing.array import Array, ArrayLike, as_array, constant
+from ofx.core.tracing.basics import convert
+from ofx.lax.primitives.bits import bitcast
 from ofx.random.arguments import as_shape
 from ofx.random.threefry import threefry_p
-from ofx.transforms.jit import jit
-from ofx.transforms.patience import patient_jit
+from ofx.transforms.jit.deferred import patient_jit
+from ofx.transforms.jit.jitted import jit
 
 
 def _require_threefry(impl: str | None, dtype: Any = None) -> None:

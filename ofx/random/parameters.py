@@ -4,13 +4,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ofx.core.array import Array
-from ofx.core.basics import broadcast_to, convert
-from ofx.core.dtypes import DType
-from ofx.core.types import Shape
+from ofx.core.ir.dtypes import DType
+from ofx.core.ir.types import Shape
+from ofx.core.tracing.array import Array
+from ofx.core.tracing.basics import broadcast_to, convert
 from ofx.random.arguments import float_dtype, optional_shape, result_shape
 from ofx.random.keys import one_key
-from ofx.transforms.patience import patient_jit
+from ofx.transforms.jit.deferred import patient_jit
 
 
 def sampler(draw: Callable[..., Array]) -> Callable[..., Array]:

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ofx.core import scalar
-from ofx.core.basics import Elementwise
-from ofx.core.dtypes import DType, uint32, uint64
-from ofx.core.scalar import Scalar
-from ofx.core.types import ArrayType
+from ofx.core.ir import scalar
+from ofx.core.ir.dtypes import DType, uint32, uint64
+from ofx.core.ir.scalar import Scalar
+from ofx.core.ir.types import ArrayType
+from ofx.core.tracing.basics import Elementwise
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = 0x1BD11BDA

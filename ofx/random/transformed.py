@@ -7,9 +7,9 @@ import ml_dtypes
 
 import ofx.numpy as jnp
 from ofx import lax
-from ofx.core.array import Array, ArrayLike
-from ofx.core.dtypes import DType
-from ofx.core.types import Shape
+from ofx.core.ir.dtypes import DType
+from ofx.core.ir.types import Shape
+from ofx.core.tracing.array import Array, ArrayLike
 from ofx.numpy.promotion import inexact
 from ofx.random.arguments import as_shape, integer_dtype
 from ofx.random.continuous import exponential, normal, uniform

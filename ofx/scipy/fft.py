@@ -7,11 +7,12 @@ import numpy as np
 
 import ofx.numpy as jnp
 from ofx import lax
-from ofx.core import basics, dtypes
-from ofx.core.array import Array, ArrayLike
-from ofx.core.errors import ShapeError
-from ofx.lax.fourier import complex_dtype
+from ofx.core.debug.errors import ShapeError
+from ofx.core.ir import dtypes
+from ofx.core.tracing import basics
+from ofx.core.tracing.array import Array, ArrayLike
 from ofx.lax.operands import canonical_axes
+from ofx.lax.primitives.fourier import complex_dtype
 from ofx.numpy.promotion import inexact
 
 __all__ = ["dct", "dctn", "idct", "idctn"]

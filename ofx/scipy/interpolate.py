@@ -9,8 +9,8 @@ from typing import Any
 
 import ofx.numpy as jnp
 from ofx.core import tree
-from ofx.core.array import Array, ArrayLike
-from ofx.core.errors import ArgumentValueError, ShapeError
+from ofx.core.debug.errors import ArgumentValueError, ShapeError
+from ofx.core.tracing.array import Array, ArrayLike
 from ofx.numpy.promotion import inexact
 
 __all__ = ["RegularGridInterpolator"]

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 
 import ofx.numpy as jnp
 from ofx import lax
-from ofx.core import dtypes
-from ofx.core.array import Array, ArrayLike
-from ofx.core.errors import ShapeError
+from ofx.core.debug.errors import ShapeError
+from ofx.core.ir import dtypes
+from ofx.core.tracing.array import Array, ArrayLike
 from ofx.numpy.promotion import inexact
-from ofx.transforms.jit import jit
+from ofx.transforms.jit.jitted import jit
 
 __all__ = ["map_coordinates"]
 

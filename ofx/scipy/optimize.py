@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import ofx.numpy as jnp
 from ofx import lax
 from ofx.core import tree
-from ofx.core.array import Array, ArrayLike
-from ofx.core.errors import ShapeError
+from ofx.core.debug.errors import ShapeError
+from ofx.core.tracing.array import Array, ArrayLike
 from ofx.numpy.promotion import inexact
 from ofx.transforms.autodiff import value_and_grad
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ofx.core import tree
-from ofx.core.array import Array, StoredArray, type_of
-from ofx.core.errors import ShapeError
-from ofx.core.layout import Layout
-from ofx.core.mesh import Mesh
+from ofx.core.debug.errors import ShapeError
+from ofx.core.sharding.layout import Layout
+from ofx.core.sharding.mesh import Mesh
+from ofx.core.tracing.array import Array, StoredArray, type_of
 from ofx.parallel.array import ShardedArray
 from ofx.parallel.launch import to_layout
 

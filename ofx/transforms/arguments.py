@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ofx.core import dtypes, tree
-from ofx.core.array import Array, as_array, type_of
-from ofx.core.errors import ArgumentTypeError, ArgumentValueError, DTypeError
+from ofx.core import tree
+from ofx.core.debug.errors import ArgumentTypeError, ArgumentValueError, DTypeError
+from ofx.core.ir import dtypes
+from ofx.core.ir.types import ArrayType
+from ofx.core.tracing.array import Array, as_array, type_of
 from ofx.core.tree_paths import leaf_name
-from ofx.core.types import ArrayType
 
 Numbers = int | Sequence[int] | None
 Names = str | Iterable[str] | None

@@ -4,17 +4,18 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from ofx.core import dtypes, tree
-from ofx.core.array import Array, constant
-from ofx.core.errors import ArgumentTypeError, ArgumentValueError, DTypeError, ShapeError
-from ofx.core.ir import Program
-from ofx.core.jvp import JVPTrace, JVPTracer, instantiate
-from ofx.core.primitive import Linear, Tangent
-from ofx.core.programs import Flags, merge
-from ofx.core.split import split_flat
-from ofx.core.transposition import transpose_flat
-from ofx.core.types import ArrayType
-from ofx.lax.mapped import mark_tangents
+from ofx.core import tree
+from ofx.core.debug.errors import ArgumentTypeError, ArgumentValueError, DTypeError, ShapeError
+from ofx.core.ir import dtypes
+from ofx.core.ir.program import Program
+from ofx.core.ir.types import ArrayType
+from ofx.core.tracing.array import Array, constant
+from ofx.core.tracing.jvp import JVPTrace, JVPTracer, instantiate
+from ofx.core.tracing.partial_eval import split_flat
+from ofx.core.tracing.primitive import Linear, Tangent
+from ofx.core.tracing.subprograms import Flags, merge
+from ofx.core.tracing.transposition import transpose_flat
+from ofx.lax.primitives.axis_collectives import mark_tangents
 from ofx.transforms.arguments import (
     FlatFunction,
     abstract_type,

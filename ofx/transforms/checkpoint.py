@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from ofx.core import tree
-from ofx.core.programs import Hidden
+from ofx.core.tracing.subprograms import Hidden
 from ofx.lax.control.checkpoint import checkpoint_p
 from ofx.transforms.arguments import Chosen, Names, Numbers, named_after
-from ofx.transforms.jit import jit
+from ofx.transforms.jit.jitted import jit
 
 
 def checkpoint(

@@ -7,15 +7,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ofx.core import dtypes, tree
-from ofx.core.array import Array
-from ofx.core.closures import Rebinding, reachable_tracers
-from ofx.core.errors import ArgumentTypeError, ShapeError
-from ofx.core.jvp import instantiate, nonzero
-from ofx.core.primitive import EAGER, Tangent, Tracer, current_trace
-from ofx.core.programs import Hidden, cut, merge, partition
+from ofx.core import tree
+from ofx.core.debug.errors import ArgumentTypeError, ShapeError
+from ofx.core.ir import dtypes
+from ofx.core.tracing.array import Array
+from ofx.core.tracing.closures import Rebinding, reachable_tracers
+from ofx.core.tracing.jvp import instantiate, nonzero
+from ofx.core.tracing.primitive import EAGER, Tangent, Tracer, current_trace
+from ofx.core.tracing.subprograms import Hidden, cut, merge, partition
 from ofx.lax.control.custom import custom_call, custom_transpose_p
-from ofx.lax.elementwise import add, stop_gradient_p
+from ofx.lax.primitives.elementwise import add, stop_gradient_p
 from ofx.transforms.arguments import Chosen, flatten_arrays, name_of, require_callable
 from ofx.transforms.tangents import checked, from_user, to_user
 

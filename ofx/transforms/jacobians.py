@@ -4,11 +4,12 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ofx.core import dtypes, tree
-from ofx.core.array import Array, as_array
-from ofx.core.basics import convert
-from ofx.lax.elementwise import add, eq
-from ofx.lax.movement import broadcasted_iota, reshape, slice_in_dim
+from ofx.core import tree
+from ofx.core.ir import dtypes
+from ofx.core.tracing.array import Array, as_array
+from ofx.core.tracing.basics import convert
+from ofx.lax.primitives.elementwise import add, eq
+from ofx.lax.primitives.movement import broadcasted_iota, reshape, slice_in_dim
 from ofx.transforms.arguments import named_after, require_callable
 from ofx.transforms.autodiff import choose_arguments, input_kinds, jvp, require_kinds, vjp
 from ofx.transforms.vmap import vmap

@@ -6,13 +6,13 @@ from contextlib import nullcontext
 from typing import Any
 
 from ofx.core import tree
-from ofx.core.array import Array, as_array, type_of
-from ofx.core.errors import ArgumentTypeError, ShapeError
-from ofx.core.layout import Layout, NamedSharding, Sbp, SingleDeviceSharding, Spec
-from ofx.core.mesh import AbstractMesh, Mesh, current_mesh, get_abstract_mesh
-from ofx.core.primitive import EAGER, current_trace
+from ofx.core.debug.errors import ArgumentTypeError, ShapeError
+from ofx.core.sharding.layout import Layout, NamedSharding, Sbp, SingleDeviceSharding, Spec
+from ofx.core.sharding.mesh import AbstractMesh, Mesh, current_mesh, get_abstract_mesh
+from ofx.core.tracing.array import Array, as_array, type_of
+from ofx.core.tracing.primitive import EAGER, current_trace
 from ofx.core.tree_paths import leaf_name
-from ofx.lax.constraint import constrain
+from ofx.lax.primitives.constraint import constrain
 from ofx.parallel.array import ShardedArray
 from ofx.parallel.launch import to_layout
 

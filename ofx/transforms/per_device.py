@@ -9,20 +9,21 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 from ofx import lax
-from ofx.core import basics, tree
-from ofx.core import devices as all_devices
-from ofx.core.array import Array, as_array
-from ofx.core.errors import ArgumentTypeError, ShapeError
-from ofx.core.layout import Layout, Spec
-from ofx.core.mesh import AbstractMesh, AxisNames, Mesh, current_mesh
-from ofx.core.named_axes import named_axes, naming
-from ofx.core.primitive import current_trace
+from ofx.core import tree
+from ofx.core.debug.errors import ArgumentTypeError, ShapeError
+from ofx.core.ir.types import Shape
+from ofx.core.runtime import devices as all_devices
+from ofx.core.sharding.layout import Layout, Spec
+from ofx.core.sharding.mesh import AbstractMesh, AxisNames, Mesh, current_mesh
+from ofx.core.tracing import basics
+from ofx.core.tracing.array import Array, as_array
+from ofx.core.tracing.named_axes import named_axes, naming
+from ofx.core.tracing.primitive import current_trace
 from ofx.core.tree_paths import leaf_name
-from ofx.core.types import Shape
-from ofx.lax.constraint import constrain, constrain_p
+from ofx.lax.primitives.constraint import constrain, constrain_p
 from ofx.transforms.across_processes import across_processes
 from ofx.transforms.arguments import as_numbers, require_callable
-from ofx.transforms.jit import jit
+from ofx.transforms.jit.jitted import jit
 from ofx.transforms.vmap import map_axis, vmap
 
 _DEVICE_AXIS = "pmap"

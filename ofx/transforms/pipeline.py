@@ -7,12 +7,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ofx import lax
-from ofx.core import basics, dtypes, tree
-from ofx.core.array import Array, as_array
-from ofx.core.errors import ShapeError
-from ofx.core.layout import Layout
-from ofx.lax.constraint import constrain
-from ofx.lax.indexing import gather_p
+from ofx.core import tree
+from ofx.core.debug.errors import ShapeError
+from ofx.core.ir import dtypes
+from ofx.core.sharding.layout import Layout
+from ofx.core.tracing import basics
+from ofx.core.tracing.array import Array, as_array
+from ofx.lax.primitives.constraint import constrain
+from ofx.lax.primitives.indexing import gather_p
 from ofx.transforms.arguments import require_callable
 from ofx.transforms.autodiff import value_and_grad, vjp
 from ofx.transforms.vmap import vmap

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from ofx.core.array import Array, StoredArray
-from ofx.core.errors import ArgumentTypeError
-from ofx.core.primitive import EAGER, Params, Primitive, Trace, current_trace, under
+from ofx.core.debug.errors import ArgumentTypeError
+from ofx.core.tracing.array import Array, StoredArray
+from ofx.core.tracing.primitive import EAGER, Params, Primitive, Trace, current_trace, under
 
 
 class _EagerWherePossible(Trace):

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from ofx.core.errors import ArgumentTypeError
-from ofx.core.mesh import AbstractMesh
+from ofx.core.debug.errors import ArgumentTypeError
+from ofx.core.sharding.mesh import AbstractMesh
 from ofx.transforms.arguments import require_callable
-from ofx.transforms.jit import jit
+from ofx.transforms.jit.jitted import jit
 from ofx.transforms.layouts import with_layouts
 
 

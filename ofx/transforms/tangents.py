@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from ofx.core import dtypes, tree
-from ofx.core.array import as_array, constant
-from ofx.core.basics import convert
-from ofx.core.errors import DTypeError, ShapeError
-from ofx.core.jvp import instantiate
-from ofx.core.primitive import Tangent
-from ofx.core.types import ArrayType
+from ofx.core import tree
+from ofx.core.debug.errors import DTypeError, ShapeError
+from ofx.core.ir import dtypes
+from ofx.core.ir.types import ArrayType
+from ofx.core.tracing.array import as_array, constant
+from ofx.core.tracing.basics import convert
+from ofx.core.tracing.jvp import instantiate
+from ofx.core.tracing.primitive import Tangent
 from ofx.transforms.arguments import describe
 
 

@@ -5,17 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from ofx.core import dtypes, tree
-from ofx.core.array import Array, type_of
-from ofx.core.errors import DTypeError
-from ofx.core.ir import Program
-from ofx.core.layout import NamedSharding, PartitionSpec
-from ofx.core.mesh import get_abstract_mesh
-from ofx.core.programs import Staged
-from ofx.core.python_floats import PYTHON_FLOAT, as_seen
-from ofx.core.source import at_line
-from ofx.core.staging import stage
-from ofx.core.types import ArrayType
+from ofx.core import tree
+from ofx.core.debug.errors import DTypeError
+from ofx.core.debug.source import at_line
+from ofx.core.ir import dtypes
+from ofx.core.ir.program import Program
+from ofx.core.ir.types import ArrayType
+from ofx.core.sharding.layout import NamedSharding, PartitionSpec
+from ofx.core.sharding.mesh import get_abstract_mesh
+from ofx.core.tracing.array import Array, type_of
+from ofx.core.tracing.python_floats import PYTHON_FLOAT, as_seen
+from ofx.core.tracing.staging import stage
+from ofx.core.tracing.subprograms import Staged
 from ofx.transforms.arguments import (
     Chosen,
     Numbers,

@@ -4,11 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from ofx.core import devices, dtypes, tree
-from ofx.core.array import Array, ConcreteArray, StoredArray, type_of
-from ofx.core.backend import Device
-from ofx.core.errors import ArgumentTypeError
-from ofx.core.layout import NamedSharding, SingleDeviceSharding, Spec
+from ofx.core import tree
+from ofx.core.debug.errors import ArgumentTypeError
+from ofx.core.ir import dtypes
+from ofx.core.runtime import devices
+from ofx.core.runtime.backend import Device
+from ofx.core.sharding.layout import NamedSharding, SingleDeviceSharding, Spec
+from ofx.core.tracing.array import Array, ConcreteArray, StoredArray, type_of
 from ofx.parallel.array import ShardedArray
 from ofx.transforms.layouts import reshard
 

@@ -5,14 +5,15 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from ofx.core import dtypes, tree
-from ofx.core.array import Array, as_array
-from ofx.core.basics import move_batch
-from ofx.core.batching import BatchTrace
-from ofx.core.errors import ArgumentTypeError, ShapeError
-from ofx.core.named_axes import NamedAxis, naming
-from ofx.core.primitive import Batched
-from ofx.lax.movement import iota
+from ofx.core import tree
+from ofx.core.debug.errors import ArgumentTypeError, ShapeError
+from ofx.core.ir import dtypes
+from ofx.core.tracing.array import Array, as_array
+from ofx.core.tracing.basics import move_batch
+from ofx.core.tracing.batching import BatchTrace
+from ofx.core.tracing.named_axes import NamedAxis, naming
+from ofx.core.tracing.primitive import Batched
+from ofx.lax.primitives.movement import iota
 from ofx.transforms.arguments import argument_name, named_after, require_callable
 
 

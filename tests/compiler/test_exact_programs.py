@@ -8,9 +8,9 @@ import pytest
 import ofx
 import ofx.numpy as jnp
 from ofx import lax
-from ofx.core import dtypes
-from ofx.core.array import type_of
-from ofx.core.staging import stage
+from ofx.core.ir import dtypes
+from ofx.core.tracing.array import type_of
+from ofx.core.tracing.staging import stage
 from tests.compiler import random_programs as programs
 
 DTYPES = [dtypes.bool_, *dtypes.SIGNED, *dtypes.UNSIGNED, *dtypes.FLOATS, dtypes.complex64]

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import ofx
-from ofx.core.array import type_of
-from ofx.core.staging import stage
+from ofx.core.tracing.array import type_of
+from ofx.core.tracing.staging import stage
 from tests.compiler.random_programs import random_case, seeds
 
 

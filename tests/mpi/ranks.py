@@ -11,7 +11,7 @@ import numpy as np
 
 import ofx
 from ofx import P, lax
-from ofx.backends import lockstep
+from ofx.backends.distributed import lockstep
 
 
 def centre(x):

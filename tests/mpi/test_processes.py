@@ -34,7 +34,7 @@ def test_sharded_training_matches_the_losses_of_one_device():
 
 
 def test_collectives_with_two_devices_in_each_process():
-    status, output = mpiexec(2, RANKS, "pytest", "tests/backends/test_collectives.py", devices=2, limit=600)
+    status, output = mpiexec(2, RANKS, "pytest", "tests/backends/distributed/test_collectives.py", devices=2, limit=600)
     assert status == 0 and output.count(" passed") == 2, output
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import ofx
 import ofx.numpy as jnp
-from ofx.core import dtypes
+from ofx.core.ir import dtypes
 
 ALL = (dtypes.bool_, *dtypes.SIGNED, *dtypes.UNSIGNED, *dtypes.FLOATS, *dtypes.COMPLEX, *sorted(dtypes.SMALL, key=str))
 double = ofx.jit(lambda x: 2 * x, donate_argnums=0)

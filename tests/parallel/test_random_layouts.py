@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import ofx
-from ofx.core.array import type_of
-from ofx.core.staging import stage
+from ofx.core.tracing.array import type_of
+from ofx.core.tracing.staging import stage
 from tests.compiler.random_programs import random_case, seeds
 
 SHAPES = [(2,), (3,), (8,), (2, 2), (2, 3), (4, 2), (1, 5), (2, 2, 2)]

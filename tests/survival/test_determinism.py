@@ -8,9 +8,10 @@ import pytest
 import ofx
 import ofx.numpy as jnp
 from ofx import compiler
-from ofx.backends.cpu import executable, image
-from ofx.core.array import type_of
-from ofx.core.staging import stage_closed
+from ofx.backends.cpu import compiled_module
+from ofx.backends.cpu.runtime import executable
+from ofx.core.tracing.array import type_of
+from ofx.core.tracing.staging import stage_closed
 
 RANDOM = np.random.default_rng(0)
 X, UPDATES = (RANDOM.uniform(0.5, 2, shape).astype(np.float32) for shape in ((2, 5, 3), (2, 7, 3)))
@@ -26,9 +27,12 @@ SCATTERS = {
 def test_ordered_scatters_give_what_numpy_does(name):
     arguments = X, INDEX, UPDATES
     program = stage_closed(lambda *a: [ofx.vmap(SCATTERS[name])(*a)], list(map(type_of, arguments)))
-    plans = [compiler.lower(program, dataclasses.replace(image.target(), orders_scatters=on)) for on in (False, True)]
+    plans = [
+        compiler.lower(program, dataclasses.replace(compiled_module.target(), orders_scatters=on))
+        for on in (False, True)
+    ]
     assert len(plans[1].steps) > len(plans[0].steps)
-    (got,) = executable.load(image.assemble(plans[1]), program.output_types)(*arguments)
+    (got,) = executable.load(compiled_module.assemble(plans[1]), program.output_types)(*arguments)
     np.testing.assert_allclose(got, program.interpret(*arguments)[0], rtol=1e-6)
 
 

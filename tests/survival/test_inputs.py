@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 import ofx
 import ofx.numpy as jnp
 from ofx import lax
-from ofx.core import limits
+from ofx.core.runtime import limits
 from ofx.errors import LimitError
 
 EITHER_WAY = pytest.mark.parametrize("wrap", [lambda f: f, ofx.jit], ids=["eager", "jit"])

@@ -13,7 +13,7 @@ import pytest
 import ofx
 import ofx.numpy as jnp
 from ofx import lax
-from ofx.core.threads import in_threads
+from ofx.core.runtime.threads import in_threads
 
 pytestmark = pytest.mark.skipif("EMULATED_CARDS" in os.environ, reason="an emulated card works inside the host's calls")
 FOREVER = 2**31 - 1

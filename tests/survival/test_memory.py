@@ -9,8 +9,8 @@ import pytest
 import ofx
 import ofx.numpy as jnp
 from ofx import lax
-from ofx.backends.cpu.memory import BlockCache
-from ofx.backends.gpu.routines import fft
+from ofx.backends.cpu.runtime.memory import BlockCache
+from ofx.backends.gpu.runtime.routines import fft
 
 DEVICE = ofx.devices()[0]
 

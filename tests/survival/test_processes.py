@@ -49,7 +49,7 @@ def test_a_with_block_sets_an_option_for_its_own_thread_and_update_for_all():
 
 FORKING = """
 import multiprocessing, os, signal, threading, numpy as np, ofx
-from ofx.transforms.jit import _using_caches
+from ofx.transforms.jit.jitted import _using_caches
 
 double = ofx.jit(lambda x: x * 2)
 x = double(np.ones(300_000, np.float32)).block_until_ready()
@@ -112,7 +112,7 @@ def test_a_process_exits_with_work_in_flight():
 def test_a_thread_that_outlives_the_main_one_can_still_compile():
     script = """
 import threading, ofx
-from ofx.core.threads import in_threads
+from ofx.core.runtime.threads import in_threads
 threading.Thread(target=lambda: (threading.main_thread().join(), print(in_threads([int, str])))).start()
 """
     assert run(script) == "[0, '']\n"

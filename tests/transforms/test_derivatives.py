@@ -71,7 +71,7 @@ def test_backward_equations_keep_the_line_of_their_forward_operation():
         return y.sum()
 
     (product,) = [e for e in ofx.make_jaxpr(ofx.grad(f))(X).equations if e.primitive.name == "mul"]
-    assert "jnp.sin(x)" in ofx.core.errors.quote(product.line)
+    assert "jnp.sin(x)" in ofx.core.debug.errors.quote(product.line)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from ofx.test_util import check_grads
 def test_compiled_ahead_of_time_takes_only_its_signature(monkeypatch):
     power = ofx.jit(lambda n, x: x**n, static_argnums=0).lower(3, ofx.ShapeDtypeStruct((2,), np.float32)).compile()
     x = jnp.array([1.0, 2.0])
-    monkeypatch.setattr("ofx.transforms.jit.Runnable", lambda *_: pytest.fail("compiled again"))
+    monkeypatch.setattr("ofx.transforms.jit.jitted.Runnable", lambda *_: pytest.fail("compiled again"))
     assert power(x).tolist() == [1, 8]
     with pytest.raises(TypeError, match=r"compiled for a f32\[2\], but got a f32\[3\]"):
         power(np.ones(3))

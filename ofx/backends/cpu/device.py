@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ofx.backends.cpu.memory import blocks, copy_of
-from ofx.core.backend import Backend, Compilation, Device, Executable, MemoryUse, MeshExecutable, Timed
-from ofx.core.types import ArrayType
+from ofx.backends.cpu.runtime.memory import blocks, copy_of
+from ofx.core.ir.types import ArrayType
+from ofx.core.runtime.backend import Backend, Compilation, Device, Executable, MemoryUse, MeshExecutable, Timed
 
 if TYPE_CHECKING:
-    from ofx.core.ir import Program
+    from ofx.core.ir.program import Program
 
 
 def count_from_environment(variable: str, default: int) -> int:
@@ -73,34 +73,35 @@ class CpuBackend(Backend):
         self, program: "Program", device: Device, *, donated: frozenset[int] = frozenset(), eager: bool = False
     ) -> Executable:
         from ofx import compiler
-        from ofx.backends.cpu import executable, image
+        from ofx.backends.cpu import compiled_module
+        from ofx.backends.cpu.runtime import executable
 
-        built = compiler.build(program, image.target(), donated, image.assemble)
+        built = compiler.build(program, compiled_module.target(), donated, compiled_module.assemble)
         return executable.load(built, program.output_types)
 
     def compile_for_mesh(
         self, program: "Program", devices: Sequence[Device], donated: frozenset[int]
     ) -> MeshExecutable:
         from ofx import compiler
-        from ofx.backends.cpu import mesh
+        from ofx.backends.cpu.runtime import mesh
 
         built = compiler.build(program, mesh.target(), donated, mesh.assemble_for_mesh)
         return mesh.MeshProgram(built, program, devices)
 
     def compile_timed(self, program: "Program", devices: Sequence[Device], donated: frozenset[int]) -> Timed:
-        from ofx.backends.cpu import timing
+        from ofx.backends.cpu.runtime import timing
 
         return timing.compile_timed(program, devices, donated)
 
     def measure_bandwidth(self, device: Device) -> float:
-        from ofx.backends.cpu import timing
+        from ofx.backends.cpu.runtime import timing
 
         return timing.measure_bandwidth(device)
 
     def explain(self, program: "Program", architecture: str | None, donated: frozenset[int]) -> Compilation:
         from ofx import compiler
-        from ofx.backends.cpu import image
+        from ofx.backends.cpu import compiled_module
 
         if architecture not in (None, self.name, platform.machine()):
             raise ValueError(f"The CPU backend compiles for this machine alone, not for {architecture!r}.")
-        return image.describe(compiler.lower(program, image.target(), donated))
+        return compiled_module.describe(compiler.lower(program, compiled_module.target(), donated))

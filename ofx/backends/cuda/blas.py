@@ -9,8 +9,8 @@ from functools import lru_cache
 from typing import Any
 
 from ofx.backends.gpu.driver import Blas, DeviceError, Stream
-from ofx.compiler.plan import ALIGNMENT, Buffer, Product
-from ofx.core import dtypes
+from ofx.compiler.planning.plan import ALIGNMENT, Buffer, Product
+from ofx.core.ir import dtypes
 
 _DATA_TYPES = {dtypes.float32: 0, dtypes.float64: 1, dtypes.float16: 2, dtypes.bfloat16: 14}
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_TF32 = 68, 70, 77

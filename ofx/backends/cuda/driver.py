@@ -21,7 +21,7 @@ from ofx.backends.gpu.driver import (
     Module,
     Stream,
 )
-from ofx.core.backend import BackendUnavailable
+from ofx.core.runtime.backend import BackendUnavailable
 
 _STATIC_SHARED_BYTES = 48 * 1024
 # The most shared memory for a block, in KiB, by compute capability. Others have 99.

@@ -3,7 +3,7 @@
 from functools import cache
 
 from ofx.backends.gpu.driver import DeviceError
-from ofx.backends.gpu.routines.vendor import Libraries, Library
+from ofx.backends.gpu.runtime.routines.vendor import Libraries, Library
 
 _NAMES = {"fft": ("cufft", "cufft"), "blas": ("cublas", "cublas"), "solver": ("cusolver", "cusolverDn")}
 _ENUMS = {

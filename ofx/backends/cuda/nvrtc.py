@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from ofx.backends.gpu.driver import Binary, DeviceError, Resources
-from ofx.core.backend import BackendUnavailable
+from ofx.core.runtime.backend import BackendUnavailable
 
 # NVRTC's own cache is off: ofx has one, and a hit there would leave out the report of resources.
 _OPTIONS = ["--std=c++17", "--fmad=false", "--minimal", "--no-cache", "--ptxas-options=-v", "--disable-warnings"]

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from ofx.backends.gpu.driver import Card, DeviceError, Driver, Hardware
-from ofx.core.backend import Backend, Compilation, Device, Executable, Memory, MemoryUse, MeshExecutable, Timed
-from ofx.core.threads import in_background
-from ofx.core.types import ArrayType
+from ofx.core.ir.types import ArrayType
+from ofx.core.runtime.backend import Backend, Compilation, Device, Executable, Memory, MemoryUse, MeshExecutable, Timed
+from ofx.core.runtime.threads import in_background
 
 if TYPE_CHECKING:
-    from ofx.backends.gpu.collectives import Network
-    from ofx.backends.gpu.context import Context
-    from ofx.backends.gpu.image import Image, Toolchain
+    from ofx.backends.gpu.compiled_module import CompiledModule, Toolchain
+    from ofx.backends.gpu.runtime.collectives import Network
+    from ofx.backends.gpu.runtime.context import Context
     from ofx.compiler.target import Target
-    from ofx.core.ir import Program
+    from ofx.core.ir.program import Program
 
 
 class _Forked:
@@ -63,7 +63,7 @@ class GpuBackend(Backend):
 
     def context(self, device: Device) -> "Context":
         if device not in self._contexts:
-            from ofx.backends.gpu.context import Context
+            from ofx.backends.gpu.runtime.context import Context
 
             device.require_local()
             with self._lock:
@@ -73,14 +73,14 @@ class GpuBackend(Backend):
 
     @property
     def network(self) -> "Network":
-        from ofx.backends.gpu.collectives import Network
+        from ofx.backends.gpu.runtime.collectives import Network
 
         with self._lock:
             self._network = self._network or Network(self.driver.open_collectives(), self.context)
             return self._network
 
     def toolchain(self, hardware: Hardware) -> "Toolchain":
-        from ofx.backends.gpu.image import Toolchain
+        from ofx.backends.gpu.compiled_module import Toolchain
 
         with self._lock:
             if hardware not in self._toolchains:
@@ -110,14 +110,14 @@ class GpuBackend(Backend):
         return copy
 
     def lend(self, memory: Memory, type: ArrayType, stream: int | None) -> np.ndarray:
-        from ofx.backends.gpu import loans
+        from ofx.backends.gpu.runtime import borrowed_buffers
 
-        return loans.lend(memory, type, int(self.name == "cuda") if stream is None else stream)
+        return borrowed_buffers.lend(memory, type, int(self.name == "cuda") if stream is None else stream)
 
     def borrow(self, described: np.ndarray, device: Device, may_copy: bool) -> Memory:
-        from ofx.backends.gpu import loans
+        from ofx.backends.gpu.runtime import borrowed_buffers
 
-        return loans.borrow(self.context(device), described, may_copy)
+        return borrowed_buffers.borrow(self.context(device), described, may_copy)
 
     def memory_use(self, device: Device) -> MemoryUse:
         with self.context(device) as context:
@@ -136,14 +136,14 @@ class GpuBackend(Backend):
     def compile(
         self, program: "Program", device: Device, *, donated: frozenset[int] = frozenset(), eager: bool = False
     ) -> Executable:
-        from ofx.backends.gpu.executable import GpuExecutable
+        from ofx.backends.gpu.runtime.executable import GpuExecutable
 
         return GpuExecutable(self.build(program, device, donated, eager)[0], self.context(device))
 
     def compile_for_mesh(
         self, program: "Program", devices: Sequence[Device], donated: frozenset[int]
     ) -> MeshExecutable:
-        from ofx.backends.gpu.mesh import MeshProgram
+        from ofx.backends.gpu.runtime.mesh import MeshProgram
 
         local = [device for device in devices if device.is_local]
         if len(set(map(self.hardware, local))) > 1:
@@ -152,27 +152,27 @@ class GpuBackend(Backend):
         return MeshProgram(self.build(program, local[0], donated, False)[0], program, devices, self)
 
     def compile_timed(self, program: "Program", devices: Sequence[Device], donated: frozenset[int]) -> Timed:
-        from ofx.backends.gpu import timing
+        from ofx.backends.gpu.runtime import timing
 
         return timing.compile_timed(self, program, devices, donated)
 
     def measure_bandwidth(self, device: Device) -> float:
-        from ofx.backends.gpu import timing
+        from ofx.backends.gpu.runtime import timing
 
         return timing.measure_bandwidth(self.context(device))
 
     def build(
         self, program: "Program", device: Device, donated: frozenset[int], eager: bool
-    ) -> tuple["Image", "Target"]:
+    ) -> tuple["CompiledModule", "Target"]:
         """The code for `program`, and the target that it was planned for."""
         from ofx import compiler
-        from ofx.backends.gpu.image import matrix_paths
-        from ofx.backends.gpu.self_check import find_fault
-        from ofx.compiler.plan import Product, walk
+        from ofx.backends.gpu.compiled_module import matrix_paths
+        from ofx.backends.gpu.runtime.self_check import find_fault
+        from ofx.compiler.planning.plan import Product, walk
 
         context, toolchain = self.context(device), self.toolchain(self.hardware(device))
 
-        def finish(plan: compiler.Plan) -> "Image":
+        def finish(plan: compiler.Plan) -> "CompiledModule":
             products = [step for step in walk(plan.steps) if isinstance(step, Product) and toolchain.hardware.has_blas]
             # BLAS is slow to load and to choose its kernels, so that and the self-check go on while ours compile.
             tasks: list[Callable[[], Any]] = [partial(context.prepare_products, products)] * bool(products)
@@ -181,19 +181,19 @@ class GpuBackend(Backend):
             with in_background(tasks):
                 return toolchain.assemble(plan, any_size=eager)
 
-        def attempt(*, plain: bool) -> tuple["Image", "Target"]:
+        def attempt(*, plain: bool) -> tuple["CompiledModule", "Target"]:
             target = toolchain.target(any_size=eager, plain=plain)
             if eager:
                 # Only the binaries are worth keeping on disk: they serve other shapes, and the plan does not.
                 return finish(compiler.lower(program, target, donated)), target
             return compiler.build(program, target, donated, finish), target
 
-        image, target = attempt(plain=False)
-        if fault := find_fault(image.paths, device.device_kind, toolchain, context):
+        compiled, target = attempt(plain=False)
+        if fault := find_fault(compiled.paths, device.device_kind, toolchain, context):
             advice = "ofx computes it without them, which takes more time and memory. Please report this."
             warnings.warn(f"On {device.device_kind}, {fault}. {advice}", RuntimeWarning, stacklevel=2)
             return attempt(plain=True)
-        return image, target
+        return compiled, target
 
     def explain(self, program: "Program", architecture: str | None, donated: frozenset[int]) -> Compilation:
         from ofx import compiler

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from ofx.backends.gpu.routines.vendor import Libraries
-    from ofx.compiler.plan import Product
+    from ofx.backends.gpu.runtime.routines.vendor import Libraries
+    from ofx.compiler.planning.plan import Product
 
 Stream = Any
 Event = Any

@@ -10,8 +10,8 @@ from ctypes import byref, c_int, c_int64, c_size_t, c_void_p
 
 from ofx.backends.gpu.driver import Blas, DeviceError, Stream
 from ofx.backends.rocm import installation
-from ofx.compiler.plan import Product
-from ofx.core import dtypes
+from ofx.compiler.planning.plan import Product
+from ofx.core.ir import dtypes
 
 _DATA_TYPES = {dtypes.float32: 0, dtypes.float64: 1, dtypes.float16: 2, dtypes.bfloat16: 14}
 _COMPUTE_32F, _COMPUTE_64F = 2, 7

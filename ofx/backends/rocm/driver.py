@@ -22,7 +22,7 @@ from ofx.backends.gpu.driver import (
     Stream,
 )
 from ofx.backends.rocm import installation
-from ofx.core.backend import BackendUnavailable
+from ofx.core.runtime.backend import BackendUnavailable
 
 _OLDEST_RUNTIME = 6, 3
 _OUT_OF_MEMORY, _NO_DEVICE, _NOT_READY = 2, 100, 600

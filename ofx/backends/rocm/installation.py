@@ -9,7 +9,7 @@ from glob import glob
 from importlib.util import find_spec
 from pathlib import Path
 
-from ofx.core.backend import BackendUnavailable
+from ofx.core.runtime.backend import BackendUnavailable
 
 # The kernel driver's entry, its device file, and what takes their place under WSL.
 KERNEL_DRIVER, DEVICE_FILE, WSL_DEVICE_FILE = Path("/sys/class/kfd/kfd"), Path("/dev/kfd"), Path("/dev/dxg")

@@ -3,7 +3,7 @@
 from functools import cache
 
 from ofx.backends.gpu.driver import DeviceError
-from ofx.backends.gpu.routines.vendor import Libraries, Library
+from ofx.backends.gpu.runtime.routines.vendor import Libraries, Library
 from ofx.backends.rocm import installation
 
 _PREFIXES = {"fft": "hipfft", "blas": "hipblas", "solver": "hipsolverDn"}

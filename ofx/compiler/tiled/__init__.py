@@ -5,7 +5,7 @@ from ofx.compiler.tiled.attention import fuse_attention
 from ofx.compiler.tiled.convolution import fuse_convolutions
 from ofx.compiler.tiled.graph import Graph
 from ofx.compiler.tiled.loops import with_local_matrices
-from ofx.core.ir import Equation, Program, with_programs
+from ofx.core.ir.program import Equation, Program, with_programs
 
 __all__ = ["tile"]
 

@@ -5,9 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 
-from ofx.compiler.kernel import Reduce, Store, extents, position
-from ofx.compiler.rewriting import Rewriter
-from ofx.compiler.sizes import ceil_div
 from ofx.compiler.target import Target
 from ofx.compiler.tiled import algebra, masks
 from ofx.compiler.tiled.equations import Emitter
@@ -15,13 +12,17 @@ from ofx.compiler.tiled.graph import Graph, keeps_elements
 from ofx.compiler.tiled.nests import SQUARE, Dot, Shortcuts, Sweep, dots_in, feature_of
 from ofx.compiler.tiled.reading import Copied, Reader
 from ofx.compiler.tiled.regions import Region, Use, find_regions, is_shallow_product
-from ofx.core import basics, dtypes, scalar
-from ofx.core.array import Array
-from ofx.core.index import ZERO, Axis, Digit, Index
-from ofx.core.interning import Node, in_order
-from ofx.core.ir import Equation, Value, Var
-from ofx.core.scalar import FALSE, Load, Scalar
-from ofx.core.types import ArrayType
+from ofx.core.ir import dtypes, scalar
+from ofx.core.ir.index import ZERO, Axis, Digit, Index
+from ofx.core.ir.interning import Node, in_order
+from ofx.core.ir.program import Equation, Value, Var
+from ofx.core.ir.scalar import FALSE, Load, Scalar
+from ofx.core.ir.types import ArrayType
+from ofx.core.tracing import basics
+from ofx.core.tracing.array import Array
+from ofx.kernel.loop_ir import Reduce, Store, extents, position
+from ofx.kernel.rewriting import Rewriter
+from ofx.kernel.sizes import ceil_div
 
 # The most bytes of operands and sums that one line of a sweep can hold, if they cannot be divided among several.
 _MOST_LINE_BYTES = 1536

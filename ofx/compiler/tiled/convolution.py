@@ -6,25 +6,26 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from ofx.compiler.kernel import Store, position
-from ofx.compiler.movement import reshape
-from ofx.compiler.rewriting import Rewriter
-from ofx.compiler.sizes import ceil_div, round_up
+from ofx.compiler.passes.movement import reshape
 from ofx.compiler.target import Target
 from ofx.compiler.tiled import operands
 from ofx.compiler.tiled.equations import Emitter
 from ofx.compiler.tiled.graph import Graph
 from ofx.compiler.tiled.nests import VECTOR_BYTES, Dot, GatheredProduct, as_masked_load
 from ofx.compiler.tiled.regions import operand_point, result_axes
-from ofx.core import basics, dtypes, scalar
-from ofx.core.index import ZERO, Axis, Index, Point, unflatten
-from ofx.core.interning import Node
-from ofx.core.ir import Equation, Value, Var
-from ofx.core.scalar import Load, Scalar
-from ofx.core.types import ArrayType
-from ofx.lax.movement import pad, pad_p
-from ofx.lax.products import dot_general_p
-from ofx.lax.windows import windows_p
+from ofx.core.ir import dtypes, scalar
+from ofx.core.ir.index import ZERO, Axis, Index, Point, unflatten
+from ofx.core.ir.interning import Node
+from ofx.core.ir.program import Equation, Value, Var
+from ofx.core.ir.scalar import Load, Scalar
+from ofx.core.ir.types import ArrayType
+from ofx.core.tracing import basics
+from ofx.kernel.loop_ir import Store, position
+from ofx.kernel.rewriting import Rewriter
+from ofx.kernel.sizes import ceil_div, round_up
+from ofx.lax.primitives.movement import pad, pad_p
+from ofx.lax.primitives.products import dot_general_p
+from ofx.lax.primitives.windows import windows_p
 
 # A shallower product, like one with a vector, is fused as a multiplication and a sum.
 _LEAST_DEPTH = 5

@@ -4,18 +4,18 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ofx.compiler.expressions import Slots
-from ofx.compiler.kernel import Nest, Store, extents, spread
-from ofx.compiler.rewriting import N, Rewriter
-from ofx.core.array import Array
-from ofx.core.call import call_p
-from ofx.core.index import Axis, Index, Point, flatten, unflatten
-from ofx.core.interning import Node
-from ofx.core.ir import Equation, Var
-from ofx.core.primitive import Primitive
-from ofx.core.scalar import TRUE, Load, Operand, Scalar
-from ofx.core.staging import stage_closed
-from ofx.core.types import ArrayType, Shape
+from ofx.compiler.fusion.expressions import Slots
+from ofx.core.ir.index import Axis, Index, Point, flatten, unflatten
+from ofx.core.ir.interning import Node
+from ofx.core.ir.program import Equation, Var
+from ofx.core.ir.scalar import TRUE, Load, Operand, Scalar
+from ofx.core.ir.types import ArrayType, Shape
+from ofx.core.tracing.array import Array
+from ofx.core.tracing.call import call_p
+from ofx.core.tracing.primitive import Primitive
+from ofx.core.tracing.staging import stage_closed
+from ofx.kernel.loop_ir import Nest, Store, extents, spread
+from ofx.kernel.rewriting import N, Rewriter
 
 
 class Tiled(Primitive):

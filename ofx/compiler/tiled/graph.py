@@ -5,12 +5,12 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from ofx.compiler.expressions import Slots
-from ofx.core import basics
-from ofx.core.index import Point, flatten, unflatten
-from ofx.core.ir import Equation, Program, Value, Var
-from ofx.core.primitive import Role
-from ofx.lax.movement import reshape_p
+from ofx.compiler.fusion.expressions import Slots
+from ofx.core.ir.index import Point, flatten, unflatten
+from ofx.core.ir.program import Equation, Program, Value, Var
+from ofx.core.tracing import basics
+from ofx.core.tracing.primitive import Role
+from ofx.lax.primitives.movement import reshape_p
 
 
 class Graph:

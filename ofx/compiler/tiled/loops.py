@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 from ofx.compiler.tiled.graph import Graph
 from ofx.compiler.tiled.regions import Region, find_regions
-from ofx.core.ir import Equation, Program, Value, Var
-from ofx.core.primitive import Role
-from ofx.core.programs import cut
+from ofx.core.ir.program import Equation, Program, Value, Var
+from ofx.core.tracing.primitive import Role
+from ofx.core.tracing.subprograms import cut
 from ofx.lax.control.scan import scan_p
 
 

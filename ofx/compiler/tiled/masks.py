@@ -4,20 +4,21 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ofx.compiler.movement import reshape
-from ofx.compiler.rewriting import Rewriter, operands_if
+from ofx.compiler.passes.movement import reshape
 from ofx.compiler.tiled.algebra import Softmax, at_each_point, is_given
 from ofx.compiler.tiled.equations import Emitter
 from ofx.compiler.tiled.nests import SQUARE, SQUARES_PER_WORD
 from ofx.compiler.tiled.regions import Region
-from ofx.core import basics, dtypes, scalar
-from ofx.core.array import Array
-from ofx.core.index import Axis, Digit, Index
-from ofx.core.interning import Node, in_order
-from ofx.core.scalar import FALSE, TRUE, Apply, Const, Load, Scalar
-from ofx.lax import elementwise as lax
-from ofx.lax import movement
-from ofx.lax.reductions import reduce_or_p
+from ofx.core.ir import dtypes, scalar
+from ofx.core.ir.index import Axis, Digit, Index
+from ofx.core.ir.interning import Node, in_order
+from ofx.core.ir.scalar import FALSE, TRUE, Apply, Const, Load, Scalar
+from ofx.core.tracing import basics
+from ofx.core.tracing.array import Array
+from ofx.kernel.rewriting import Rewriter, operands_if
+from ofx.lax.primitives import elementwise as lax
+from ofx.lax.primitives import movement
+from ofx.lax.primitives.reductions import reduce_or_p
 
 # No finite score makes up for a term below `_ABYSS`. Below `_LOW`, a constant is worth treating as a mask.
 _ABYSS = -1e29

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 
-from ofx.compiler.kernel import Nest, Reduce, Store
-from ofx.compiler.rewriting import operands_if
-from ofx.core import scalar
-from ofx.core.dtypes import DType
-from ofx.core.index import Axis
-from ofx.core.interning import Node, in_order
-from ofx.core.scalar import TRUE, Const, Load, Scalar
+from ofx.core.ir import scalar
+from ofx.core.ir.dtypes import DType
+from ofx.core.ir.index import Axis
+from ofx.core.ir.interning import Node, in_order
+from ofx.core.ir.scalar import TRUE, Const, Load, Scalar
+from ofx.kernel.loop_ir import Nest, Reduce, Store
+from ofx.kernel.rewriting import operands_if
 
 # A mask is summarised in squares of this side, and a word of a route describes this many of them.
 SQUARE = 64

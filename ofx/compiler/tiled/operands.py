@@ -2,16 +2,17 @@
 
 from collections.abc import Container, Iterator
 
-from ofx.compiler.expressions import Expressions
-from ofx.compiler.kernel import position
-from ofx.compiler.rewriting import Rewriter
+from ofx.compiler.fusion.expressions import Expressions
 from ofx.compiler.tiled.graph import Graph
 from ofx.compiler.tiled.nests import VECTOR_BYTES, as_masked_load
-from ofx.core import basics, dtypes
-from ofx.core.index import Axis, Point
-from ofx.core.ir import Equation, Value, Var
-from ofx.core.primitive import Role
-from ofx.core.scalar import TRUE, Scalar
+from ofx.core.ir import dtypes
+from ofx.core.ir.index import Axis, Point
+from ofx.core.ir.program import Equation, Value, Var
+from ofx.core.ir.scalar import TRUE, Scalar
+from ofx.core.tracing import basics
+from ofx.core.tracing.primitive import Role
+from ofx.kernel.loop_ir import position
+from ofx.kernel.rewriting import Rewriter
 
 
 def history(var: Value, graph: Graph, stops: Container[Value] = ()) -> list[Equation]:

@@ -4,21 +4,21 @@ import math
 from collections import ChainMap
 from collections.abc import Container, Mapping
 
-from ofx.compiler.expressions import Expressions
-from ofx.compiler.kernel import Reduce
-from ofx.compiler.rewriting import operands_if
+from ofx.compiler.fusion.expressions import Expressions
 from ofx.compiler.tiled import operands, regions
 from ofx.compiler.tiled.graph import Graph
 from ofx.compiler.tiled.nests import VECTOR_BYTES, Dot
 from ofx.compiler.tiled.regions import Region, Use
-from ofx.core import dtypes, scalar
-from ofx.core.dtypes import DType
-from ofx.core.index import Axis, Index, Point, unflatten
-from ofx.core.interning import Node
-from ofx.core.ir import Equation, Value, Var
-from ofx.core.primitive import Role
-from ofx.core.programs import cut
-from ofx.core.scalar import TRUE, Load, Scalar
+from ofx.core.ir import dtypes, scalar
+from ofx.core.ir.dtypes import DType
+from ofx.core.ir.index import Axis, Index, Point, unflatten
+from ofx.core.ir.interning import Node
+from ofx.core.ir.program import Equation, Value, Var
+from ofx.core.ir.scalar import TRUE, Load, Scalar
+from ofx.core.tracing.primitive import Role
+from ofx.core.tracing.subprograms import cut
+from ofx.kernel.loop_ir import Reduce
+from ofx.kernel.rewriting import operands_if
 
 _MOST_ELEMENTS = 400
 # A mask or bias that takes more steps than this is computed once, and read from memory.

@@ -6,14 +6,15 @@ from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from ofx.compiler.tiled.graph import Graph, keeps_elements, onward
-from ofx.core import basics, dtypes
-from ofx.core.index import Axis, Index, Point, flatten, unflatten
-from ofx.core.ir import Equation, Value, Var
-from ofx.core.types import Axes, Shape
-from ofx.lax.elementwise import exp_p
+from ofx.core.ir import dtypes
+from ofx.core.ir.index import Axis, Index, Point, flatten, unflatten
+from ofx.core.ir.program import Equation, Value, Var
+from ofx.core.ir.types import Axes, Shape
+from ofx.core.tracing import basics
 from ofx.lax.operands import other_axes
-from ofx.lax.products import dot_general_p
-from ofx.lax.reductions import reduce_max_p
+from ofx.lax.primitives.elementwise import exp_p
+from ofx.lax.primitives.products import dot_general_p
+from ofx.lax.primitives.reductions import reduce_max_p
 
 # The lengths of a line of queries, keys or values, and the fewest lines, that are worth tiling.
 _WIDTHS = range(8, 257)

@@ -5,14 +5,14 @@ from itertools import compress
 from typing import Any
 
 from ofx.core import tree
-from ofx.core.array import Array, as_array
-from ofx.core.call import Call
-from ofx.core.ir import Equation, Program
-from ofx.core.masks import Cotangent
-from ofx.core.primitive import EAGER, Batched, Primitive, Tangent, current_trace
-from ofx.core.programs import Flags, Hidden, cached, cut, merge, partition
-from ofx.core.split import Halves, SplitTrace, split_program
-from ofx.core.staging import stage_closed
+from ofx.core.ir.program import Equation, Program
+from ofx.core.tracing.array import Array, as_array
+from ofx.core.tracing.call import Call
+from ofx.core.tracing.masks import Cotangent
+from ofx.core.tracing.partial_eval import Halves, SplitTrace, split_program
+from ofx.core.tracing.primitive import EAGER, Batched, Primitive, Tangent, current_trace
+from ofx.core.tracing.staging import stage_closed
+from ofx.core.tracing.subprograms import Flags, Hidden, cached, cut, merge, partition
 
 
 class Barrier(Primitive):

@@ -7,16 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from ofx.core import dtypes, tree
-from ofx.core.array import Array, ArrayLike, ConcreteArray, as_array
-from ofx.core.basics import batch_size, convert, select, zero_like, zeros
-from ofx.core.batching import batch_flat, is_mapped, placed
-from ofx.core.config import config
-from ofx.core.errors import DTypeError, ShapeError
-from ofx.core.ir import Equation, Program, Value
-from ofx.core.jvp import JVPTrace, jvp_flat, nonzero, only_where
-from ofx.core.primitive import EAGER, Batched, Primitive, Tangent, current_trace
-from ofx.core.programs import (
+from ofx.core import tree
+from ofx.core.debug.errors import DTypeError, ShapeError
+from ofx.core.ir import dtypes
+from ofx.core.ir.program import Equation, Program, Value
+from ofx.core.ir.types import ArrayType
+from ofx.core.runtime.config import config
+from ofx.core.tracing.array import Array, ArrayLike, ConcreteArray, as_array
+from ofx.core.tracing.basics import batch_size, convert, select, zero_like, zeros
+from ofx.core.tracing.batching import batch_flat, is_mapped, placed
+from ofx.core.tracing.jvp import JVPTrace, jvp_flat, nonzero, only_where
+from ofx.core.tracing.partial_eval import Halves, SplitTrace, split_program
+from ofx.core.tracing.primitive import EAGER, Batched, Primitive, Tangent, current_trace
+from ofx.core.tracing.python_floats import as_passed, as_seen
+from ofx.core.tracing.subprograms import (
     Staged,
     cut,
     derive,
@@ -29,13 +33,10 @@ from ofx.core.programs import (
     spread_inputs,
     stage_tree,
 )
-from ofx.core.python_floats import as_passed, as_seen
-from ofx.core.split import Halves, SplitTrace, split_program
-from ofx.core.transposition import transpose_flat
+from ofx.core.tracing.transposition import transpose_flat
 from ofx.core.tree_paths import leaf_name
-from ofx.core.types import ArrayType
 from ofx.lax.control.custom import custom_call
-from ofx.lax.elementwise import clamp, eq, ge, ne
+from ofx.lax.primitives.elementwise import clamp, eq, ge, ne
 
 _ABSENT: Any = object()
 

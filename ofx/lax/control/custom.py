@@ -3,20 +3,20 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from ofx.core.array import Array, ConcreteArray
-from ofx.core.basics import batch_size, broadcast_in_dim_p, move_batch
-from ofx.core.batching import batch_stacked
-from ofx.core.call import Inlined
-from ofx.core.closures import Rebinding
-from ofx.core.devices import host
-from ofx.core.errors import DTypeError, ShapeError
-from ofx.core.ir import Literal, Program
-from ofx.core.jvp import add_tangents, instantiate, jvp_flat, nonzero
-from ofx.core.primitive import EAGER, Batched, Primitive, Tangent, current_trace
-from ofx.core.programs import Hidden, cut, merge, partition
-from ofx.core.split import SplitTrace
-from ofx.core.staging import StagedTracer, StagingTrace, stage
-from ofx.core.types import ArrayType
+from ofx.core.debug.errors import DTypeError, ShapeError
+from ofx.core.ir.program import Literal, Program
+from ofx.core.ir.types import ArrayType
+from ofx.core.runtime.devices import host
+from ofx.core.tracing.array import Array, ConcreteArray
+from ofx.core.tracing.basics import batch_size, broadcast_in_dim_p, move_batch
+from ofx.core.tracing.batching import batch_stacked
+from ofx.core.tracing.call import Inlined
+from ofx.core.tracing.closures import Rebinding
+from ofx.core.tracing.jvp import add_tangents, instantiate, jvp_flat, nonzero
+from ofx.core.tracing.partial_eval import SplitTrace
+from ofx.core.tracing.primitive import EAGER, Batched, Primitive, Tangent, current_trace
+from ofx.core.tracing.staging import StagedTracer, StagingTrace, stage
+from ofx.core.tracing.subprograms import Hidden, cut, merge, partition
 
 Body = Callable[..., Sequence[Array]]
 # Maps primals and tangents to results and their tangents, as a primitive's `jvp` does.

@@ -4,20 +4,21 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from ofx.core import dtypes, tree
-from ofx.core.array import Array, ArrayLike, ConcreteArray, as_array
-from ofx.core.batching import batch_stacked
-from ofx.core.config import config
-from ofx.core.errors import DTypeError, ShapeError
-from ofx.core.primitive import Batched
-from ofx.core.programs import Staged, stage_tree
+from ofx.core import tree
+from ofx.core.debug.errors import DTypeError, ShapeError
+from ofx.core.ir import dtypes
+from ofx.core.ir.types import ArrayType
+from ofx.core.runtime.config import config
+from ofx.core.tracing.array import Array, ArrayLike, ConcreteArray, as_array
+from ofx.core.tracing.batching import batch_stacked
+from ofx.core.tracing.primitive import Batched
+from ofx.core.tracing.subprograms import Staged, stage_tree
 from ofx.core.tree_paths import leaf_name
-from ofx.core.types import ArrayType
 from ofx.lax.control.loops import bind_while
 from ofx.lax.control.scan import bind_scan, slice_of
-from ofx.lax.elementwise import add, lt
-from ofx.lax.movement import concatenate, index_in_dim, reshape, slice_in_dim, stack
 from ofx.lax.operands import cast, same_dtype
+from ofx.lax.primitives.elementwise import add, lt
+from ofx.lax.primitives.movement import concatenate, index_in_dim, reshape, slice_in_dim, stack
 
 
 def _stage_body(name: str, step: Callable[..., Any], init: Any, x: Any = None) -> tuple[Staged, list[Array]]:

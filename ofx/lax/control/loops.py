@@ -7,14 +7,16 @@ from typing import Any
 import numpy as np
 
 from ofx.core import tree
-from ofx.core.array import Array
-from ofx.core.basics import batch_size, broadcast_in_dim, reduce_sum, select, zeros
-from ofx.core.batching import batch_flat, is_mapped, mapped_at, placed
-from ofx.core.errors import DTypeError
-from ofx.core.ir import Equation, Program
-from ofx.core.jvp import add_tangents, instantiate, jvp_flat, nonzero, only_where
-from ofx.core.primitive import Batched, Linear, Primitive, Tangent
-from ofx.core.programs import (
+from ofx.core.debug.errors import DTypeError
+from ofx.core.ir.program import Equation, Program
+from ofx.core.ir.types import ArrayType
+from ofx.core.tracing.array import Array
+from ofx.core.tracing.basics import batch_size, broadcast_in_dim, reduce_sum, select, zeros
+from ofx.core.tracing.batching import batch_flat, is_mapped, mapped_at, placed
+from ofx.core.tracing.jvp import add_tangents, instantiate, jvp_flat, nonzero, only_where
+from ofx.core.tracing.partial_eval import Halves, SplitTrace, split_program
+from ofx.core.tracing.primitive import Batched, Linear, Primitive, Tangent
+from ofx.core.tracing.subprograms import (
     Flags,
     Staged,
     cut,
@@ -30,9 +32,7 @@ from ofx.core.programs import (
     stage_tree,
     without_effects,
 )
-from ofx.core.split import Halves, SplitTrace, split_program
-from ofx.core.transposition import transpose_flat
-from ofx.core.types import ArrayType
+from ofx.core.tracing.transposition import transpose_flat
 from ofx.lax.control.reversal import fold_backwards
 
 

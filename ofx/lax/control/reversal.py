@@ -7,13 +7,13 @@ least number for which C(s + r, s) reaches n: with 64 slots, twice for 2,000 ste
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ofx.core import dtypes
-from ofx.core.array import Array, constant
-from ofx.core.basics import convert, reduce_sum, select, zeros
-from ofx.lax import elementwise as lax
-from ofx.lax.cumulative import cumprod
-from ofx.lax.indexing import dynamic_index_in_dim, dynamic_update_index_in_dim
-from ofx.lax.movement import iota
+from ofx.core.ir import dtypes
+from ofx.core.tracing.array import Array, constant
+from ofx.core.tracing.basics import convert, reduce_sum, select, zeros
+from ofx.lax.primitives import elementwise as lax
+from ofx.lax.primitives.cumulative import cumprod
+from ofx.lax.primitives.indexing import dynamic_index_in_dim, dynamic_update_index_in_dim
+from ofx.lax.primitives.movement import iota
 
 State = Sequence[Array]
 # `loop(condition, step, carry)`, as `while_loop` on pytrees.

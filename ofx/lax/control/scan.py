@@ -6,15 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from ofx.core import limits, tree
-from ofx.core.array import Array
-from ofx.core.basics import batch_size, zeros
-from ofx.core.batching import batch_flat, is_mapped, mapped_at, placed
-from ofx.core.call import inline_calls
-from ofx.core.ir import Equation, Program, Value, Var
-from ofx.core.jvp import add_tangents, instantiate, jvp_flat, nonzero, only_where
-from ofx.core.primitive import Batched, Linear, Primitive, Tangent
-from ofx.core.programs import (
+from ofx.core import tree
+from ofx.core.ir.program import Equation, Program, Value, Var
+from ofx.core.ir.types import ArrayType
+from ofx.core.runtime import limits
+from ofx.core.tracing.array import Array
+from ofx.core.tracing.basics import batch_size, zeros
+from ofx.core.tracing.batching import batch_flat, is_mapped, mapped_at, placed
+from ofx.core.tracing.call import inline_calls
+from ofx.core.tracing.jvp import add_tangents, instantiate, jvp_flat, nonzero, only_where
+from ofx.core.tracing.partial_eval import Halves, SplitTrace, defer_copies, split_program
+from ofx.core.tracing.primitive import Batched, Linear, Primitive, Tangent
+from ofx.core.tracing.subprograms import (
     Flags,
     Staged,
     cached,
@@ -28,9 +31,7 @@ from ofx.core.programs import (
     placeholder,
     stage_tree,
 )
-from ofx.core.split import Halves, SplitTrace, defer_copies, split_program
-from ofx.core.transposition import transpose_flat
-from ofx.core.types import ArrayType
+from ofx.core.tracing.transposition import transpose_flat
 
 
 class Scan(Primitive):

@@ -5,18 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from ofx.core import basics, dtypes
-from ofx.core.array import Array, ArrayLike, as_array
-from ofx.core.errors import ShapeError
-from ofx.core.factors import Factors
-from ofx.core.primitive import Batched, Primitive
-from ofx.core.types import ArrayType
+from ofx.core.debug.errors import ShapeError
+from ofx.core.ir import dtypes
+from ofx.core.ir.types import ArrayType
+from ofx.core.sharding.factors import Factors
+from ofx.core.tracing import basics
+from ofx.core.tracing.array import Array, ArrayLike, as_array
+from ofx.core.tracing.primitive import Batched, Primitive
 from ofx.lax.control.iteration import scan
-from ofx.lax.indexing import gather_p
 from ofx.lax.linalg import lapack
 from ofx.lax.linalg import matrices as m
 from ofx.lax.linalg.householder import qr
 from ofx.lax.linalg.triangular import triangular_solve
+from ofx.lax.primitives.indexing import gather_p
 
 
 def cholesky(x: ArrayLike, *, symmetrize_input: bool = True) -> Array:

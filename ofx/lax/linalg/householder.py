@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from ofx.core import basics
-from ofx.core.array import Array, ArrayLike, as_array
-from ofx.core.errors import ShapeError
-from ofx.core.jvp import jvp_flat
-from ofx.lax import elementwise as lax
-from ofx.lax import movement, reductions
+from ofx.core.debug.errors import ShapeError
+from ofx.core.tracing import basics
+from ofx.core.tracing.array import Array, ArrayLike, as_array
+from ofx.core.tracing.jvp import jvp_flat
 from ofx.lax.control.iteration import scan
-from ofx.lax.indexing import dynamic_index_in_dim, take_along
 from ofx.lax.linalg import lapack
 from ofx.lax.linalg import matrices as m
 from ofx.lax.linalg.triangular import triangular_solve
+from ofx.lax.primitives import elementwise as lax
+from ofx.lax.primitives import movement, reductions
+from ofx.lax.primitives.indexing import dynamic_index_in_dim, take_along
 
 
 def _reflectors(name: str, a: ArrayLike, taus: ArrayLike) -> tuple[Array, Array, Array]:

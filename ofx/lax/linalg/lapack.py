@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from ofx.core import basics, dtypes
-from ofx.core.array import Array
-from ofx.core.types import ArrayType
-from ofx.lax.fourier import complex_dtype
+from ofx.core.ir import dtypes
+from ofx.core.ir.types import ArrayType
+from ofx.core.tracing import basics
+from ofx.core.tracing.array import Array
 from ofx.lax.linalg import unrolled
-from ofx.lax.routine import Routine
+from ofx.lax.primitives.fourier import complex_dtype
+from ofx.lax.primitives.routine import Routine
 
 # The largest matrices that compiled code, and that NumPy, factorise element by element.
 MAX_FUSED, _MAX_VECTORIZED = 4, 12

@@ -5,14 +5,15 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ofx.core import basics, dtypes
-from ofx.core.array import Array, ArrayLike, as_array
-from ofx.core.errors import DTypeError, ShapeError
-from ofx.lax import elementwise as lax
-from ofx.lax import movement, reductions
+from ofx.core.debug.errors import DTypeError, ShapeError
+from ofx.core.ir import dtypes
+from ofx.core.tracing import basics
+from ofx.core.tracing.array import Array, ArrayLike, as_array
 from ofx.lax.control.custom import custom_call
 from ofx.lax.operands import broadcast_shapes
-from ofx.lax.products import batch_matmul
+from ofx.lax.primitives import elementwise as lax
+from ofx.lax.primitives import movement, reductions
+from ofx.lax.primitives.products import batch_matmul
 
 LAPACK_DTYPES = (dtypes.float32, dtypes.float64, *dtypes.COMPLEX)
 

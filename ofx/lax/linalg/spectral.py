@@ -3,15 +3,16 @@
 import enum
 from typing import Any
 
-from ofx.core import basics, dtypes
-from ofx.core.array import Array, ArrayLike, constant
-from ofx.core.primitive import Primitive
-from ofx.lax import elementwise as lax
-from ofx.lax import movement, reductions
+from ofx.core.ir import dtypes
+from ofx.core.tracing import basics
+from ofx.core.tracing.array import Array, ArrayLike, constant
+from ofx.core.tracing.primitive import Primitive
 from ofx.lax.linalg import lapack
 from ofx.lax.linalg import matrices as m
 from ofx.lax.linalg.cholesky_lu import lu, lu_solve
 from ofx.lax.linalg.householder import qr
+from ofx.lax.primitives import elementwise as lax
+from ofx.lax.primitives import movement, reductions
 
 
 class EigImplementation(enum.Enum):

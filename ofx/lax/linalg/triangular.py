@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from ofx.core import basics
-from ofx.core.array import Array, ArrayLike, as_array
-from ofx.core.errors import DTypeError, ShapeError
-from ofx.core.jvp import add_tangents
-from ofx.core.primitive import Batched, Linear, Tangent
-from ofx.core.types import ArrayType
-from ofx.lax import movement, reductions
+from ofx.core.debug.errors import DTypeError, ShapeError
+from ofx.core.ir.types import ArrayType
+from ofx.core.tracing import basics
+from ofx.core.tracing.array import Array, ArrayLike, as_array
+from ofx.core.tracing.jvp import add_tangents
+from ofx.core.tracing.primitive import Batched, Linear, Tangent
 from ofx.lax.control.iteration import scan
 from ofx.lax.linalg import lapack, unrolled
 from ofx.lax.linalg import matrices as m
-from ofx.lax.routine import Routine
+from ofx.lax.primitives import movement, reductions
+from ofx.lax.primitives.routine import Routine
 
 
 class TriangularSolve(Routine):

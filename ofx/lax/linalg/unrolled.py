@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ofx.core import dtypes
-from ofx.lax import elementwise, movement
+from ofx.core.ir import dtypes
 from ofx.lax.linalg import matrices
+from ofx.lax.primitives import elementwise, movement
 
 
 class Operations(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any
 
 from ofx import lax, random
 from ofx import numpy as jnp
-from ofx.core.array import Array
+from ofx.core.tracing.array import Array
 from ofx.errors import ShapeError
 from ofx.nn.calling import next_key
 from ofx.nn.module import Module

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ofx import lax
 from ofx import numpy as jnp
-from ofx.core.array import Array
+from ofx.core.tracing.array import Array
 from ofx.errors import ShapeError
 from ofx.nn.calling import update_buffers
 from ofx.nn.module import Module

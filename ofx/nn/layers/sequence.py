@@ -8,7 +8,7 @@ from typing import Any
 
 from ofx import lax, random
 from ofx import numpy as jnp
-from ofx.core.array import Array
+from ofx.core.tracing.array import Array
 from ofx.errors import ShapeError
 from ofx.nn.activations import sigmoid
 from ofx.nn.layers.basic import Linear, dropout, dropout_rate, uniform_weights

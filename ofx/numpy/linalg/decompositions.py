@@ -3,11 +3,11 @@
 from typing import Any, NamedTuple
 
 from ofx import lax
-from ofx.core.array import Array, ArrayLike
+from ofx.core.tracing.array import Array, ArrayLike
 from ofx.lax.linalg import matrices as m
 from ofx.lax.linalg.householder import packed_qr
 from ofx.lax.linalg.spectral import hermitian_eigen
-from ofx.numpy.picking import take_along_axis
+from ofx.numpy.indexing import take_along_axis
 from ofx.numpy.promotion import inexact
 
 

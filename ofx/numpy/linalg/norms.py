@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from ofx import lax
-from ofx.core.array import Array, ArrayLike
-from ofx.core.errors import ShapeError
+from ofx.core.debug.errors import ShapeError
+from ofx.core.tracing.array import Array, ArrayLike
 from ofx.lax.linalg import matrices as m
 from ofx.lax.operands import canonical_axes
 from ofx.numpy.linalg.decompositions import svd, svdvals

@@ -5,8 +5,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from ofx.core.array import Array, ArrayLike
-from ofx.core.errors import ShapeError
+from ofx.core.debug.errors import ShapeError
+from ofx.core.tracing.array import Array, ArrayLike
 from ofx.lax.linalg.matrices import identity
 from ofx.numpy import products
 from ofx.numpy.linalg.systems import inv

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ofx import lax
-from ofx.core import basics, dtypes
-from ofx.core.array import Array, ArrayLike
-from ofx.core.errors import ShapeError
+from ofx.core.debug.errors import ShapeError
+from ofx.core.ir import dtypes
+from ofx.core.tracing import basics
+from ofx.core.tracing.array import Array, ArrayLike
 from ofx.lax.control.custom import custom_call
 from ofx.lax.linalg import matrices as m
 from ofx.lax.linalg.cholesky_lu import lu_solve

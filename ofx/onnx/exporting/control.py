@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ofx import Array
 from ofx import numpy as jnp
-from ofx.core.ir import Program
+from ofx.core.ir.program import Program
 from ofx.extend import ArrayType
 from ofx.onnx.exporting.movement import take
 from ofx.onnx.exporting.writer import ints, nodes, rule, subgraph

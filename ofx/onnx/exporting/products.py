@@ -7,7 +7,7 @@ import numpy as np
 
 from ofx import Array, lax
 from ofx import numpy as jnp
-from ofx.lax.convolution import Sweep
+from ofx.lax.primitives.convolution import Sweep
 from ofx.onnx.exporting.writer import as_dtype, moved, rule, wide
 
 Pairs = tuple[tuple[int, ...], tuple[int, ...]]

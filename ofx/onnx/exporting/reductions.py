@@ -9,7 +9,7 @@ import numpy as np
 
 from ofx import Array, lax
 from ofx import numpy as jnp
-from ofx.core import dtypes
+from ofx.core.ir import dtypes
 from ofx.onnx.exporting.writer import as_dtype, ints, moved, nodes, rule, signed, wide
 from ofx.onnx.values import is_float, widened
 

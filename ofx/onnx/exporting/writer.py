@@ -12,9 +12,9 @@ import numpy as np
 from onnx import GraphProto, NodeProto, ValueInfoProto, helper
 
 from ofx import Array
-from ofx.core import dtypes
-from ofx.core.array import constant
-from ofx.core.primitive import Params, Primitive, Trace, Tracer, current_trace
+from ofx.core.ir import dtypes
+from ofx.core.tracing.array import constant
+from ofx.core.tracing.primitive import Params, Primitive, Trace, Tracer, current_trace
 from ofx.extend import ArrayType
 from ofx.onnx.tensors import code_of
 

@@ -1,8 +1,8 @@
 """Vector quantization."""
 
 import ofx.numpy as jnp
-from ofx.core.array import Array, ArrayLike
-from ofx.core.errors import ShapeError
+from ofx.core.debug.errors import ShapeError
+from ofx.core.tracing.array import Array, ArrayLike
 from ofx.numpy.promotion import inexact
 
 __all__ = ["vq"]

@@ -4,11 +4,11 @@ from typing import Any
 
 import ofx.numpy as jnp
 from ofx import lax
-from ofx.core.array import Array, ArrayLike
-from ofx.core.errors import ShapeError
-from ofx.lax.fourier import complex_dtype
+from ofx.core.debug.errors import ShapeError
+from ofx.core.tracing.array import Array, ArrayLike
 from ofx.lax.linalg import matrices as m
 from ofx.lax.linalg.spectral import hermitian_eigen
+from ofx.lax.primitives.fourier import complex_dtype
 from ofx.numpy.promotion import inexact, promote_inexact
 
 

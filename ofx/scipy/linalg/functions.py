@@ -7,14 +7,14 @@ from typing import Any
 
 import ofx.numpy as jnp
 from ofx import lax
-from ofx.core import dtypes
-from ofx.core.array import Array, ArrayLike
-from ofx.core.errors import ShapeError
+from ofx.core.debug.errors import ShapeError
+from ofx.core.ir import dtypes
+from ofx.core.tracing.array import Array, ArrayLike
 from ofx.lax.linalg import matrices as m
 from ofx.numpy.promotion import inexact, promote_inexact
 from ofx.scipy.linalg.decompositions import schur
 from ofx.transforms.autodiff import jvp
-from ofx.transforms.jit import jit
+from ofx.transforms.jit.jitted import jit
 
 # The degree of Padé approximant for each precision, and the 1-norm up to which it is exact to rounding (Higham, 2005).
 _PADE = {dtypes.float32: (7, 3.925724783138660), dtypes.float64: (13, 5.371920351148152)}

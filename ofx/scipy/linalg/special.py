@@ -8,8 +8,8 @@ import numpy as np
 
 import ofx.numpy as jnp
 from ofx import lax
-from ofx.core.array import Array, ArrayLike
-from ofx.core.errors import ShapeError
+from ofx.core.debug.errors import ShapeError
+from ofx.core.tracing.array import Array, ArrayLike
 from ofx.numpy.promotion import inexact, promote
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import ofx.numpy as jnp
 from ofx import lax
-from ofx.core import basics
-from ofx.core.array import Array, ArrayLike
+from ofx.core.tracing import basics
+from ofx.core.tracing.array import Array, ArrayLike
 from ofx.lax.linalg import cholesky_lu
 from ofx.lax.linalg import matrices as m
 from ofx.numpy.linalg.systems import for_each_system

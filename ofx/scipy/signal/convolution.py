@@ -5,8 +5,8 @@ from typing import Any
 
 import ofx.numpy as jnp
 from ofx import lax
-from ofx.core.array import Array, ArrayLike
-from ofx.core.errors import ShapeError
+from ofx.core.debug.errors import ShapeError
+from ofx.core.tracing.array import Array, ArrayLike
 from ofx.lax.operands import canonical_axes
 from ofx.numpy.promotion import promote_inexact, restored, widened
 

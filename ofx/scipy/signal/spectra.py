@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import ofx.numpy as jnp
-from ofx.core.array import Array, ArrayLike
-from ofx.core.errors import ShapeError
+from ofx.core.debug.errors import ShapeError
+from ofx.core.tracing.array import Array, ArrayLike
 from ofx.lax.operands import canonical_axis
 from ofx.numpy.promotion import inexact, promote_inexact, widened
 

@@ -14,9 +14,10 @@ import numpy as np
 
 import ofx.numpy as jnp
 from ofx import lax
-from ofx.core import dtypes, tree
-from ofx.core.array import Array
-from ofx.core.errors import DTypeError, ShapeError
+from ofx.core import tree
+from ofx.core.debug.errors import DTypeError, ShapeError
+from ofx.core.ir import dtypes
+from ofx.core.tracing.array import Array
 from ofx.numpy.linalg import norm
 from ofx.numpy.promotion import inexact
 from ofx.transforms.autodiff import linear_transpose

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ofx.core.array import Array
+from ofx.core.tracing.array import Array
 from ofx.lax.operands import same_shape
 from ofx.numpy.promotion import promote_inexact
 

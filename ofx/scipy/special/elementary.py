@@ -4,9 +4,9 @@ import math
 
 import ofx.numpy as jnp
 from ofx import lax, nn
-from ofx.core.array import Array, ArrayLike
-from ofx.lax import incomplete
-from ofx.lax.series import cases
+from ofx.core.tracing.array import Array, ArrayLike
+from ofx.lax.special import incomplete
+from ofx.lax.special.series import cases
 from ofx.numpy.promotion import inexact, promote_inexact
 from ofx.numpy.reductions import Axis
 from ofx.scipy.special.arguments import floats

@@ -8,13 +8,13 @@ import numpy as np
 
 import ofx.numpy as jnp
 from ofx import lax
-from ofx.core import dtypes
-from ofx.core.array import Array, ArrayLike
-from ofx.lax.series import Formula, cases, fit, in_scipy
+from ofx.core.ir import dtypes
+from ofx.core.tracing.array import Array, ArrayLike
+from ofx.lax.special.series import Formula, cases, fit, in_scipy
 from ofx.numpy.promotion import inexact, restored, widened
 from ofx.scipy.special.arguments import floats
 from ofx.transforms.custom import custom_jvp
-from ofx.transforms.jit import jit
+from ofx.transforms.jit.jitted import jit
 
 _ROOT_HALF, _ROOT_PI, _ROOT_TAU = math.sqrt(0.5), math.sqrt(math.pi), math.sqrt(math.tau)
 _scaled_tail = fit(lambda u: in_scipy("erfcx")(3 / u - 3) / u)

@@ -6,14 +6,14 @@ from fractions import Fraction
 
 import ofx.numpy as jnp
 from ofx import lax
-from ofx.core import dtypes
-from ofx.core.array import Array, ArrayLike
-from ofx.lax.incomplete import log_beta_p, log_rising
-from ofx.lax.series import Formula, cases, in_scipy
-from ofx.lax.special import BERNOULLI
+from ofx.core.ir import dtypes
+from ofx.core.tracing.array import Array, ArrayLike
+from ofx.lax.special.functions import BERNOULLI
+from ofx.lax.special.incomplete import log_beta_p, log_rising
+from ofx.lax.special.series import Formula, cases, in_scipy
 from ofx.numpy.promotion import inexact
 from ofx.scipy.special.arguments import floats
-from ofx.transforms.jit import jit
+from ofx.transforms.jit.jitted import jit
 
 
 def _is_pole(x: Array) -> Array:

@@ -4,11 +4,11 @@ import math
 
 import ofx.numpy as jnp
 from ofx import lax
-from ofx.core import dtypes
-from ofx.core.array import Array, ArrayLike
+from ofx.core.ir import dtypes
+from ofx.core.tracing.array import Array, ArrayLike
 from ofx.numpy.promotion import restored
 from ofx.scipy.special.arguments import floats
-from ofx.transforms.jit import jit
+from ofx.transforms.jit.jitted import jit
 
 i0 = jnp.i0
 

@@ -4,8 +4,8 @@ import math
 
 import ofx.numpy as jnp
 from ofx import lax
-from ofx.core.array import Array, ArrayLike
-from ofx.lax.series import Formula, cases, repeat_while, series
+from ofx.core.tracing.array import Array, ArrayLike
+from ofx.lax.special.series import Formula, cases, repeat_while, series
 from ofx.scipy.special.arguments import floats
 from ofx.scipy.special.gammas import gammasgn
 

@@ -7,8 +7,8 @@ import numpy as np
 
 import ofx.numpy as jnp
 from ofx import lax
-from ofx.core.array import Array, ArrayLike
-from ofx.lax.series import Formula, cases, continued_fraction, in_scipy, series
+from ofx.core.tracing.array import Array, ArrayLike
+from ofx.lax.special.series import Formula, cases, continued_fraction, in_scipy, series
 from ofx.scipy.special.arguments import floats
 from ofx.scipy.special.gammas import bernoulli_numbers
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import ofx.numpy as jnp
 from ofx import lax, nn
-from ofx.core.array import Array
+from ofx.core.tracing.array import Array
 from ofx.scipy import special
 from ofx.scipy.special import log_ndtr, xlog1py, xlogy
 from ofx.scipy.stats.families import Formula, distribution, unless

@@ -4,8 +4,8 @@ import math
 
 import ofx.numpy as jnp
 from ofx import lax
-from ofx.core.array import Array, ArrayLike
-from ofx.lax.series import Formula
+from ofx.core.tracing.array import Array, ArrayLike
+from ofx.lax.special.series import Formula
 from ofx.numpy.promotion import promote_inexact
 from ofx.scipy.special import betaln, gammaincc, xlog1py, xlogy
 from ofx.scipy.stats.families import distribution, unless

@@ -9,8 +9,8 @@ from typing import Any
 
 import ofx.numpy as jnp
 from ofx import lax
-from ofx.core.array import Array
-from ofx.lax.operation import named
+from ofx.core.tracing.array import Array
+from ofx.lax.primitives.operation import named
 from ofx.numpy.promotion import promote_inexact
 
 Formula = Callable[..., Array]

@@ -4,8 +4,8 @@ from typing import Any
 
 import ofx.numpy as jnp
 from ofx import lax, nn, random, tree_util
-from ofx.core.array import Array, ArrayLike
-from ofx.core.errors import ShapeError
+from ofx.core.debug.errors import ShapeError
+from ofx.core.tracing.array import Array, ArrayLike
 from ofx.numpy.promotion import promote_inexact
 from ofx.scipy.special import ndtr
 from ofx.scipy.stats import multivariate_normal

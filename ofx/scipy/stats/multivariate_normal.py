@@ -4,8 +4,8 @@ import math
 
 import ofx.numpy as jnp
 from ofx import lax
-from ofx.core.array import Array, ArrayLike
-from ofx.core.errors import ShapeError
+from ofx.core.debug.errors import ShapeError
+from ofx.core.tracing.array import Array, ArrayLike
 from ofx.numpy.promotion import promote_inexact
 from ofx.scipy.stats.continuous import norm
 

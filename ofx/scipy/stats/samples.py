@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import ofx.numpy as jnp
 from ofx import lax
-from ofx.core.array import Array, ArrayLike
+from ofx.core.tracing.array import Array, ArrayLike
 from ofx.numpy.promotion import inexact, operand
 
 

@@ -5,12 +5,13 @@ import mmap
 
 import numpy as np
 
-from ofx.backends.cpu import executable, image
-from ofx.compiler.kernel import Kernel, Store
-from ofx.compiler.plan import Buffer, Call, Launch, Plan
-from ofx.core import scalar
-from ofx.core.index import Axis
-from ofx.core.types import ArrayType
+from ofx.backends.cpu import compiled_module
+from ofx.backends.cpu.runtime import executable
+from ofx.compiler.planning.plan import Buffer, Call, Launch, Plan
+from ofx.core.ir import scalar
+from ofx.core.ir.index import Axis
+from ofx.core.ir.types import ArrayType
+from ofx.kernel.loop_ir import Kernel, Store
 
 F32, I32 = np.dtype("f4"), np.dtype("i4")
 
@@ -38,7 +39,7 @@ def launch(kernel, *buffers):
 
 def compiled(steps, arguments, result_types, arena=0, donations=()):
     sizes = tuple(x.nbytes for x in arguments), tuple(type.nbytes for type in result_types)
-    return executable.load(image.assemble(Plan(*sizes, arena, donations, tuple(steps))), result_types)
+    return executable.load(compiled_module.assemble(Plan(*sizes, arena, donations, tuple(steps))), result_types)
 
 
 def buffers(space, values):

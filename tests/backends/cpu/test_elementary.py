@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import special
 
-from ofx.core.scalar import apply
+from ofx.core.ir.scalar import apply
 from tests.backends.cpu.harness import elementwise
 
 ULPS = {"exp": 1.1, "exp2": 1.1, "expm1": 2, "log": 1, "log1p": 1, "tanh": 5, "sin": 2, "cos": 2, "erf": 1.1}

@@ -13,12 +13,13 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import ofx
-from ofx.backends.cpu import backend, memory
-from ofx.compiler.plan import Branch, Buffer, Copy, Repeat, While
-from ofx.core import dtypes
-from ofx.core.index import ZERO
-from ofx.core.scalar import apply, const
-from ofx.core.types import ArrayType
+from ofx.backends.cpu import backend
+from ofx.backends.cpu.runtime import memory
+from ofx.compiler.planning.plan import Branch, Buffer, Copy, Repeat, While
+from ofx.core.ir import dtypes
+from ofx.core.ir.index import ZERO
+from ofx.core.ir.scalar import apply, const
+from ofx.core.ir.types import ArrayType
 from tests.backends.cpu.harness import I32, axes, compiled, kernel, launch, load, store
 
 SIZE = 300_001

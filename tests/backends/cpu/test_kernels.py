@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from ofx.backends.cpu.pieces import pieces
-from ofx.backends.cpu.schedule import schedule
-from ofx.compiler.kernel import Carry, Loop, LoopResult, Pass, Reduce, Total
-from ofx.core import scalar
-from ofx.core.index import ZERO, Axis
-from ofx.core.scalar import apply, const, in_range, select
+from ofx.backends.cpu.codegen.pieces import pieces
+from ofx.backends.cpu.codegen.schedule import schedule
+from ofx.core.ir import scalar
+from ofx.core.ir.index import ZERO, Axis
+from ofx.core.ir.scalar import apply, const, in_range, select
+from ofx.kernel.loop_ir import Carry, Loop, LoopResult, Pass, Reduce, Total
 from tests.backends.cpu.harness import F32, I32, axes, kernel, load, normal, run, run_in_place, store
 
 SHAPES = [(2, 2), (3, 7), (100, 3), (5, 17), (16, 64), (301, 259), (2, 9001), (9001, 2), (1100, 10)]

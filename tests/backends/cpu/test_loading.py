@@ -8,7 +8,7 @@ import pytest
 # Leaves the system only single pages to give out, each 3 GiB from the next, as a long-lived process may.
 SCATTERED = """
 import ctypes, mmap
-from ofx.backends.cpu import llvm
+from ofx.backends.cpu.codegen import llvm
 
 code = llvm.compile_module("define float @scale(float %x) #0 { %y = fmul float %x, 2.5  ret float %y }")
 libraries = [llvm.Library([code], ["scale"])]

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from ofx.backends.cpu import llvm
-from ofx.core import dtypes
-from ofx.core.scalar import apply, const, convert
+from ofx.backends.cpu.codegen import llvm
+from ofx.core.ir import dtypes
+from ofx.core.ir.scalar import apply, const, convert
 from tests.backends.cpu.harness import F32, elementwise
 
 INTEGERS = dtypes.SIGNED + dtypes.UNSIGNED

@@ -5,13 +5,14 @@ import dataclasses
 import pytest
 from llvmlite import binding
 
-from ofx.backends.cpu import builder, gemm, llvm, products, render, runtime, schedule
-from ofx.core import dtypes
+from ofx.backends.cpu.codegen import builder, gemm, llvm, products, render, schedule
+from ofx.backends.cpu.runtime import pool
+from ofx.core.ir import dtypes
 from tests.backends.cpu import test_kernels, test_products
 
 
 def pretend(monkeypatch, **changes):
-    runtime.runtime()
+    pool.runtime()
     other = dataclasses.replace(llvm.host(), **changes)
     monkeypatch.setattr(llvm, "host", lambda: other)
     monkeypatch.setattr(products, "cached", lambda key, build: build())
@@ -40,4 +41,4 @@ def test_arm_code_generation(triple, monkeypatch):
     planned = schedule.schedule(test_kernels.softmax_kernel(301, 259, False))
     kernel = render.render(planned, in_place=False, streamed=frozenset({1}))
     assert b"pack_transposed" in llvm.compile_module(builder.module({"kernel": kernel, **gemm.functions("float")}))
-    assert b"ofx_run" in llvm.compile_module(runtime.source())
+    assert b"ofx_run" in llvm.compile_module(pool.source())

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from ofx.backends.cpu import products
-from ofx.compiler.plan import Matrices, Product
-from ofx.core.types import ArrayType
+from ofx.backends.cpu.codegen import products
+from ofx.compiler.planning.plan import Matrices, Product
+from ofx.core.ir.types import ArrayType
 from tests.backends.cpu.harness import buffers, call_fenced, compiled
 
 SIZES = [

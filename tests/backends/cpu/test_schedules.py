@@ -9,7 +9,8 @@ import pytest
 import ofx
 import ofx.compiler.cache
 import ofx.numpy as jnp
-from ofx.backends.cpu import backend, image, lanes, pieces, schedule, steps
+from ofx.backends.cpu import backend, compiled_module
+from ofx.backends.cpu.codegen import lanes, pieces, schedule, steps
 
 SEEDS = int(os.environ.get("OFX_TEST_SEEDS", "60"))
 EXTENTS = [2, 3, 4, 5, 7, 8, 16, 17, 31, 48, 64, 100, 130, 300]
@@ -24,7 +25,7 @@ def as_if_large(monkeypatch):
     monkeypatch.setattr(schedule, "_UNCACHED_POINTS", 0)
     monkeypatch.setattr(steps, "_THREAD_COST", 1)
     monkeypatch.setattr(steps, "_TASK_COST", 1)
-    monkeypatch.setattr(image, "_CACHED_BYTES", 2**15)
+    monkeypatch.setattr(compiled_module, "_CACHED_BYTES", 2**15)
 
 
 def added_at(xp, x, where, updates):

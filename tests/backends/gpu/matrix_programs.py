@@ -11,8 +11,8 @@ import numpy as np
 import ofx
 import ofx.numpy as jnp
 from ofx import lax, nn
-from ofx.core.array import type_of
-from ofx.core.staging import stage
+from ofx.core.tracing.array import type_of
+from ofx.core.tracing.staging import stage
 
 BF16, F16, F32 = ml_dtypes.bfloat16, np.float16, np.float32
 CASES = {}

@@ -6,12 +6,12 @@ import pytest
 import ofx
 import ofx.numpy as jnp
 from ofx import compiler, nn
+from ofx.backends.gpu.compiled_module import Toolchain
 from ofx.backends.gpu.driver import Hardware
-from ofx.backends.gpu.image import Toolchain
-from ofx.compiler.plan import Product, Routine, count_launches, walk
+from ofx.compiler.planning.plan import Product, Routine, count_launches, walk
 from ofx.compiler.tiled.nests import Sweep
-from ofx.core.programs import placeholder, stage_tree
-from ofx.core.types import ArrayType
+from ofx.core.ir.types import ArrayType
+from ofx.core.tracing.subprograms import placeholder, stage_tree
 from ofx.parallel.launch import plan_for
 from tests.backends.gpu import matrix_programs as programs
 from tests.backends.gpu.matrix_programs import BF16, CASES, F32, attend, causally

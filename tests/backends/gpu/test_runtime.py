@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from ofx.backends.gpu.codegen.entry import KernelLaunch
-from ofx.backends.gpu.context import Context
+from ofx.backends.gpu.compiled_module import CompiledModule
 from ofx.backends.gpu.driver import Binary, Driver
-from ofx.backends.gpu.executable import GpuExecutable
-from ofx.backends.gpu.image import Image
-from ofx.compiler.plan import Buffer, Plan, Repeat
-from ofx.core.backend import Device
+from ofx.backends.gpu.runtime.context import Context
+from ofx.backends.gpu.runtime.executable import GpuExecutable
+from ofx.compiler.planning.plan import Buffer, Plan, Repeat
+from ofx.core.runtime.backend import Device
 
 ARGUMENT, RESULT, COUNTER = Buffer("argument", 0, 4), Buffer("result", 0, 4), Buffer("arena", 0, 4)
 
@@ -59,7 +59,9 @@ class Card:
         return graph
 
     def load(self, *steps, donations=()):
-        return GpuExecutable(Image(Plan((4,), (4,), 1024, donations, steps), {"k": Binary(b"", {})}, ()), self.context)
+        return GpuExecutable(
+            CompiledModule(Plan((4,), (4,), 1024, donations, steps), {"k": Binary(b"", {})}, ()), self.context
+        )
 
     def number(self, value):
         return self.context.upload(np.array(value, np.int32))

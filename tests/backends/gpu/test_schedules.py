@@ -145,7 +145,7 @@ def test_new_shapes_do_not_compile_again(monkeypatch):
 
     for n in (20, 21, 22, 23):
         work(n)
-    monkeypatch.setattr("ofx.backends.gpu.image.Toolchain._compile_batch", lambda *_: pytest.fail("compiled"))
+    monkeypatch.setattr("ofx.backends.gpu.compiled_module.Toolchain._compile_batch", lambda *_: pytest.fail("compiled"))
     for n in range(24, 44):
         assert work(n) == pytest.approx((n + 3) * (2 * np.sin(1) + 1), rel=1e-5)
 
@@ -160,7 +160,7 @@ def test_samplers_do_not_compile_for_new_shapes_and_give_the_compiled_bits(monke
     want = ofx.jit(draw, static_argnums=0)(31, key)
     for n in (20, 21, 22, 23):
         draw(n, key)
-    monkeypatch.setattr("ofx.backends.gpu.image.Toolchain._compile_batch", lambda *_: pytest.fail("compiled"))
+    monkeypatch.setattr("ofx.backends.gpu.compiled_module.Toolchain._compile_batch", lambda *_: pytest.fail("compiled"))
     for got, expected in zip(draw(31, key), want):
         np.testing.assert_array_equal(got, expected)
 
@@ -168,7 +168,7 @@ def test_samplers_do_not_compile_for_new_shapes_and_give_the_compiled_bits(monke
 @on_a_gpu
 @pytest.mark.parametrize("count", [0, 1, 8, 37])
 def test_a_small_while_loop_reads_its_flag_once_a_chunk(count, monkeypatch):
-    from ofx.backends.gpu.context import Context
+    from ofx.backends.gpu.runtime.context import Context
 
     def step(state):
         i, x, history = state

@@ -4,10 +4,10 @@ import pytest
 
 from ofx.backends.cuda.driver import CudaDriver
 from ofx.backends.gpu.codegen.entry import module_source, render_launch
-from ofx.compiler.kernel import Kernel, Store
-from ofx.compiler.plan import Call
-from ofx.core import dtypes, scalar
-from ofx.core.index import Axis
+from ofx.compiler.planning.plan import Call
+from ofx.core.ir import dtypes, scalar
+from ofx.core.ir.index import Axis
+from ofx.kernel.loop_ir import Kernel, Store
 
 EVERYWHERE = ["add", "sub", "mul", "div", "rem", "max", "min", "neg", "abs", "eq", "ne", "lt", "le"]
 ON_INTEGERS = ["and", "or", "xor", "not", "popcount", "clz", "shl", "shr", "sar"]

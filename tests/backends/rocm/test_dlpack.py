@@ -6,7 +6,7 @@ def share():
 
     import ofx
     import ofx.numpy as jnp
-    from ofx.numpy import exchange
+    from ofx.numpy import interop
 
     device = ofx.devices()[0]
     context = device.backend.context(device)
@@ -14,7 +14,7 @@ def share():
     # Another library reads on its own stream.
     x, stream, seen = jnp.arange(6.0) + 1, context.driver.create_stream(), np.zeros(6, np.float32)
     assert x.__dlpack_device__() == (10, 0)
-    described = exchange._consumed(x.__dlpack__(stream=int(stream), max_version=(1, 0)))
+    described = interop._consumed(x.__dlpack__(stream=int(stream), max_version=(1, 0)))
     context.driver.copy_to_host(seen.ctypes.data, described.ctypes.data, seen.nbytes, stream)
     while not context.driver.is_idle(stream):
         pass

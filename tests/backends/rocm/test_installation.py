@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from ofx.backends.rocm import installation
-from ofx.core.backend import BackendUnavailable
+from ofx.core.runtime.backend import BackendUnavailable
 
 
 @pytest.fixture

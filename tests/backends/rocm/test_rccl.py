@@ -14,7 +14,9 @@ TWO, FOUR = "gfx90a,gfx90a", "gfx90a,gfx90a,gfx90a,gfx90a"
 
 
 def test_every_collective(emulate):
-    emulate(["-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/backends/test_collectives.py"], cards=FOUR)
+    emulate(
+        ["-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/backends/distributed/test_collectives.py"], cards=FOUR
+    )
 
 
 def test_every_scheme_matches_the_losses_of_one_device(emulate):

@@ -9,7 +9,7 @@ import pytest
 MACHINES = [("gfx942", True, 6), ("gfx1100", False, 6), ("gfx906", False, 7), ("gfx1201", True, 7), ("gfx90a", True, 6)]
 # The paths of each suite, which of their tests are quick enough to sample, and the share that a machine takes.
 SUITES = {
-    "primitives": ("lax/test_primitives.py", "compile", 0.2),
+    "primitives": ("lax/primitives/test_primitives.py", "compile", 0.2),
     "transforms": ("transforms lax/control numpy/test_functions.py random/test_random.py", "not jax", 0.03),
     "random_programs": ("compiler/test_random_programs.py compiler/test_exact_programs.py", "", 0.05),
     "schedules": (

@@ -13,9 +13,9 @@ from ofx.backends.gpu.codegen.flat import THREADS, schedule_flat
 from ofx.backends.gpu.codegen.rows import schedule_rows
 from ofx.backends.gpu.codegen.writer import MARK, Procedure, runs_long
 from ofx.backends.gpu.driver import MAX_ARGUMENT_BYTES, Hardware
-from ofx.compiler.kernel import Kernel
-from ofx.compiler.plan import Buffer, Call
-from ofx.compiler.sizes import ceil_div
+from ofx.compiler.planning.plan import Buffer, Call
+from ofx.kernel.loop_ir import Kernel
+from ofx.kernel.sizes import ceil_div
 
 _MARKED = re.compile(f"{MARK}([0-9]+){MARK}")
 # Fewer kernels than this that differ only in size each keep code for their own size, which is quicker.

@@ -8,11 +8,11 @@ from ofx.backends.gpu.codegen.access import Access
 from ofx.backends.gpu.codegen.substitution import Substitution, within
 from ofx.backends.gpu.codegen.writer import Procedure, Writer
 from ofx.backends.gpu.driver import Hardware
-from ofx.compiler.kernel import Kernel, Loop, spread
-from ofx.compiler.sizes import ceil_div
-from ofx.core import dtypes, scalar
-from ofx.core.index import Axis, Digit, unflatten
-from ofx.core.scalar import InRange
+from ofx.core.ir import dtypes, scalar
+from ofx.core.ir.index import Axis, Digit, unflatten
+from ofx.core.ir.scalar import InRange
+from ofx.kernel.loop_ir import Kernel, Loop, spread
+from ofx.kernel.sizes import ceil_div
 
 THREADS = 256
 # Below this many points a kernel waits on latency, not bandwidth, and one lane compiles soonest.

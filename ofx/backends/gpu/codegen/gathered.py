@@ -7,14 +7,14 @@ from ofx.backends.gpu.codegen.entry import Entry
 from ofx.backends.gpu.codegen.matrix_cores import MatrixCores
 from ofx.backends.gpu.codegen.tiles import SIDE, WAVES, Span, Tile, TileWriter, Variable, counter, format_of, in_squares
 from ofx.backends.gpu.driver import Hardware
-from ofx.compiler.kernel import Store
-from ofx.compiler.rewriting import Rewriter
-from ofx.compiler.sizes import ceil_div, round_up
 from ofx.compiler.tiled.nests import GatheredProduct, dots_in
 from ofx.compiler.tiled.operands import moves_in_vectors
-from ofx.core.index import ZERO, Axis
-from ofx.core.interning import in_order
-from ofx.core.scalar import Load, Scalar
+from ofx.core.ir.index import ZERO, Axis
+from ofx.core.ir.interning import in_order
+from ofx.core.ir.scalar import Load, Scalar
+from ofx.kernel.loop_ir import Store
+from ofx.kernel.rewriting import Rewriter
+from ofx.kernel.sizes import ceil_div, round_up
 
 _WIDEST = 128
 

@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
-from ofx.core import dtypes
-from ofx.core.dtypes import DType
+from ofx.core.ir import dtypes
+from ofx.core.ir.dtypes import DType
 
 _NARROW = (dtypes.float16, dtypes.bfloat16)
 

@@ -1,10 +1,10 @@
 """Quicker forms of the operations whose results are rounded to narrow floats."""
 
-from ofx.compiler.rewriting import operands_if
-from ofx.core import dtypes, scalar
-from ofx.core.dtypes import DType
-from ofx.core.interning import Node
-from ofx.core.scalar import Apply, Const, Scalar
+from ofx.core.ir import dtypes, scalar
+from ofx.core.ir.dtypes import DType
+from ofx.core.ir.interning import Node
+from ofx.core.ir.scalar import Apply, Const, Scalar
+from ofx.kernel.rewriting import operands_if
 
 # These take narrow operands as they are, two lanes at a time.
 PAIRED = ("add", "sub", "mul")

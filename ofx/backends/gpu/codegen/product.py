@@ -4,9 +4,9 @@ import re
 
 from ofx.backends.gpu.codegen.entry import Entry, KernelLaunch, named, read_header
 from ofx.backends.gpu.codegen.syntax import type_name
-from ofx.compiler.plan import Matrices, Product
-from ofx.compiler.sizes import ceil_div
-from ofx.core import dtypes
+from ofx.compiler.planning.plan import Matrices, Product
+from ofx.core.ir import dtypes
+from ofx.kernel.sizes import ceil_div
 
 _TILE = 64
 _THREADS = 256

@@ -7,12 +7,12 @@ from ofx.backends.gpu.codegen import access
 from ofx.backends.gpu.codegen.access import Access
 from ofx.backends.gpu.codegen.substitution import Substitution, within
 from ofx.backends.gpu.driver import Hardware
-from ofx.compiler.kernel import Kernel, Loop, LoopResult, Pass, needs_a_pass, spread
-from ofx.compiler.sizes import ceil_div, round_up
-from ofx.core import scalar
-from ofx.core.index import ZERO, Axis, Index
-from ofx.core.interning import Node, in_order
-from ofx.core.scalar import MATH, Apply, Load, Scalar
+from ofx.core.ir import scalar
+from ofx.core.ir.index import ZERO, Axis, Index
+from ofx.core.ir.interning import Node, in_order
+from ofx.core.ir.scalar import MATH, Apply, Load, Scalar
+from ofx.kernel.loop_ir import Kernel, Loop, LoopResult, Pass, needs_a_pass, spread
+from ofx.kernel.sizes import ceil_div, round_up
 
 THREADS = 256
 # The elements of a row that a thread aims to take; fewer beside totals, which need registers too.

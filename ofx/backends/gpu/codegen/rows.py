@@ -11,14 +11,14 @@ from ofx.backends.gpu.codegen import syntax
 from ofx.backends.gpu.codegen.row_layout import FOLD_BYTES, RowLayout, assign_slots
 from ofx.backends.gpu.codegen.writer import Procedure, Writer
 from ofx.backends.gpu.driver import Hardware
-from ofx.compiler.kernel import Kernel, Pass, Store, Total, identity, needs_a_pass
-from ofx.compiler.rewriting import operands_if
-from ofx.compiler.sizes import ceil_div
-from ofx.core import dtypes, scalar
-from ofx.core.dtypes import DType
-from ofx.core.index import Axis, Dynamic, Index
-from ofx.core.interning import Node, in_order
-from ofx.core.scalar import TRUE, Load, Scalar
+from ofx.core.ir import dtypes, scalar
+from ofx.core.ir.dtypes import DType
+from ofx.core.ir.index import Axis, Dynamic, Index
+from ofx.core.ir.interning import Node, in_order
+from ofx.core.ir.scalar import TRUE, Load, Scalar
+from ofx.kernel.loop_ir import Kernel, Pass, Store, Total, identity, needs_a_pass
+from ofx.kernel.rewriting import operands_if
+from ofx.kernel.sizes import ceil_div
 
 # Iterations of a rolled loop whose loads may be in flight together.
 _UNROLL = 4

@@ -8,12 +8,12 @@ from typing import Any
 
 from ofx.backends.gpu.codegen.access import Access
 from ofx.backends.gpu.codegen.narrow import quickened
-from ofx.compiler.kernel import Carry, Reduce, Store
-from ofx.compiler.rewriting import Rewriter
-from ofx.core import scalar
-from ofx.core.index import Axis, Index
-from ofx.core.interning import Node
-from ofx.core.scalar import TRUE, InRange, Load, Scalar
+from ofx.core.ir import scalar
+from ofx.core.ir.index import Axis, Index
+from ofx.core.ir.interning import Node
+from ofx.core.ir.scalar import TRUE, InRange, Load, Scalar
+from ofx.kernel.loop_ir import Carry, Reduce, Store
+from ofx.kernel.rewriting import Rewriter
 
 
 def within(index: Index, size: int, lane: Axis) -> Scalar:

@@ -23,13 +23,13 @@ from ofx.backends.gpu.codegen.tiles import (
     in_squares,
 )
 from ofx.backends.gpu.driver import Hardware
-from ofx.compiler.kernel import Store, identity
-from ofx.compiler.sizes import ceil_div, round_up
 from ofx.compiler.tiled.nests import SQUARE, SQUARES_PER_WORD, Dot, Sweep, feature_of
-from ofx.core import dtypes, scalar
-from ofx.core.index import ZERO, Axis
-from ofx.core.interning import in_order
-from ofx.core.scalar import TRUE, Load, Scalar
+from ofx.core.ir import dtypes, scalar
+from ofx.core.ir.index import ZERO, Axis
+from ofx.core.ir.interning import in_order
+from ofx.core.ir.scalar import TRUE, Load, Scalar
+from ofx.kernel.loop_ir import Store, identity
+from ofx.kernel.sizes import ceil_div, round_up
 
 # Blocks that run together should stream no more than this, which then stays in the cache.
 _CACHED_BYTES = 2**24

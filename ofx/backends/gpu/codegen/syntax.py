@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ofx.core import dtypes
-from ofx.core.dtypes import DType
-from ofx.core.scalar import Const
+from ofx.core.ir import dtypes
+from ofx.core.ir.dtypes import DType
+from ofx.core.ir.scalar import Const
 
 _NAMES = {dtypes.bool_: "bool", dtypes.float32: "float", dtypes.float64: "double"}
 _NAMES |= {dtype: dtypes.short_name(dtype) for dtype in (*dtypes.SIGNED, *dtypes.UNSIGNED, *dtypes.NARROW_FLOATS)}

@@ -10,13 +10,13 @@ from ofx.backends.gpu.codegen.matrix_cores import MatrixCores
 from ofx.backends.gpu.codegen.substitution import Substitution, within
 from ofx.backends.gpu.codegen.writer import Writer
 from ofx.backends.gpu.driver import Hardware
-from ofx.compiler.kernel import Nest, Store
-from ofx.compiler.sizes import ceil_div, round_up
 from ofx.compiler.tiled.nests import VECTOR_BYTES, as_masked_load
-from ofx.core import dtypes, scalar
-from ofx.core.dtypes import DType
-from ofx.core.index import Axis, Index
-from ofx.core.scalar import TRUE, Scalar
+from ofx.core.ir import dtypes, scalar
+from ofx.core.ir.dtypes import DType
+from ofx.core.ir.index import Axis, Index
+from ofx.core.ir.scalar import TRUE, Scalar
+from ofx.kernel.loop_ir import Nest, Store
+from ofx.kernel.sizes import ceil_div, round_up
 
 # The side of the square that one matrix instruction works on.
 SIDE = 16

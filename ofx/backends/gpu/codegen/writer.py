@@ -9,14 +9,14 @@ from ofx.backends.gpu.codegen import syntax
 from ofx.backends.gpu.codegen.access import alignment
 from ofx.backends.gpu.codegen.narrow import PAIRED
 from ofx.backends.gpu.driver import Hardware
-from ofx.compiler.kernel import Kernel, Loop, LoopResult, Nest, Store, Total
-from ofx.compiler.rewriting import operands_if
 from ofx.compiler.tiled.nests import VECTOR_BYTES
-from ofx.core import dtypes
-from ofx.core.dtypes import DType
-from ofx.core.index import Axis, Digit, Dynamic, Index
-from ofx.core.interning import Node, in_order
-from ofx.core.scalar import Apply, Const, InRange, Load, Position
+from ofx.core.ir import dtypes
+from ofx.core.ir.dtypes import DType
+from ofx.core.ir.index import Axis, Digit, Dynamic, Index
+from ofx.core.ir.interning import Node, in_order
+from ofx.core.ir.scalar import Apply, Const, InRange, Load, Position
+from ofx.kernel.loop_ir import Kernel, Loop, LoopResult, Nest, Store, Total
+from ofx.kernel.rewriting import operands_if
 
 # Stands in a procedure's body for each of its numbers, around that number's position.
 MARK = "@"

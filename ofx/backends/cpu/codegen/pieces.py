@@ -1,0 +1,67 @@
+"""Rewriting an elementwise kernel where vectors fit it badly.
+
+A concatenation computes every operand at every point, unless it is cut into a kernel for each. A last axis of
+two or three wastes most of a vector, unless it is written out and the lanes take the axis before it.
+"""
+
+from ofx.backends.cpu.codegen.lanes import choose_lanes
+from ofx.backends.cpu.codegen.substitution import substituted
+from ofx.core.ir.index import ZERO, Axis
+from ofx.core.ir.scalar import InRange
+from ofx.kernel.loop_ir import Kernel
+
+# Each piece must save this many instructions in a run of the program, to be worth compiling.
+_SAVING = 40_000
+_LONGEST_UNROLLED = 5
+_MOST_UNROLLED_NODES = 600
+# Shorter pieces of the last axis would have threads write the same cache lines.
+_SHORTEST_PIECE = 16
+
+
+def pieces(kernel: Kernel, runs: int) -> list[Kernel]:
+    """Independent kernels that together do what `kernel` does, which runs about `runs` times."""
+    if kernel.passes or kernel.loops or not kernel.rows or any(store.combine for store in kernel.stores):
+        return [kernel]
+    edges = _edges(kernel)
+    last = kernel.rows[-1]
+    can_unroll = last.extent <= _LONGEST_UNROLLED and last.extent * len(kernel.nodes) <= _MOST_UNROLLED_NODES
+    if last.extent < _SHORTEST_PIECE * (len(edges.get(last, ())) + 1):
+        edges.pop(last, None)
+    if not (edges or can_unroll) or (cost := choose_lanes(kernel)[1]) * runs < 2 * _SAVING:
+        return [kernel]
+    options = [_cut(kernel, axis, sorted(cuts)) or [kernel] for axis, cuts in edges.items()]
+    options += [[_unrolled(kernel)]] if can_unroll else []
+    costs = [sum(choose_lanes(piece)[1] + _SAVING / runs for piece in option) for option in options]
+    return options[costs.index(min(costs))] if min(costs) < 0.6 * cost else [kernel]
+
+
+def _edges(kernel: Kernel) -> dict[Axis, set[int]]:
+    """The places along each axis where a range test changes its answer."""
+    edges: dict[Axis, set[int]] = {}
+    for node in kernel.nodes:
+        if isinstance(node, InRange):
+            match node.index.terms:
+                case ((Axis() as axis, 1),):
+                    ends = (-node.index.offset, node.size - node.index.offset)
+                    edges.setdefault(axis, set()).update(end for end in ends if 0 < end < axis.extent)
+    return {axis: cuts for axis, cuts in edges.items() if cuts}
+
+
+def _cut(kernel: Kernel, axis: Axis, cuts: list[int]) -> list[Kernel]:
+    """By halves, so that a long concatenation is not rewritten whole for each operand."""
+    if not cuts:
+        return [kernel] if kernel.stores else []
+    middle = cuts[len(cuts) // 2]
+    parts = []
+    for start, stop in ((0, middle), (middle, axis.extent)):
+        part = Axis(axis.name, stop - start)
+        rows = tuple(part if row is axis else row for row in kernel.rows if row is not axis or part.extent > 1)
+        half = Kernel(rows, (), (), (), substituted(kernel, {axis: part.as_index() + start}), 1)
+        parts += _cut(half, part, [cut - start for cut in cuts if start < cut < stop])
+    return parts
+
+
+def _unrolled(kernel: Kernel) -> Kernel:
+    *rows, last = kernel.rows
+    stores = [store for position in range(last.extent) for store in substituted(kernel, {last: ZERO + position})]
+    return Kernel(tuple(rows), (), (), (), tuple(stores), 1)

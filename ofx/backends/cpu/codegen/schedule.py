@@ -1,0 +1,190 @@
+"""The loops that a kernel runs as: their order, what threads share out, and what a row keeps between passes."""
+
+import math
+from dataclasses import dataclass
+
+from ofx.backends.cpu.codegen.lanes import MAX_SHUFFLED_STRIDE, SCRATCH_BYTES, Lanes, choose_lanes
+from ofx.backends.cpu.codegen.substitution import substituted
+from ofx.core.ir.index import Axis, Index
+from ofx.core.ir.interning import Node, in_order
+from ofx.core.ir.scalar import TRUE, InRange, Load, Scalar
+from ofx.kernel.loop_ir import Kernel, Pass, Reduce, Store
+from ofx.kernel.sizes import ceil_div
+
+# A float32 accumulator takes this many terms, and is then added to a float64 one.
+SHORT_SUM = 256
+# Threads are dealt units of about this many instructions, or more.
+_UNIT_COST = 4096
+# A value that costs more than this to compute again is kept for the next pass.
+_KEEPING_COST = 8
+_FEWEST_INTERIOR_STEPS = 6
+_UNCACHED_POINTS = 2**19
+_LONGEST_PREFETCHED_ROW = 2**16
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Two loops over `axes`. The inner takes up to `chunk` steps along the last axis; the outer counts `units`."""
+
+    axes: tuple[Axis, ...]
+    steps: tuple[int, ...]
+    chunk: int
+
+    @property
+    def chunks(self) -> int:
+        return ceil_div(self.steps[-1], self.chunk) if self.steps else 1
+
+    @property
+    def units(self) -> int:
+        return math.prod(self.steps[:-1]) * self.chunks
+
+
+@dataclass(frozen=True)
+class Interior:
+    """A simpler kernel, on the same lanes, for the vectors in which all of `conditions` hold throughout."""
+
+    conditions: tuple[InRange, ...]
+    lanes: Lanes
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Threads share out the units of `shared`, and each runs all of `serial`: outside it if `serial_first`."""
+
+    lanes: Lanes
+    cost: float
+    shared: Sweep
+    serial: Sweep
+    serial_first: bool
+    columns: Sweep
+    # For each pass, the values that it leaves in scratch memory.
+    kept: tuple[tuple[Scalar, ...], ...]
+    interior: Interior | None
+    # The pass with the most arithmetic fetches the next row, which is each of these distances ahead.
+    longest_pass: Pass | None
+    prefetches: tuple[tuple[Load, int], ...]
+
+    @property
+    def units(self) -> int:
+        return self.lanes.kernel.shares if self.lanes.kernel.has_totals else self.shared.units
+
+
+def schedule(kernel: Kernel) -> Schedule:
+    lanes, cost = choose_lanes(kernel)
+    rows = _ordered(kernel.rows, lanes)
+    scatter = next((node for node in kernel.nodes if isinstance(node, Store) and node.combine), None)
+    shared = [axis for axis in rows if scatter is None or _separates(scatter.offset, axis)]
+    serial = [axis for axis in rows if axis not in shared]
+    serial_first = bool(serial) and shared == rows[-1:]
+    chunk = 1 if serial else int(_UNIT_COST * lanes.steps_over(rows) / cost)
+    if kernel.has_totals:
+        chunk = min(chunk, lanes.steps_over(rows) // (8 * kernel.shares))
+    return Schedule(
+        lanes,
+        cost,
+        _sweep(shared, lanes, chunk),
+        _sweep(serial, lanes, kernel.row_count),
+        serial_first,
+        _sweep(_ordered(kernel.columns, lanes), lanes, SHORT_SUM),
+        _kept_values(lanes),
+        _interior(lanes),
+        _longest_pass(lanes),
+        _prefetches(lanes, shared),
+    )
+
+
+def _sweep(axes: list[Axis], lanes: Lanes, chunk: int) -> Sweep:
+    steps = tuple(lanes.steps(axis) for axis in axes)
+    last = steps[-1] if steps else 1
+    chunks = ceil_div(last, max(chunk, 1))
+    return Sweep(tuple(axes), steps, ceil_div(last, chunks))
+
+
+def _ordered(axes: tuple[Axis, ...], lanes: Lanes) -> list[Axis]:
+    """The axes that need a loop, outermost first.
+
+    Where lanes lie far apart in memory, the axis that is dense there goes innermost, so that the cache lines
+    of one step serve the next ones too.
+    """
+    looped = [axis for axis in axes if lanes.steps(axis) > 1]
+    for node in lanes.kernel.nodes:
+        if isinstance(node, Load | Store) and abs(lanes.stride(node.offset) or 0) > 4 * MAX_SHUFFLED_STRIDE:
+            for axis in looped:
+                if node.offset.stride(axis) in (1, -1):
+                    return sorted(looped, key=lambda other: (other is axis, other is lanes.axis))
+    return looped
+
+
+def _separates(offset: Index, axis: Axis) -> bool:
+    """Whether points that differ along `axis` always have different offsets."""
+    weight = abs(dict(offset.terms).get(axis, 0))
+    others = [(atom, abs(other)) for atom, other in offset.terms if atom is not axis]
+    below = sum(other * (atom.extent_bound() - 1) for atom, other in others if other < weight)
+    above = math.gcd(*[other for _, other in others if other >= weight])
+    return below < weight and (above == 0 or above > weight * (axis.extent - 1) + below)
+
+
+def _interior(lanes: Lanes) -> Interior | None:
+    """A stencil or a padding needs its masks only at the edges."""
+    kernel = lanes.kernel
+    if kernel.passes or kernel.loops or lanes.axis is None or lanes.steps(lanes.axis) < _FEWEST_INTERIOR_STEPS:
+        return None
+    conditions = []
+    for node in kernel.nodes:
+        if isinstance(node, InRange) and lanes.stride(node.index) is not None:
+            low, high = node.index.low, node.index.high
+            if min(high + 1, node.size) - max(low, 0) >= 0.75 * (high + 1 - low):
+                conditions.append(node)
+    if not any(lanes.stride(node.index) for node in conditions):
+        return None
+    simpler = Kernel(kernel.rows, (), (), (), substituted(kernel, dict.fromkeys(conditions, TRUE)), 1)
+    return Interior(tuple(conditions), Lanes(simpler, lanes.axis, lanes.width))
+
+
+def _longest_pass(lanes: Lanes) -> Pass | None:
+    seen: set[Node] = set()
+    costs = {}
+    for sweep in lanes.kernel.passes:
+        nodes = in_order(sweep.inputs, seen.__contains__)
+        costs[sweep] = sum(lanes.cost(node) for node in nodes if node not in seen)
+        seen.update(nodes)
+    return max(costs, key=costs.__getitem__, default=None)
+
+
+def _prefetches(lanes: Lanes, rows: list[Axis]) -> tuple[tuple[Load, int], ...]:
+    """With several passes, memory would otherwise stand idle in all but the first to read a row."""
+    kernel = lanes.kernel
+    if len(kernel.passes) < 2 or not rows or lanes.axis not in kernel.columns:
+        return ()
+    if kernel.row_count * kernel.column_count < _UNCACHED_POINTS or kernel.column_count > _LONGEST_PREFETCHED_ROW:
+        return ()
+    loads = [node for node in kernel.nodes if isinstance(node, Load) and lanes.stride(node.offset) == 1]
+    plain = [node for node in loads if all(atom in kernel.rows + kernel.columns for atom, _ in node.offset.terms)]
+    return tuple((node, distance) for node in plain if (distance := node.offset.stride(rows[-1])))
+
+
+def _kept_values(lanes: Lanes) -> tuple[tuple[Scalar, ...], ...]:
+    kernel = lanes.kernel
+    nest = frozenset(kernel.rows + kernel.columns)
+    kept: list[list[Scalar]] = [[] for _ in kernel.passes]
+    first_pass: dict[Node, int] = {}
+    room = SCRATCH_BYTES
+
+    def is_at_hand(node: Node) -> bool:
+        return node.axes.isdisjoint(kernel.columns) or any(node in values for values in kept)
+
+    def can_keep(node: Node) -> bool:
+        return node in first_pass and isinstance(node, Scalar) and node.axes <= nest
+
+    for number, sweep in enumerate(kernel.passes):
+        roots = [node.value if isinstance(node, Reduce) else node for node in sweep.inputs]
+        for node in in_order(roots, lambda node: is_at_hand(node) or can_keep(node)):
+            if isinstance(node, Scalar) and can_keep(node) and (lanes.axis is None or lanes.stride(node) != 0):
+                nbytes = lanes.steps_over(kernel.columns) * lanes.width * node.dtype.itemsize
+                cost = sum(lanes.cost(part) for part in in_order([node], is_at_hand) if not is_at_hand(part))
+                if cost > _KEEPING_COST and nbytes <= room:
+                    kept[first_pass[node]].append(node)
+                    room -= nbytes
+        for node in in_order(roots, is_at_hand):
+            first_pass.setdefault(node, number)
+    return tuple(map(tuple, kept))

@@ -1,0 +1,202 @@
+"""A plan as object code and a table of steps: all that the compile cache keeps of it."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from ofx.backends.cpu.codegen import lapack, llvm, products
+from ofx.backends.cpu.codegen.builder import Function, module
+from ofx.backends.cpu.codegen.objects import compile_functions
+from ofx.backends.cpu.codegen.pieces import pieces
+from ofx.backends.cpu.codegen.render import render
+from ofx.backends.cpu.codegen.schedule import schedule
+from ofx.backends.cpu.codegen.steps import CANCEL_FLAG, PYTHON, WORKSPACE, Encoder, Job, Word, Work
+from ofx.backends.cpu.runtime.memory import POOLED_BYTES
+from ofx.backends.cpu.runtime.pool import thread_count
+from ofx.compiler.planning.plan import (
+    ALIGNMENT,
+    Branch,
+    Call,
+    Launch,
+    Plan,
+    Product,
+    Repeat,
+    Routine,
+    Step,
+    While,
+    compilation,
+    launch_sites,
+    walk,
+)
+from ofx.compiler.planning.routines import as_written, report
+from ofx.compiler.target import Target
+from ofx.core.ir import dtypes
+from ofx.core.ir.scalar import Load
+from ofx.core.runtime.backend import Compilation, KernelReport
+from ofx.kernel.loop_ir import Kernel, Store
+from ofx.kernel.sizes import round_up
+
+# A launch that moves more than this is taken to flush the caches.
+_CACHED_BYTES = 20 * 2**20
+_TYPICAL_ITERATIONS = 100
+
+
+@cache
+def target() -> Target:
+    threads = thread_count()
+    return Target(
+        name=f"cpu: {llvm.host().name}, {threads} threads",
+        product_dtypes=frozenset({dtypes.float32, dtypes.float64}),
+        busy_rows=4 * threads,
+        short_row=2**15,
+        max_shares=4 * threads,
+        max_total_columns=2**13,
+        recompute_budget=12,
+        transposes_before_windows=True,
+    )
+
+
+@dataclass(frozen=True)
+class Part:
+    """A `steps.Table` as arrays: what one native call runs."""
+
+    frames: np.ndarray
+    steps: np.ndarray
+    functions: dict[str, list[int]]
+
+
+@dataclass(frozen=True)
+class CompiledModule:
+    """The workspace holds the frames of the part that is running, and from `arena_start` the arena."""
+
+    objects: tuple[bytes, ...]
+    parts: tuple[Part, ...]
+    # What the objects need of OpenBLAS, and the steps that are left to Python.
+    symbols: frozenset[str]
+    routines: tuple[Routine, ...]
+    is_threaded: bool
+    argument_count: int
+    arena_start: int
+    workspace_bytes: int
+    donations: tuple[tuple[int, int], ...]
+
+
+class _Kernels:
+    """Renders each distinct kernel of a plan once."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.code: dict[str, Function] = {}
+        self._works: dict[Kernel, list[Work]] = {}
+        calls: dict[Kernel, list[Call]] = defaultdict(list)
+        runs: Counter[Kernel] = Counter()
+        for call, count in _calls(plan.steps, 1):
+            calls[call.kernel].append(call)
+            runs[call.kernel] += count
+        streams = _streams(plan)
+        for kernel in calls:
+            in_place = _any_in_place(kernel, calls[kernel])
+            streamed = frozenset.intersection(*[streams.get(call, frozenset()) for call in calls[kernel]])
+            self._works[kernel] = []
+            for planned in map(schedule, pieces(kernel, runs[kernel])):
+                name = f"kernel{len(self.code)}"
+                self.code[name] = render(planned, in_place=in_place, streamed=streamed)
+                self._works[kernel].append(Work(name, (), planned.units, planned.cost, not planned.serial_first))
+
+    def works(self, call: Call) -> list[Work]:
+        return [work._replace(frame=(*call.buffers, Word(CANCEL_FLAG, 0))) for work in self._works[call.kernel]]
+
+
+def _calls(steps: Sequence[Step], count: int) -> Iterator[tuple[Call, int]]:
+    """Each call, with a guess at how often it runs."""
+    for step in steps:
+        match step:
+            case Launch():
+                yield from ((call, count) for call in step.calls)
+            case Repeat():
+                yield from _calls(step.body, count * max(step.count, 1))
+            case While():
+                yield from _calls(step.body, count * _TYPICAL_ITERATIONS)
+            case Branch():
+                for branch in step.branches:
+                    yield from _calls(branch, count)
+
+
+def _streams(plan: Plan) -> dict[Call, frozenset[int]]:
+    """The slots whose contents would be out of the caches before anything reads them. An ordinary store first
+    fetches the line that it overwrites, which for these is wasted."""
+    streams: dict[Call, frozenset[int]] = {}
+    least = {"result": POOLED_BYTES, "arena": _CACHED_BYTES, "argument": math.inf}
+    for calls in (step.calls for step in plan.steps if isinstance(step, Launch)):
+        touched = {buffer for call in calls for buffer in call.buffers}
+        if sum(buffer.nbytes for buffer in touched) <= _CACHED_BYTES:
+            continue
+        for call in calls:
+            written = {node.slot for node in call.kernel.nodes if isinstance(node, Store) and not node.combine}
+            large = {slot for slot, buffer in enumerate(call.buffers) if buffer.nbytes >= least[buffer.space]}
+            streams[call] = frozenset(written & large)
+    return streams
+
+
+def _any_in_place(kernel: Kernel, calls: list[Call]) -> bool:
+    read = {node.slot for node in kernel.nodes if isinstance(node, Load)}
+    written = {node.slot for node in kernel.nodes if isinstance(node, Store)}
+    return any({call.buffers[s][:2] for s in read} & {call.buffers[s][:2] for s in written} for call in calls)
+
+
+def assemble(plan: Plan, stretches: Sequence[Sequence[Step]] | None = None, *, timed: bool = False) -> CompiledModule:
+    """A compiled module with a part for each of `stretches` of the plan's steps: by default, one for all of them."""
+    kernels = _Kernels(plan)
+    routines: list[Routine] = []
+    natives: list[lapack.Native] = []
+
+    def works_of(job: Job) -> list[Work]:
+        if isinstance(job, Routine):
+            frame = [array.buffer for array in (*job.operands, *job.results)]
+            if native := lapack.native(as_written(job), name := f"kernel.lapack{len(natives)}"):
+                natives.append(native)
+                return [Work(name, frame, native.units, native.cost)]
+            start = Word(CANCEL_FLAG, 0), Word(PYTHON, len(routines))
+            routines.append(job)
+            # One unit of work stays on the calling thread.
+            return [Work("ofx_python", [*start, *frame], units=1, cost=1)]
+        return kernels.works(job) if isinstance(job, Call) else [products.work(plan, job)]
+
+    sites = {id(step): site for site, step in enumerate(launch_sites(plan))} if timed else {}
+    stretches = [plan.steps] if stretches is None else stretches
+    tables = [Encoder(plan, steps, works_of, sites).table for steps in stretches]
+    arena_start = round_up(8 * max((len(table.frames) for table in tables), default=0), ALIGNMENT)
+    parts = []
+    for table in tables:
+        frames = np.array(table.frames, np.int64).reshape(-1, 2)
+        frames[frames[:, 0] == WORKSPACE, 1] += arena_start
+        parts.append(Part(frames, np.array(table.steps, np.int64), table.functions))
+    return CompiledModule(
+        objects=compile_functions(kernels.code) + ((llvm.compile_module(lapack.module(natives)),) if natives else ()),
+        parts=tuple(parts),
+        symbols=frozenset(symbol for native in natives for symbol in native.symbols),
+        routines=tuple(routines),
+        is_threaded=any(table.is_threaded for table in tables),
+        argument_count=len(plan.argument_bytes),
+        arena_start=arena_start,
+        workspace_bytes=arena_start + plan.arena_bytes,
+        donations=plan.donations,
+    )
+
+
+def describe(plan: Plan) -> Compilation:
+    kernels, reports = _Kernels(plan), []
+    for step in walk(plan.steps):
+        if isinstance(step, Launch):
+            names = list(dict.fromkeys(work.function for call in step.calls for work in kernels.works(call)))
+            source = module({name: kernels.code[name] for name in names})
+            reports.append(KernelReport("+".join(names), "fused", source, step.lines))
+        elif isinstance(step, Product):
+            sizes = f"{dtypes.short_name(step.dtype)} batch={step.batch} m={step.m} n={step.n} k={step.k}"
+            reports.append(KernelReport("gemm", "library", f"; gemm {sizes}", step.lines))
+        elif isinstance(step, Routine):
+            reports.append(report(step))
+    return compilation(plan, reports)

@@ -1,0 +1,1 @@
+"""Running compiled plans on the host: threads, memory and libraries."""

@@ -1,0 +1,1 @@
+"""What every backend needs to drive several devices and several processes."""

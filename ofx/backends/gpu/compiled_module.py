@@ -1,0 +1,155 @@
+"""Compiling a plan: each launch becomes source, and each distinct source a binary, once."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+from ofx.backends.gpu.codegen.entry import Entry, module_source, render_launch
+from ofx.backends.gpu.codegen.gathered import render_gathered
+from ofx.backends.gpu.codegen.matrix_cores import MatrixCores, matrix_cores
+from ofx.backends.gpu.codegen.product import render_product
+from ofx.backends.gpu.codegen.sweep import render_sweep
+from ofx.backends.gpu.driver import Binary, Driver, Hardware
+from ofx.backends.host import usable_cores
+from ofx.compiler.cache import cached
+from ofx.compiler.planning.plan import Branch, Launch, Plan, Product, Repeat, Routine, Step, While, compilation, walk
+from ofx.compiler.planning.routines import report
+from ofx.compiler.target import Target
+from ofx.compiler.tiled.equations import tiled_p
+from ofx.compiler.tiled.nests import GatheredProduct, Sweep, dots_in
+from ofx.core.ir import dtypes
+from ofx.core.runtime.backend import Compilation, KernelReport
+from ofx.core.runtime.config import config
+from ofx.core.runtime.threads import in_threads
+
+_MOST_BINARIES = 2048
+
+
+class MatrixPath(NamedTuple):
+    """One use of the matrix cores: "attention" or "convolution", in one dtype."""
+
+    kind: str
+    dtype: dtypes.DType
+
+
+class CompiledModule(NamedTuple):
+    """A plan with a `KernelLaunch` for each generated kernel, and their code by name. It pickles."""
+
+    plan: Plan
+    binaries: dict[str, Binary]
+    paths: tuple[MatrixPath, ...]
+
+
+class Toolchain:
+    """Compiles for one kind of card, from any thread."""
+
+    def __init__(self, driver: Driver, hardware: Hardware) -> None:
+        self.driver, self.hardware = driver, hardware
+        self.cores = matrix_cores(hardware.architecture)
+        self._name = f"{driver.name} {driver.compiler_version()} {hardware}"
+        self._binaries: dict[str, Binary] = {}
+
+    def target(self, *, any_size: bool = False, plain: bool = False) -> Target:
+        """A `plain` target leaves the matrix cores to BLAS."""
+        cores = None if plain else self.cores
+        return Target(
+            name=self._name,
+            product_dtypes=frozenset(dtypes.FLOATS),
+            busy_rows=4 * self.hardware.processors,
+            short_row=16384,
+            max_shares=4 * self.hardware.processors,
+            max_total_columns=8192,
+            recompute_budget=48,
+            any_size=any_size,
+            while_chunk=8,
+            overlaps_collectives=True,
+            orders_scatters=config.deterministic,
+            product_alignment=16 if self.hardware.has_blas else 1,
+            tile_dtypes=cores.dtypes if cores else (),
+            tile_line_bytes=cores.line_bytes if cores else 0,
+        )
+
+    def assemble(self, plan: Plan, *, any_size: bool = False) -> CompiledModule:
+        entries = self._render(plan, any_size)
+        steps = tuple(_replace_kernels(plan.steps, entries))
+        return CompiledModule(
+            dataclasses.replace(plan, steps=steps), self._compile(list(entries.values())), matrix_paths(plan)
+        )
+
+    def describe(self, plan: Plan) -> Compilation:
+        entries = self._render(plan, False)
+        binaries = self._compile(list(entries.values()))
+        reports = []
+        for step in walk(plan.steps):
+            if isinstance(step, Launch | Product | Routine) and id(step) in entries:
+                launch, source = entries[id(step)]
+                binary, source = binaries[launch.name], module_source([source], self.hardware)
+                registers, spills, declared = binary.kernels[launch.name]
+                resources = registers, spills, declared + launch.dynamic_shared_bytes
+                reports.append(KernelReport(launch.name, "fused", source, step.lines, binary.code, *resources))
+            elif isinstance(step, Product):
+                dtype, batch = dtypes.short_name(step.dtype), f"{step.batch}," * (step.batch > 1)
+                call = f"{dtype}[{batch}{step.m},{step.k}] @ {dtype}[{batch}{step.k},{step.n}]"
+                reports.append(KernelReport("product", "library", call, step.lines))
+            elif isinstance(step, Routine):
+                reports.append(report(step))
+        return compilation(plan, reports)
+
+    def _render(self, plan: Plan, any_size: bool) -> dict[int, Entry]:
+        """The generated kernel of each step that has one, by the step's id."""
+        entries = {}
+        for step in walk(plan.steps):
+            if isinstance(step, Launch):
+                entries[id(step)] = render_launch(step.calls, self.hardware, any_size)
+            elif isinstance(step, Product) and not self.hardware.has_blas:
+                entries[id(step)] = render_product(step)
+            elif isinstance(step, Routine) and _is_tiled(step) and self.cores:
+                launch, source = _render_tiled(step.params["nest"], self.hardware, self.cores)
+                buffers = tuple(array.buffer for array in (*step.operands, *step.results))
+                entries[id(step)] = Entry(launch._replace(buffers=buffers), source)
+        return entries
+
+    def _compile(self, entries: Sequence[Entry]) -> dict[str, Binary]:
+        """Starting the compiler costs as much as a few kernels, so each thread gets one batch of them."""
+        known = {launch.name: binary for launch, _ in entries if (binary := self._binaries.get(launch.name))}
+        missing = {launch.name: source for launch, source in entries if launch.name not in known}
+        batches: list[list[str]] = [[] for _ in range(min(len(missing), usable_cores()))]
+        for source in sorted(missing.values(), key=len, reverse=True):
+            min(batches, key=lambda batch: sum(map(len, batch))).append(source)
+        for binary in in_threads([partial(self._compile_batch, batch) for batch in batches]):
+            known |= dict.fromkeys(binary.kernels, binary)
+        if len(self._binaries) > _MOST_BINARIES:
+            self._binaries = {}
+        self._binaries |= known
+        return {launch.name: known[launch.name] for launch, _ in entries}
+
+    def _compile_batch(self, sources: Sequence[str]) -> Binary:
+        source = module_source(sources, self.hardware)
+        return cached(f"{self._name}\n{source}", lambda: self.driver.compile(source, self.hardware.architecture))
+
+
+def matrix_paths(plan: Plan) -> tuple[MatrixPath, ...]:
+    nests = {step.params["nest"]: None for step in walk(plan.steps) if _is_tiled(step)}  # type: ignore[union-attr]
+    kinds: dict[type, str] = {Sweep: "attention", GatheredProduct: "convolution"}
+    paths = [MatrixPath(kinds[type(nest)], dot.right.dtype) for nest in nests for dot in dots_in([nest])]
+    return tuple(dict.fromkeys(paths))
+
+
+def _is_tiled(step: Step) -> bool:
+    return isinstance(step, Routine) and step.name == tiled_p.name
+
+
+@lru_cache(maxsize=256)
+def _render_tiled(nest: Sweep | GatheredProduct, hardware: Hardware, cores: MatrixCores) -> Entry:
+    return render_sweep(nest, hardware, cores) if isinstance(nest, Sweep) else render_gathered(nest, hardware, cores)
+
+
+def _replace_kernels(steps: Sequence[Step], entries: dict[int, Entry]) -> Iterator[Any]:
+    for step in steps:
+        if isinstance(step, Repeat | While):
+            yield dataclasses.replace(step, body=tuple(_replace_kernels(step.body, entries)))
+        elif isinstance(step, Branch):
+            yield Branch(step.index, tuple(tuple(_replace_kernels(branch, entries)) for branch in step.branches))
+        else:
+            yield entries[id(step)].launch if id(step) in entries else step

@@ -1,0 +1,1 @@
+"""Running compiled plans on a card: streams, memory, graphs and libraries."""

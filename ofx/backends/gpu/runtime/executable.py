@@ -1,0 +1,291 @@
+"""A compiled module loaded onto a card, ready to be called."""
+
+import ctypes
+import struct
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ofx.backends.gpu.codegen.entry import CANCEL_FLAG, KernelLaunch
+from ofx.backends.gpu.compiled_module import CompiledModule
+from ofx.backends.gpu.driver import Stream
+from ofx.backends.gpu.runtime.context import Context
+from ofx.backends.gpu.runtime.memory import Memory, take_each
+from ofx.backends.gpu.runtime.replay import Addresses, Work, with_graphs
+from ofx.compiler.planning.plan import Branch, Buffer, Copy, Product, Repeat, Routine, While, walk
+from ofx.core.runtime.memory import note_started, out_of_memory
+
+# A position in `Addresses`, and a distance in bytes from that address.
+Pointer = tuple[int, int]
+_FIXED = -1
+# A counted loop is unrolled into graphs of about this many launches.
+_GRAPH_LAUNCHES = 256
+# A call that uses this much memory keeps the card busy for much longer than it takes to queue.
+_HEAVY_BYTES = 2**28
+# Wraps the work of a step that computes.
+Wrapper = Callable[[Any, list[Work]], list[Work]]
+
+
+class LoadedModule:
+    """A compiled module on one card: where its buffers are, and the memory that each call needs.
+
+    A call that `has_long_loops` must not return before they end, and must cancel them if it raises. So a cancelled
+    kernel never leaves an array behind. Unless the card works `alone`, nothing here waits just to hold the host back.
+    """
+
+    def __init__(self, compiled: CompiledModule, context: Context, *, alone: bool = True) -> None:
+        plan, self.compiled, self.context, self.alone = compiled.plan, compiled, context, alone
+        self.has_long_loops = any(isinstance(s, KernelLaunch) and CANCEL_FLAG in s.buffers for s in walk(plan.steps))
+        self._donations = [(*pair, plan.argument_bytes[pair[1]]) for pair in sorted(plan.donations)]
+        reused = dict(plan.donations)
+        fresh = [nbytes for result, nbytes in enumerate(plan.result_bytes) if result not in reused]
+        self._has_arena = plan.arena_bytes > 0
+        self._pools = [context.pool(nbytes) for nbytes in fresh + [plan.arena_bytes] * self._has_arena]
+
+    def link(self, parts: Sequence[Sequence[Any]], wrap: Wrapper | None = None) -> list[list[Work]]:
+        """The work for each list of steps."""
+        linker = _Linker(self, wrap)
+        with self.context as context:
+            # An array that can never fit is the fault to report, not the huge grid that would fill it.
+            largest = max((pool.nbytes for pool in self._pools), default=0)
+            if largest >= _HEAVY_BYTES and largest > context.driver.memory_size():
+                context.release_cache()
+                raise out_of_memory(context.device, largest)
+            return [with_graphs(context, linker.link(steps, {})) for steps in parts]
+
+    def locate(self, buffer: Buffer, offset: int = 0) -> Pointer:
+        arguments, results = len(self.compiled.plan.argument_bytes), len(self.compiled.plan.result_bytes)
+        if buffer == CANCEL_FLAG:
+            return _FIXED, self.context.cancel_address
+        if buffer.space == "arena":
+            return arguments + results, buffer.place + offset
+        return buffer.place + arguments * (buffer.space == "result"), offset
+
+    def prepare(self, arguments: Sequence[Memory]) -> tuple[list[Memory], Memory | None, Addresses]:
+        """The results, the arena, which must be held until all the work is queued, and every address."""
+        results = take_each(self._pools)
+        arena = results.pop() if self._has_arena else None
+        if self._donations:
+            arguments = self._donate(arguments, results)
+        addresses = [memory.address for memory in (*arguments, *results)]
+        addresses += (arena.address if arena else 0, 0)
+        return results, arena, addresses
+
+    def _donate(self, arguments: Sequence[Memory], results: list[Memory]) -> tuple[Memory, ...]:
+        """Puts donated memory among `results`, after copying any that another array, or another argument, can see."""
+        context, private, uses = self.context, list(arguments), Counter(arguments)
+        for result, position, nbytes in self._donations:
+            given = arguments[position]
+            if given.viewed or uses[given] > 1:
+                private[position] = context.pool(nbytes).take()
+                context.driver.copy_on_device(private[position].address, given.address, nbytes, context.stream)
+            results.insert(result, private[position])
+        return tuple(private)
+
+
+class GpuExecutable(LoadedModule):
+    """Takes the memory of each argument, queues the plan's steps and returns the memory of each result."""
+
+    def __init__(self, compiled: CompiledModule, context: Context) -> None:
+        super().__init__(compiled, context)
+        [self._works] = self.link([compiled.plan.steps])
+        if compiled.plan.peak_bytes >= _HEAVY_BYTES:
+            self._works.append(_Pace(context))
+
+    def __call__(self, *arguments: Memory) -> list[Memory]:
+        context = self.context
+        with context.lock:
+            context.driver.activate(context.ordinal)
+            results, _arena, addresses = self.prepare(arguments)
+            try:
+                for work in self._works:
+                    work.run(addresses, context.stream)
+            except BaseException as error:
+                context.cancel()
+                note_started(error)
+                raise
+            finally:
+                context.busy = True
+        return results
+
+
+class _Linker:
+    """Turns steps into work. `counters` says where the iteration of each enclosing loop is."""
+
+    def __init__(self, loaded: LoadedModule, wrap: Wrapper | None) -> None:
+        self._alone, self._wrap = loaded.alone, wrap
+        self.compiled, self.context, self._locate = loaded.compiled, loaded.context, loaded.locate
+        self._launchers: dict[tuple[Any, ...], _Launcher] = {}
+
+    def link(self, steps: Sequence[Any], counters: dict[Buffer, tuple[Memory, int]]) -> list[Work]:
+        context = self.context
+        works: list[Work] = []
+        for step in steps:
+            first = len(works)
+            match step:
+                case KernelLaunch():
+                    held = [counters[buffer][0] for buffer in step.buffers if buffer in counters]
+                    pointers = [
+                        (_FIXED, counters[buffer][0].address + counters[buffer][1])
+                        if buffer in counters
+                        else self._locate(buffer)
+                        for buffer in step.buffers
+                    ]
+                    kernel = _Kernel(self._launcher(step), pointers, held)
+                    works.append(_Long(context, kernel, self._alone) if CANCEL_FLAG in step.buffers else kernel)
+                case Product():
+                    operands = [
+                        self._locate(matrices.buffer, matrices.offset * step.dtype.itemsize)
+                        for matrices in (step.left, step.right)
+                    ]
+                    works.append(_Call(context.blas.prepare(step), [self._locate(step.result), *operands]))
+                case Routine():
+                    from ofx.backends.gpu.runtime import routines
+
+                    works += routines.link(step, context, self._locate)
+                case Copy():
+                    ends = [self._locate(step.destination), self._locate(step.source)]
+                    works.append(_Call(context.driver.copy_on_device, ends, step.source.nbytes))
+                case Repeat():
+                    works += self._link_repeat(step, counters)
+                case While():
+                    body = with_graphs(context, self.link(step.body, counters))
+                    works.append(_While(context, self._locate(step.flag), body))
+                case Branch():
+                    branches = [with_graphs(context, self.link(branch, counters)) for branch in step.branches]
+                    works.append(_Branch(context, self._locate(step.index), branches))
+            if self._wrap and isinstance(step, KernelLaunch | Product | Routine):
+                works[first:] = self._wrap(step, works[first:])
+        return works
+
+    def _launcher(self, launch: KernelLaunch) -> "_Launcher":
+        key = launch.name, launch.blocks, launch.numbers
+        if key not in self._launchers:
+            self._launchers[key] = _Launcher(self.context, launch, self.compiled.binaries[launch.name].code)
+        return self._launchers[key]
+
+    def _link_repeat(self, loop: Repeat, counters: dict[Buffer, tuple[Memory, int]]) -> list[Work]:
+        """Unrolls the loop. Each copy of its body reads its own element of a table of iteration numbers."""
+        table = self.context.upload(np.arange(_GRAPH_LAUNCHES, dtype=np.int32))
+        first = self.link(loop.body, {**counters, loop.counter: (table, 0)})
+        if not first or loop.count <= 0:
+            return []
+        capturable = all(work.capturable for work in first)
+        copies = min(max(_GRAPH_LAUNCHES // len(first), 1), loop.count) if capturable else 1
+        works = list(first)
+        for copy in range(1, copies):
+            works += self.link(loop.body, {**counters, loop.counter: (table, 4 * copy)})
+        if copies == loop.count:
+            return works
+        return [_Repeat(self.context, loop.count, copies, table, works, self._alone)]
+
+
+class _Launcher:
+    """A kernel, with a buffer for its arguments that is filled in before each launch."""
+
+    def __init__(self, context: Context, launch: KernelLaunch, code: bytes) -> None:
+        self.context, self.takes_table = context, launch.takes_table
+        self.words = (ctypes.c_int64 * (len(launch.buffers) + len(launch.numbers)))()
+        self.words[len(launch.buffers) :] = list(launch.numbers)
+        self.fill = struct.Struct(f"{len(launch.buffers)}Q").pack_into
+        self.arguments = (ctypes.c_int64 * 1)() if launch.takes_table else self.words
+        shape = launch.blocks, launch.threads, launch.dynamic_shared_bytes
+        self.start = context.launcher(code, launch.name, *shape, self.arguments)
+
+
+class _Kernel(Work):
+    def __init__(self, launcher: _Launcher, pointers: Sequence[Pointer], held: Sequence[Memory]) -> None:
+        self._launcher, self._pointers, self._held = launcher, pointers, held
+        self.places = frozenset(place for place, _ in pointers)
+
+    def run(self, addresses: Addresses, stream: Stream) -> Memory | None:
+        launcher, table = self._launcher, None
+        launcher.fill(launcher.words, 0, *[addresses[place] + offset for place, offset in self._pointers])
+        if launcher.takes_table:
+            table = launcher.context.upload(np.asarray(launcher.words))
+            launcher.arguments[0] = table.address
+        launcher.start(stream)
+        return table
+
+
+class _Long(Work):
+    """A kernel with a long loop. Loading code or allocating behind it would block where Ctrl-C is not heard."""
+
+    capturable = False
+
+    def __init__(self, context: Context, kernel: Work, waits: bool) -> None:
+        self._context, self._kernel, self._waits = context, kernel, waits
+
+    def run(self, addresses: Addresses, stream: Stream) -> None:
+        self._context.resume()
+        self._kernel.run(addresses, stream)
+        if self._waits:
+            self._context.wait()
+
+
+class _Pace(Work):
+    capturable = False
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    def run(self, addresses: Addresses, stream: Stream) -> None:
+        self._context.pace()
+
+
+class _Call(Work):
+    """A driver function that takes addresses, then `extras` and a stream."""
+
+    def __init__(self, function: Any, pointers: Sequence[Pointer], *extras: int) -> None:
+        self._function, self._pointers, self._extras = function, pointers, extras
+        self.places = frozenset(place for place, _ in pointers)
+
+    def run(self, addresses: Addresses, stream: Stream) -> None:
+        self._function(*[addresses[place] + offset for place, offset in self._pointers], *self._extras, stream)
+
+
+class _Repeat(Work):
+    """A long counted loop, of which `works` are `copies` iterations."""
+
+    capturable = False
+
+    def __init__(
+        self, context: Context, count: int, copies: int, table: Memory, works: Sequence[Work], paced: bool
+    ) -> None:
+        self._context, self._count, self._copies, self._table = context, count, copies, table
+        self._whole = with_graphs(context, works) + [_Pace(context)] * paced
+        self._rest = with_graphs(context, works[: count % copies * len(works) // copies])
+
+    def run(self, addresses: Addresses, stream: Stream) -> None:
+        for start in range(0, self._count, self._copies):
+            stop = min(start + self._copies, self._count)
+            self._context.write(self._table.address, np.arange(start, stop, dtype=np.int32))
+            for work in self._whole if stop - start == self._copies else self._rest:
+                work.run(addresses, stream)
+
+
+class _While(Work):
+    capturable = False
+
+    def __init__(self, context: Context, flag: Pointer, body: Sequence[Work]) -> None:
+        self._context, self._flag, self._body = context, flag, body
+
+    def run(self, addresses: Addresses, stream: Stream) -> None:
+        (place, offset), flag = self._flag, np.empty((), np.uint8)
+        while self._context.read(addresses[place] + offset, flag):
+            for work in self._body:
+                work.run(addresses, stream)
+
+
+class _Branch(Work):
+    capturable = False
+
+    def __init__(self, context: Context, index: Pointer, branches: Sequence[Sequence[Work]]) -> None:
+        self._context, self._index, self._branches = context, index, branches
+
+    def run(self, addresses: Addresses, stream: Stream) -> None:
+        place, offset = self._index
+        for work in self._branches[int(self._context.read(addresses[place] + offset, np.empty((), np.int32)))]:
+            work.run(addresses, stream)

@@ -1,0 +1,1 @@
+"""Choosing which operations share a kernel, and writing that kernel."""

@@ -1,0 +1,102 @@
+"""Writing a group of roots as one kernel."""
+
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable
+from typing import NamedTuple
+
+from ofx.compiler.fusion.expressions import Expressions, Slots
+from ofx.compiler.fusion.fuse import Task
+from ofx.compiler.fusion.materialize import Storage
+from ofx.compiler.fusion.roots import Kind, Root
+from ofx.core.ir import dtypes
+from ofx.core.ir.index import Axis
+from ofx.core.ir.program import Var
+from ofx.core.ir.scalar import ON_BOOLEANS, Load, Scalar
+from ofx.kernel.loop_ir import Kernel, Pass, Reduce, Store, Total, position
+
+
+class _OpenPass(NamedTuple):
+    reductions: list[Reduce]
+    stores: list[Store]
+    totals: list[Total]
+
+
+class Fused(NamedTuple):
+    """A kernel and the variable in each slot. It defines `written`, each in the memory of its base if it has one."""
+
+    kernel: Kernel
+    variables: tuple[Var, ...]
+    written: dict[Var, Var | None]
+    lines: tuple[str, ...]
+
+
+def with_dense_slots(write: Callable[[Slots], Kernel]) -> tuple[Kernel, tuple[Var, ...]]:
+    """Writes a kernel, and does so again if folding left a slot unused."""
+    slots = Slots()
+    kernel = write(slots)
+    used = {node.slot for node in kernel.nodes if isinstance(node, Load | Store | Total)}
+    variables = [var for slot, var in enumerate(slots.variables) if slot in used]
+    if variables != slots.variables:
+        kernel = write(Slots(variables))
+    return kernel, tuple(variables)
+
+
+def assemble(task: Task, storage: Storage, needed: Container[Var]) -> Fused:
+    """The kernel for `task`, which stores only the roots that are `needed` outside it."""
+    roots = [root for _, root in sorted(task.roots.items())]
+    lines: dict[str, None] = {}
+    kernel, variables = with_dense_slots(lambda slots: _write(task, roots, storage, needed, slots, lines))
+    written = {root.var: root.base for root in roots if root.var in needed}
+    return Fused(kernel, variables, written, tuple(filter(None, lines)))
+
+
+def _write(
+    task: Task, roots: list[Root], storage: Storage, needed: Container[Var], slots: Slots, lines: dict[str, None]
+) -> Kernel:
+    length = task.points // (task.rows or task.points)
+    cuts = {cut * (task.points // root.points) for root in roots for cut in root.cuts}
+    rows = _axes("r", task.points // length, (cut // length for cut in cuts if cut % length == 0))
+    columns = _axes("c", length, cuts)
+    values: dict[Var, Scalar] = {}
+    # The first pass in which each root's value is known.
+    known_from: dict[Var, int] = {}
+    passes: dict[int, _OpenPass] = defaultdict(lambda: _OpenPass([], [], []))
+    row_stores: list[Store] = []
+    shares = 1
+    expressions = Expressions(storage.inlined, lambda var, *at: values.get(var) or slots.load(var, *at))
+    for root in roots:
+        per_column = bool(columns) and root.points == task.points
+        value, offset, guard = root.contribution(expressions, position(rows + columns if per_column else rows))
+        turn = max([known_from.get(var, 0) for var in root.reads], default=0)
+        if root.kind is Kind.REDUCE:
+            operation = root.equation.primitive.operation  # type: ignore[attr-defined]
+            operation = ON_BOOLEANS.get(operation, operation) if value.dtype == dtypes.bool_ else operation
+            value = Reduce(value.dtype, operation, value, columns)
+            if value not in passes[turn].reductions:
+                passes[turn].reductions.append(value)
+            turn, per_column = turn + 1, False
+        values[root.var], known_from[root.var] = value, turn
+        if root.var not in needed:
+            continue
+        if root.kind is Kind.TOTAL:
+            shares = root.equation.params["shares"]
+            passes[turn].totals.append(Total(slots[root.var], offset, length, value))
+        else:
+            combine = root.equation.params["combine"] if root.kind is Kind.SCATTER else None
+            store = Store(slots[root.var], offset, value, None, combine).only_where(guard)
+            (passes[turn].stores if per_column else row_stores).append(store)
+    lines.update(expressions.lines)
+    ordered = tuple(
+        Pass(tuple(each.reductions), tuple(each.stores), tuple(each.totals)) for _, each in sorted(passes.items())
+    )
+    return Kernel(rows, columns, ordered, (), tuple(row_stores), shares)
+
+
+def _axes(prefix: str, size: int, cuts: Iterable[int]) -> tuple[Axis, ...]:
+    """Axes with `size` points in all, divided at as many of `cuts` as divide each other."""
+    extents, inner = [], 1
+    for cut in sorted({*cuts, size}):
+        if cut > inner and cut % inner == 0 and size % cut == 0:
+            extents.append(cut // inner)
+            inner = cut
+    return tuple(Axis(f"{prefix}{number}", extent) for number, extent in enumerate(reversed(extents)))

@@ -1,0 +1,196 @@
+"""Choosing which arrays get a name of their own, and which are recomputed wherever they are read.
+
+A named array is a root. Most roots end up in memory, but one whose readers all share its kernel does not.
+"""
+
+from collections import defaultdict
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from ofx.compiler.passes import matrices
+from ofx.compiler.passes.reductions import UNROLLED_EXTENT
+from ofx.compiler.primitives import matmul_p, partial_sums_p, uninitialized_p
+from ofx.compiler.target import Target
+from ofx.core.ir import scalar
+from ofx.core.ir.index import ZERO
+from ofx.core.ir.interning import in_order
+from ofx.core.ir.program import Equation, Program, Value, Var
+from ofx.core.ir.scalar import Apply, Load
+from ofx.core.ir.types import ArrayType
+from ofx.core.tracing.basics import Reduction, transpose_p
+from ofx.core.tracing.primitive import Primitive, Role
+from ofx.lax.primitives.collectives import Collective
+from ofx.lax.primitives.indexing import dynamic_update_slice_p, scatter_p
+from ofx.lax.primitives.windows import windows_p
+
+# The most operations and reads in one inlined expression, and the cost up to which one is always inlined.
+_MAX_EXPRESSION = 120
+_TRIVIAL_COST = 4
+# Costs in additions. Any other of `scalar.MATH` costs `_MATH_COST`.
+_COSTS = {"div": 4, "rem": 8, "sqrt": 4, "rsqrt": 5, "floor": 1, "ceil": 1, "rint": 1, "trunc": 1, "bitcast": 0}
+_MATH_COST = 12
+
+
+class Storage:
+    """For one program: the variables that are `inlined`, and where steps find their operands in memory."""
+
+    def __init__(self, program: Program, target: Target) -> None:
+        self.target = target
+        self.definitions: dict[Value, Equation] = {
+            var: equation for equation in program.equations for var in equation.outputs
+        }
+        self.inlined: dict[Var, Equation] = {}
+        # Those inlined variables that cost something and have several readers, which gain by sharing a kernel.
+        self.recomputed: set[Var] = set()
+        self.views: dict[Value, matrices.View] = {}
+        self.required = set(map(self.holder, program.outputs))
+        self._overwritten: set[Var] = set()
+        for equation in program.equations:
+            self._require_operands(equation)
+        self._choose(program)
+
+    def holder(self, value: Value) -> Var:
+        """The variable whose memory `value` shares: itself, unless it is a reshape."""
+        while (equation := self.definitions.get(value)) and equation.primitive.keeps_bytes:
+            value = equation.inputs[0]
+        assert isinstance(value, Var), "legalize spills the literals that need memory"
+        return value
+
+    def is_fusible(self, equation: Equation) -> bool:
+        """Whether any element of the result can be computed by itself."""
+        if isinstance(equation.primitive, Reduction):
+            length = equation.inputs[0].type.size // equation.outputs[0].type.size
+            return length <= UNROLLED_EXTENT and not self.target.any_size
+        return not (is_opaque(equation) or updates_in_place(equation) or equation.primitive is partial_sums_p)
+
+    def _require_operands(self, equation: Equation) -> None:
+        if equation.primitive is matmul_p:
+            for operand in equation.inputs:
+                self.views[operand] = matrices.find_view(operand, self.definitions)
+                self.required.add(self.views[operand].holder)
+        elif is_opaque(equation):
+            self.required.update(map(self.holder, equation.inputs))
+        elif updates_in_place(equation):
+            self._overwritten.add(self.holder(equation.inputs[0]))
+            self.required.add(self.holder(equation.inputs[0]))
+
+    def _choose(self, program: Program) -> None:
+        demands = self._demands(program)
+        recipes: dict[Value, _Recipe] = {}
+        for equation in filter(self.is_fusible, program.equations):
+            (var,) = equation.outputs
+            if var in self.required:
+                continue
+            recipe = _recipe(equation, recipes)
+            if equation.primitive.keeps_bytes or not self._needs_name(equation, recipe, demands[var]):
+                self.inlined[var] = equation
+                recipes[var] = recipe
+                if demands[var].reads > 1 and recipe.cost > _MATH_COST:
+                    self.recomputed.add(var)
+
+    def _demands(self, program: Program) -> dict[Value, "_Demand"]:
+        demands: dict[Value, _Demand] = defaultdict(lambda: _Demand(0, 0))
+        for equation in reversed(program.equations):
+            if is_opaque(equation):
+                continue
+            result = equation.outputs[0]
+            moves = equation.primitive.role is Role.MOVEMENT and self.is_fusible(equation)
+            onward = demands[result] if moves and result not in self.required else _Demand(1, 1)
+            points = equation.inputs[1].type.size if updates_in_place(equation) else result.type.size
+            reduces = isinstance(equation.primitive, Reduction) or equation.primitive is partial_sums_p
+            for operand in set(equation.inputs):
+                ratio = 1 if reduces else points / max(operand.type.size, 1)
+                reads, places, by_windows = demands[operand]
+                by_windows |= onward.by_windows or (equation.primitive is windows_p and ratio > 1)
+                places = places + ratio * onward.places if moves else max(places, ratio)
+                demands[operand] = _Demand(reads + ratio * onward.reads, places, by_windows)
+        return demands
+
+    def _needs_name(self, equation: Equation, recipe: "_Recipe", demand: "_Demand") -> bool:
+        type = equation.outputs[0].type
+        if len(recipe.steps) > _MAX_EXPRESSION:
+            return True
+        # Read now what will be overwritten, or the update would have to copy the whole array.
+        if any(2 * type.size <= leaf.type.size for leaf in recipe.leaves & self._overwritten):
+            return True
+        if demand.by_windows and equation.primitive is transpose_p and self.target.transposes_before_windows:
+            return equation.params["permutation"][-1] != type.ndim - 1 and type.shape[-1] > UNROLLED_EXTENT
+        if equation.primitive.role is Role.MOVEMENT or demand.reads <= 1:
+            return False
+        traffic = sum(min(leaf.type.size, type.size) * leaf.type.dtype.itemsize for leaf in recipe.leaves)
+        if traffic > 1.25 * type.nbytes:
+            return True
+        cost = recipe.cost
+        return cost > _TRIVIAL_COST and cost * max(demand.places - 1, 1) > self.target.recompute_budget
+
+
+def is_opaque(equation: Equation) -> bool:
+    """Whether the equation is a step of its own, with all its operands and results in memory."""
+    primitive = equation.primitive
+    if primitive.multiple_results or primitive.is_routine:
+        return True
+    return primitive in (matmul_p, uninitialized_p) or isinstance(primitive, Collective)
+
+
+def updates_in_place(equation: Equation) -> bool:
+    """Whether the equation writes into the memory of its first operand. A large slice is better selected."""
+    if equation.primitive is dynamic_update_slice_p:
+        return 2 * equation.inputs[1].type.size <= equation.inputs[0].type.size
+    return equation.primitive is scatter_p
+
+
+class _Demand(NamedTuple):
+    """How often each element is read, on average: in all, and at different points of its readers."""
+
+    reads: float
+    places: float
+    by_windows: bool = False
+
+
+class _Step(NamedTuple):
+    """An operation or a read. `path` tells apart evaluations of one variable at different indices."""
+
+    var: Var
+    path: int
+    cost: int
+
+
+class _Recipe(NamedTuple):
+    """What computing one element takes, and the roots that it reads."""
+
+    steps: frozenset[_Step]
+    leaves: frozenset[Var]
+
+    @property
+    def cost(self) -> int:
+        return sum(step.cost for step in self.steps)
+
+
+def _recipe(equation: Equation, recipes: dict[Value, _Recipe]) -> _Recipe:
+    (var,) = equation.outputs
+    operands = [
+        recipes.get(operand) or _Recipe(frozenset([_Step(operand, 0, 1)]), frozenset([operand]))
+        for operand in equation.inputs
+        if isinstance(operand, Var)
+    ]
+    steps = frozenset().union(*[operand.steps for operand in operands])
+    if equation.primitive.role is Role.ELEMENTWISE:
+        types = tuple([operand.type.with_shape(()) for operand in equation.inputs])
+        steps |= {_Step(var, 0, _cost(equation.primitive, types, tuple(equation.params.items())))}
+    elif not equation.primitive.keeps_bytes:
+        copies = equation.inputs[0].type.size // var.type.size if isinstance(equation.primitive, Reduction) else 1
+        steps = frozenset(
+            _Step(of, hash((path, var, copy)), cost) for of, path, cost in steps for copy in range(copies)
+        )
+        steps |= {_Step(var, 0, copies - 1)}
+    return _Recipe(steps, frozenset().union(*[operand.leaves for operand in operands]))
+
+
+@lru_cache(maxsize=1024)
+def _cost(primitive: Primitive, types: tuple[ArrayType, ...], params: tuple[tuple[str, Any], ...]) -> int:
+    operands = [Load(scalar.storage_dtype(type.dtype), slot, ZERO, None) for slot, type in enumerate(types)]
+    nodes = in_order([primitive.render(*operands, **dict(params))])  # type: ignore[attr-defined]
+    operations = [node.operation for node in nodes if isinstance(node, Apply)]
+    # Widening and rounding a narrow float are near free beside the operation between them.
+    costs = [_COSTS.get(name, _MATH_COST if name in scalar.MATH else 1) for name in operations if name != "convert"]
+    return max(sum(costs), 1)

@@ -1,0 +1,114 @@
+"""A root: one named array, as a loop over its own points that a kernel can take in."""
+
+from collections.abc import Hashable
+from enum import Enum
+from typing import NamedTuple
+
+from ofx.compiler.fusion.expressions import Expressions, Slots
+from ofx.compiler.fusion.materialize import Storage, updates_in_place
+from ofx.compiler.primitives import partial_sums_p
+from ofx.core.ir import scalar
+from ofx.core.ir.index import Axis, Digit, Index, flatten, unflatten
+from ofx.core.ir.interning import in_order
+from ofx.core.ir.program import Equation, Var
+from ofx.core.ir.scalar import TRUE, Load, Scalar
+from ofx.core.tracing.basics import inverse
+from ofx.lax.primitives.indexing import scatter_p
+
+
+class Kind(Enum):
+    MAP = "each point gives one element"
+    REDUCE = "each row of points gives one element"
+    TOTAL = "each column of points gives one element for each share"
+    UPDATE = "each point overwrites its own element of an existing array"
+    SCATTER = "points may meet in an element of an existing array"
+
+
+class Contribution(NamedTuple):
+    """What a point gives, to which element, and whether it does."""
+
+    value: Scalar
+    offset: Index
+    guard: Scalar = TRUE
+
+
+class Root:
+    """The equation for `var`, run over `points` points, which make up `rows` rows if it has any."""
+
+    def __init__(self, equation: Equation, storage: Storage) -> None:
+        self.equation = equation
+        (self.var,) = equation.outputs
+        self.rows: int | None = None
+        # The array that an update or scatter writes into.
+        self.base: Var | None = None
+        if storage.is_fusible(equation):
+            self.kind, self.points = Kind.MAP, self.var.type.size
+        elif updates_in_place(equation):
+            self.kind = Kind.SCATTER if equation.primitive is scatter_p else Kind.UPDATE
+            self.points, self.base = equation.inputs[1].type.size, storage.holder(equation.inputs[0])
+        else:
+            self.kind = Kind.TOTAL if equation.primitive is partial_sums_p else Kind.REDUCE
+            self.points, self.rows = equation.inputs[0].type.size, equation.params.get("rows", self.var.type.size)
+        self._study(storage)
+
+    def _study(self, storage: Storage) -> None:
+        """Lowers the root alone, to learn what it reads and how."""
+        slots = Slots()
+        self.position = Axis("point", self.points).as_index()
+        expressions = Expressions(storage.inlined, slots.load)
+        nodes = in_order(self.contribution(expressions, self.position))
+        self.weight = len(nodes)
+        self.reads: dict[Var, list[Index]] = {}
+        # Where to cut the points into axes, so that no index needs a division.
+        self.cuts: set[int] = set()
+        for node in nodes:
+            if isinstance(node, Load):
+                self.reads.setdefault(slots.variables[node.slot], []).append(node.offset)
+            elif isinstance(node, Digit) and node.number is self.position:
+                self.cuts |= {node.divisor, node.divisor * (node.modulus or 1)}
+        # The large reads and costly values that another root, with the same ones, would get for free.
+        self.shareable: list[Hashable] = [
+            *((var, offsets[0]) for var, offsets in self.reads.items() if 4 * var.type.size >= self.points > 1),
+            *(request for request in expressions.built if request[0] in storage.recomputed),
+        ]
+        if self.kind is Kind.UPDATE:  # A loop's writes to its stacks go together, and with them its reads of carries.
+            self.shareable += [(start, self.points) for start in self.equation.inputs[2:] if isinstance(start, Var)]
+
+    def follows(self, other: "Root") -> bool:
+        """Whether each point reads only the element of `other` that the same point, or its row, computes."""
+        repeats, rest = divmod(self.points, other.var.type.size)
+        if rest or other.kind not in (Kind.MAP, Kind.REDUCE):
+            return False
+        return all(offset is self.position // repeats for offset in self.reads[other.var])
+
+    def contribution(self, expressions: Expressions, position: Index) -> Contribution:
+        if self.kind is Kind.MAP:
+            return Contribution(expressions.apply(self.equation, unflatten(position, self.var.type.shape)), position)
+        expressions.lines[self.equation.line] = None
+        if self.rows is not None:
+            return self._reduced(expressions, position, self.points // self.rows)
+        _, update, *indices = self.equation.inputs
+        shape = self.var.type.shape
+        at = unflatten(position, update.type.shape)
+        value = expressions.element(update, at)
+        if self.kind is Kind.UPDATE:
+            room = [size - taken + 1 for size, taken in zip(shape, update.type.shape)]
+            starts = [scalar.to_index(expressions.element(start, ()), limit) for start, limit in zip(indices, room)]
+            return Contribution(value, flatten([start + i for start, i in zip(starts, at)], shape))
+        axes, batch, rank = self.equation.params["axes"], self.equation.params["batch"], indices[0].type.ndim
+        picks = {axis: expressions.element(index, at[:rank]) for axis, index in zip(axes, indices)}
+        others = iter(at[:batch] + at[rank:])
+        goal = [
+            scalar.to_index(picks[axis], size) if axis in picks else next(others) for axis, size in enumerate(shape)
+        ]
+        inside = scalar.all_of(*[scalar.is_index(pick, shape[axis]) for axis, pick in picks.items()])
+        return Contribution(value, flatten(goal, shape), inside)
+
+    def _reduced(self, expressions: Expressions, position: Index, columns: int) -> Contribution:
+        (x,) = self.equation.inputs
+        if self.kind is Kind.TOTAL:
+            return Contribution(expressions.element(x, unflatten(position, x.type.shape)), position % columns)
+        axes = self.equation.params["axes"]
+        order = (*[axis for axis in range(x.type.ndim) if axis not in axes], *axes)
+        at = unflatten(position, tuple(x.type.shape[axis] for axis in order))
+        return Contribution(expressions.element(x, tuple(at[place] for place in inverse(order))), position // columns)

@@ -1,0 +1,131 @@
+"""Running a whole counted loop inside one kernel, when its state divides into lanes that never meet.
+
+Each lane keeps its few elements of every carry in registers. An ODE solver under `vmap` is the usual case.
+"""
+
+import itertools
+import operator
+from functools import partial
+from typing import Any
+
+from ofx.compiler.fusion.assemble import Fused, with_dense_slots
+from ofx.compiler.fusion.expressions import Expressions, Slots
+from ofx.compiler.fusion.materialize import Storage, is_opaque
+from ofx.compiler.primitives import partial_sums_p
+from ofx.core.ir import dtypes, scalar
+from ofx.core.ir.index import ZERO, Axis, Index, flatten, unflatten
+from ofx.core.ir.program import Equation, Program, Value, Var
+from ofx.core.ir.scalar import TRUE, Scalar
+from ofx.core.tracing.basics import Reduction
+from ofx.kernel.loop_ir import Carry, Kernel, Loop, LoopResult, Store
+from ofx.lax.primitives.indexing import scatter_p
+
+# The most elements that a lane carries or adds to one stack, and that it adds to all stacks, each iteration.
+_MAX_STATE = 48
+_MAX_WRITTEN = 128
+# The longest reduction that is written out, and the most elements that an iteration computes.
+_MAX_REDUCTION = 32
+_MAX_ELEMENTS = 8000
+
+
+class _LanesMeet(Exception):
+    """The loop cannot run in this many lanes."""
+
+
+def as_one_kernel(equation: Equation, storage: Storage) -> Fused | None:
+    body: Program = equation.params["body"]
+    if equation.params["count"] is None or not all(map(_fits_in_a_lane, body.equations)):
+        return None
+    loop = _LaneLoop(equation, storage)
+    largest = max((value.type for value in (*loop.carries, *loop.slices)), key=lambda type: type.size, default=None)
+    if largest is None or any(var.type.size == 0 for var in equation.outputs):
+        return None
+    for lanes in sorted({1, *itertools.accumulate(largest.shape, operator.mul)}, reverse=True):
+        try:
+            kernel, variables = with_dense_slots(partial(loop.write, lanes))
+        except _LanesMeet:
+            continue
+        return Fused(kernel, variables, dict.fromkeys(equation.outputs), tuple(filter(None, loop.lines)))
+    return None
+
+
+def _fits_in_a_lane(equation: Equation) -> bool:
+    if isinstance(equation.primitive, Reduction):
+        return equation.inputs[0].type.size <= _MAX_REDUCTION * equation.outputs[0].type.size
+    return not is_opaque(equation) and equation.primitive not in (scatter_p, partial_sums_p)
+
+
+class _LaneLoop:
+    def __init__(self, equation: Equation, storage: Storage) -> None:
+        body: Program = equation.params["body"]
+        consts, carried = equation.params["num_consts"], len(equation.outputs) - equation.params["stacked"]
+        operands = [storage.holder(operand) for operand in equation.inputs]
+        self.definitions: dict[Value, Equation] = {inner.outputs[0]: inner for inner in body.equations}
+        self.counter = Axis("i", equation.params["count"])
+        self.consts = dict(zip(body.inputs[:consts], operands))
+        self.iteration = body.inputs[consts]
+        self.carries = body.inputs[consts + 1 :][:carried]
+        self.initial = dict(zip(self.carries, operands[consts:]))
+        self.updated = dict(zip(self.carries, body.outputs))
+        self.final = dict(zip(self.carries, equation.outputs))
+        # Each stacked result, with the slice that an iteration adds and where it goes.
+        writes = [self.definitions.get(output) for output in body.outputs[carried:]]
+        self.stacks: list[tuple[Any, ...]] = [
+            (stack, *write.inputs[1:3]) for stack, write in zip(equation.outputs[carried:], writes) if write
+        ]
+        self.slices = [value for _, value, _ in self.stacks]
+        self.lines = {equation.line: None}
+
+    def write(self, lanes: int, slots: Slots) -> Kernel:
+        axis = Axis("r0", lanes)
+        rows, lane = (axis,) * (lanes > 1), axis.as_index()
+
+        def share(value: Value, limit: int) -> list[tuple[Index, Index, Scalar | None]]:
+            """A lane's elements of `value`, each with where to store it and when. All lanes hold an undivided value."""
+            count, undivided = divmod(value.type.size, lanes)
+            if (value.type.size if undivided else count) > limit:
+                raise _LanesMeet
+            if undivided:
+                return [(ZERO + j, lane + j, scalar.in_range(lane, 1)) for j in range(value.type.size)]
+            return [(lane * count + j, lane * count + j, None) for j in range(count)]
+
+        state = [(var, *element) for var in self.carries for element in share(var, _MAX_STATE)]
+        registers = {
+            (var, offset): Carry(scalar.storage_dtype(var.type.dtype), self.counter, position, frozenset(rows))
+            for position, (var, offset, _, _) in enumerate(state)
+        }
+
+        def fetch(var: Var, offset: Index, guard: Scalar) -> Scalar:
+            if var is self.iteration:
+                return scalar.from_index(self.counter.as_index(), dtypes.int32)
+            if var in self.consts:
+                return slots.load(self.consts[var], offset, guard)
+            if (var, offset) not in registers:
+                raise _LanesMeet
+            return registers[var, offset]
+
+        expressions = Expressions(self.definitions, fetch, limit=_MAX_ELEMENTS)
+
+        def element(value: Value, offset: Index) -> Scalar:
+            try:
+                return expressions.element(value, unflatten(offset, value.type.shape))
+            except OverflowError:
+                raise _LanesMeet from None
+
+        updated = tuple(element(self.updated[var], offset) for var, offset in registers)
+        stores = []
+        for stack, value, start in self.stacks:
+            row = scalar.to_index(element(start, ZERO), self.counter.extent)
+            for offset, goal, guard in share(value, _MAX_STATE):
+                place = flatten([row, goal], (self.counter.extent, value.type.size))
+                stores.append(Store(slots[stack], place, element(value, offset), guard, None))
+        if len(state) > _MAX_STATE or len(stores) > _MAX_WRITTEN:
+            raise _LanesMeet
+        initial = tuple(slots.load(self.initial[var], offset, TRUE) for var, offset in registers)
+        loop = Loop(self.counter, tuple(registers.values()), initial, updated, tuple(stores))
+        results = [
+            Store(slots[self.final[var]], goal, LoopResult(carry.dtype, loop, carry.position), guard, None)
+            for (var, _, goal, guard), carry in zip(state, loop.carries)
+        ]
+        self.lines |= expressions.lines
+        return Kernel(rows, (), (), (loop,), tuple(results), 1)

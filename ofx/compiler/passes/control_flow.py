@@ -1,0 +1,108 @@
+"""Rewriting scan, while and cond as the two kinds of control flow that a plan has."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ofx.compiler.passes.movement import reshape
+from ofx.compiler.primitives import repeat_p, switch_p, uninitialized_p
+from ofx.core.ir import dtypes
+from ofx.core.ir.program import Program, Var
+from ofx.core.ir.types import ArrayType
+from ofx.core.tracing.array import Array, constant
+from ofx.core.tracing.basics import select
+from ofx.lax.control.scan import scan_tree
+from ofx.lax.primitives.collectives import Collective
+from ofx.lax.primitives.elementwise import max_p, min_p, sub_p
+from ofx.lax.primitives.indexing import dynamic_slice_p, dynamic_update_slice_p
+
+if TYPE_CHECKING:
+    from ofx.compiler.passes.legalize import Legalizer
+
+# The longest body, and its largest array, for which a loop of unknown length runs in chunks.
+_CHUNKED_EQUATIONS = 200
+_CHUNKED_BYTES = 2**20
+
+
+def lower_scan(
+    trace: "Legalizer",
+    operands: Sequence[Array],
+    *,
+    body: Program,
+    length: int,
+    num_consts: int,
+    num_carry: int,
+    reverse: bool,
+) -> list[Array]:
+    consts, xs = operands[:num_consts], operands[num_consts + num_carry :]
+    stacks = [uninitialized_p.bind(type=y.with_shape((length, *y.shape))) for y in body.output_types[num_carry:]]
+    state = [*map(trace.unshared, operands[num_consts : num_consts + num_carry]), *stacks]
+
+    def step(iteration: Array, *state: Array) -> list[Array]:
+        i = sub_p.bind(_int32(length - 1), iteration) if reverse else iteration
+        results = body(*consts, *state[:num_carry], *[_row(x, i) for x in xs])
+        return results[:num_carry] + [_with_row(ys, i, y) for ys, y in zip(state[num_carry:], results[num_carry:])]
+
+    if length <= 1:
+        return step(_int32(0), *state) if length else state
+    program, captured = trace.nested(in_loop=True).stage(step, [ArrayType((), dtypes.int32), *[x.type for x in state]])
+    params = {"body": program, "count": length, "num_consts": len(captured), "stacked": len(stacks)}
+    return trace.record(repeat_p, trace.in_memory([*captured, *state]), params)
+
+
+def lower_while(
+    trace: "Legalizer", operands: Sequence[Array], *, condition: Program, body: Program, num_consts: int
+) -> list[Array]:
+    consts = operands[:num_consts]
+
+    def flagged(carry: Sequence[Array]) -> list[Array]:
+        return [*condition(*consts, *carry), *carry]
+
+    def step(_: Array, *carry: Array) -> list[Array]:
+        return flagged(body(*consts, *carry))
+
+    def step_if_flagged(_: None, state: list[Array], __: None) -> tuple[list[Array], None]:
+        return [select(state[0], new, old) for new, old in zip(step(*state), state)], None
+
+    def chunk(*state: Array) -> list[Array]:
+        return scan_tree(step_if_flagged, None, list(state), None, trace.target.while_chunk, False)[0]
+
+    state = flagged(operands[num_consts:])
+    is_chunked = trace.target.while_chunk > 1 and _is_cheap_to_overrun(condition) and _is_cheap_to_overrun(body)
+    program, captured = trace.nested(in_loop=True).stage(chunk if is_chunked else step, [x.type for x in state])
+    params = {"body": program, "count": None, "num_consts": len(captured), "stacked": 0}
+    return trace.record(repeat_p, trace.in_memory([*captured, *state]), params)[1:]
+
+
+def _is_cheap_to_overrun(program: Program) -> bool:
+    """Whether running it a few times too often, and dropping the results, is harmless and quicker than a wait."""
+    equations = program.equations
+    primitives = [equation.primitive for equation in equations]
+    if any(each.multiple_results or each.is_routine or isinstance(each, Collective) for each in primitives):
+        return False
+    arrays = (*program.inputs, *(equation.outputs[0] for equation in equations))
+    return len(equations) <= _CHUNKED_EQUATIONS and max((x.type.nbytes for x in arrays), default=0) <= _CHUNKED_BYTES
+
+
+def lower_cond(trace: "Legalizer", operands: Sequence[Array], *, branches: tuple[Program, ...]) -> list[Array]:
+    index = min_p.bind(max_p.bind(operands[0], _int32(0)), _int32(len(branches) - 1))
+    staged = [trace.nested(in_loop=False).stage(lambda run=branch: run(*operands[1:]), []) for branch in branches]
+    shared = {id(x): x for _, captured in staged for x in captured}
+
+    def taking_all(program: Program, captured: list[Array]) -> Program:
+        own = dict(zip(map(id, captured), program.inputs))
+        return Program([own.get(key) or Var(x.type) for key, x in shared.items()], program.equations, program.outputs)
+
+    params = {"branches": tuple(taking_all(*pair) for pair in staged)}
+    return trace.record(switch_p, trace.in_memory([index, *shared.values()]), params)
+
+
+def _int32(value: int) -> Array:
+    return constant(value, dtypes.int32)
+
+
+def _row(xs: Array, i: Array) -> Array:
+    return reshape(dynamic_slice_p.bind(xs, i, *[_int32(0)] * (xs.ndim - 1), sizes=(1, *xs.shape[1:])), xs.shape[1:])
+
+
+def _with_row(ys: Array, i: Array, y: Array) -> Array:
+    return dynamic_update_slice_p.bind(ys, reshape(y, (1, *y.shape)), i, *[_int32(0)] * y.ndim)

@@ -1,0 +1,98 @@
+"""Rewriting a program into the forms that kernels and libraries can carry out on one target."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ofx.compiler.passes import collectives, control_flow, products, reductions, scatters
+from ofx.compiler.passes.scan_motion import move_work
+from ofx.compiler.passes.simplify import Simplifier
+from ofx.compiler.primitives import spill_p, uninitialized_p
+from ofx.compiler.target import Target
+from ofx.core.ir.program import Literal, Program
+from ofx.core.ir.types import ArrayType
+from ofx.core.tracing.array import Array
+from ofx.core.tracing.basics import Reduction, broadcast_in_dim_p
+from ofx.core.tracing.primitive import Params, Primitive, Role, under
+from ofx.core.tracing.staging import StagedTracer
+from ofx.lax.control.checkpoint import barrier_p
+from ofx.lax.control.cond import cond_p
+from ofx.lax.control.loops import while_p
+from ofx.lax.control.scan import scan_p
+from ofx.lax.primitives.collectives import Collective
+from ofx.lax.primitives.indexing import dynamic_update_slice_p, scatter_p
+from ofx.lax.primitives.products import dot_general_p
+
+
+def legalize(program: Program, target: Target) -> Program:
+    return Legalizer(target).stage(program, program.input_types)[0]
+
+
+class Legalizer(Simplifier):
+    """Simplifies, and sends products, reductions, scatters and control flow to their own rules."""
+
+    def __init__(self, target: Target, *, in_loop: bool = False) -> None:
+        super().__init__()
+        self.target = target
+        self.in_loop = in_loop
+
+    def stage(
+        self, function: Callable[..., Sequence[Array]], types: Sequence[ArrayType]
+    ) -> tuple[Program, list[Array]]:
+        with self:
+            inputs = [self.new_input(type) for type in types]
+            program, captured = self.finish(inputs, self.in_memory(function(*inputs)))
+        program = program.pruned()
+        used = program.used_inputs[: len(captured)]
+        variables = [var for var, keep in zip(program.inputs, (*used, *[True] * len(types))) if keep]
+        return Program(variables, program.equations, program.outputs), [x for x, keep in zip(captured, used) if keep]
+
+    def nested(self, *, in_loop: bool) -> "Legalizer":
+        return Legalizer(self.target, in_loop=in_loop)
+
+    def in_memory(self, arrays: Sequence[Array]) -> list[Array]:
+        """`arrays`, with a variable in place of each literal."""
+        return [self.record(spill_p, [x], {}) if isinstance(self.value_of(x), Literal) else x for x in arrays]
+
+    def unshared(self, x: Array) -> Array:
+        """`x`, to be overwritten. If it is a constant, filling another array is cheaper than copying this one."""
+        filler = self.scalar_behind(x)
+        return x if filler is x else self.record(broadcast_in_dim_p, [filler], {"shape": x.shape, "axes": ()})
+
+    def rewrite(self, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
+        if self.in_loop and self._is_invariant(primitive, operands):
+            with under(self.parent):
+                return primitive.bind(*operands, **params)
+        if primitive is scan_p:
+            return move_work(operands, **params) or control_flow.lower_scan(self, operands, **params)
+        if primitive is while_p:
+            return control_flow.lower_while(self, operands, **params)
+        if primitive is cond_p:
+            return control_flow.lower_cond(self, operands, **params)
+        if primitive is barrier_p:
+            return self.record(primitive, self.in_memory(operands), params)
+        if not primitive.multiple_results and primitive is not uninitialized_p:
+            type = primitive.infer(*[operand.type for operand in operands], **params)
+            if 0 in type.shape:
+                return uninitialized_p.bind(type=type)
+        if primitive.is_routine:
+            return self.record(primitive, self.in_memory(operands), params)
+        if isinstance(primitive, Collective):
+            return collectives.lower_collective(self, primitive, operands[0], params)
+        if primitive is dot_general_p:
+            return products.lower_product(self.target, *operands, **params, in_loop=self.in_loop)
+        if isinstance(primitive, Reduction):
+            return reductions.lower_reduction(self, primitive, *operands, **params)
+        if primitive is scatter_p:
+            return scatters.lower_scatter(self, *operands, **params)
+        if primitive is dynamic_update_slice_p and operands[1].size in (0, operands[0].size):
+            return operands[1 if operands[1].size else 0]
+        return super().rewrite(primitive, operands, params)
+
+    def _is_invariant(self, primitive: Primitive, operands: Sequence[Array]) -> bool:
+        """Whether to compute this once before the loop. Movement stays, since it is free where it is read."""
+        if primitive.role is Role.MOVEMENT or primitive.multiple_results or primitive.has_effects:
+            return False
+        if isinstance(primitive, Collective):  # The partitioner put it here, to save memory.
+            return False
+        owners = [operand.owner for operand in operands if isinstance(operand, StagedTracer)]
+        return bool(owners) and self not in owners

@@ -1,0 +1,22 @@
+"""The movements that the compiler's rewrites share."""
+
+from collections.abc import Sequence
+
+from ofx.core.tracing.array import Array
+from ofx.lax.primitives.movement import concatenate_p, reshape_p, slice_p
+
+
+def reshape(x: Array, shape: Sequence[int]) -> Array:
+    return x if x.shape == tuple(shape) else reshape_p.bind(x, shape=tuple(shape))
+
+
+def unstack_last(x: Array) -> list[Array]:
+    """`x[..., 0]`, `x[..., 1]` and so on."""
+    *outer, count = x.shape
+    origin, strides = (0,) * len(outer), (1,) * x.ndim
+    parts = (slice_p.bind(x, starts=(*origin, i), limits=(*outer, i + 1), strides=strides) for i in range(count))
+    return [reshape(part, outer) for part in parts]
+
+
+def stack_last(parts: Sequence[Array]) -> Array:
+    return concatenate_p.bind(*[reshape(part, (*part.shape, 1)) for part in parts], axis=parts[0].ndim)

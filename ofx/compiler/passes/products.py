@@ -1,0 +1,106 @@
+"""Turning `dot_general` into a library's matrix product, or into a multiplication and a sum that can be fused."""
+
+import math
+
+from ofx.compiler.passes.movement import reshape
+from ofx.compiler.primitives import matmul_p
+from ofx.compiler.target import Target
+from ofx.core.ir import dtypes
+from ofx.core.ir.dtypes import DType
+from ofx.core.ir.types import ArrayType, Axes
+from ofx.core.tracing import basics
+from ofx.core.tracing.array import Array
+from ofx.lax.primitives.elementwise import mul_p
+from ofx.lax.primitives.movement import pad_p, slice_p
+
+# Up to these, a library call costs more than it saves: multiplications in one product, and its depth.
+_TINY_PRODUCT = 256
+_SHALLOW = 4
+# In a loop, a product with a matrix of this many elements is fused, so that the loop may run within one kernel.
+_LANE_MATRIX = 64
+# From these on, aligning an operand saves more than its copy costs: the shortest side, and the multiplications.
+_PADDED_SIDE = 128
+_PADDED_PRODUCT = 2**30
+
+
+def lower_product(
+    target: Target,
+    left: Array,
+    right: Array,
+    *,
+    contracting: tuple[Axes, Axes],
+    batch: tuple[Axes, Axes],
+    dtype: DType,
+    exact: bool,
+    in_loop: bool,
+) -> Array:
+    free = [
+        tuple(axis for axis in range(x.ndim) if axis not in (*summed, *shared))
+        for x, summed, shared in zip((left, right), contracting, batch)
+    ]
+    shape = tuple(x.shape[axis] for x, axes in ((left, batch[0] + free[0]), (right, free[1])) for axis in axes)
+    if 0 in left.shape:
+        return basics.zeros(ArrayType(shape, dtype))
+    wide = dtypes.accumulator(dtypes.promote((left.dtype, False), (dtype, False))[0])
+    m, n, k = _extent(left, free[0]), _extent(right, free[1]), _extent(left, contracting[0])
+    is_small = k <= _SHALLOW or m * n * k <= _TINY_PRODUCT or (in_loop and min(m, n) * k <= _LANE_MATRIX)
+    if wide not in target.product_dtypes or 1 in (m, n) or is_small:
+        left, right = basics.convert(left, wide), basics.convert(right, wide)
+        return basics.convert(reshape(_multiply_and_sum(left, right, batch, free, contracting), shape), dtype)
+    if left.dtype not in target.product_dtypes or dtypes.accumulator(left.dtype) != wide:
+        left, right = basics.convert(left, wide), basics.convert(right, wide)
+    more_m = more_n = more_k = 0
+    if min(m, n, k) >= _PADDED_SIDE and m * n * k >= _PADDED_PRODUCT and not target.any_size:
+        multiple = target.product_alignment // left.dtype.itemsize
+        more_m, more_n, more_k = (_shortfall(size, multiple) for size in (m, n, k))
+        # Only what runs along a line of an operand or of the result matters.
+        more_m *= left.ndim - 1 in free[0]
+        more_k *= left.ndim - 1 in contracting[0] or right.ndim - 1 in contracting[1]
+    left = _as_matrices(left, batch[0], free[0], contracting[0], (more_m, more_k))
+    right = _as_matrices(right, batch[1], contracting[1], free[1], (more_k, more_n))
+    product = matmul_p.bind(left, right, dtype=dtype if dtype == left.dtype else wide, exact=exact)
+    if more_m or more_n:
+        product = slice_p.bind(product, starts=(0, 0, 0), limits=(len(product), m, n), strides=(1, 1, 1))
+    return basics.convert(reshape(product, shape), dtype)
+
+
+def _extent(x: Array, axes: Axes) -> int:
+    return math.prod(x.shape[axis] for axis in axes)
+
+
+def _shortfall(size: int, multiple: int) -> int:
+    """What `size` lacks to be aligned. A long line may as well be filled to whole cache lines."""
+    if multiple <= 1 or size % multiple == 0:
+        return 0
+    return -size % (8 * multiple if size > 256 * multiple else multiple)
+
+
+def _as_matrices(x: Array, batch: Axes, rows: Axes, columns: Axes, zeros: tuple[int, int] = (0, 0)) -> Array:
+    """`x` as [batch, rows, columns], with that many more rows and columns of `zeros`.
+
+    The last axis stays last until the end, in case a copy must be made.
+    """
+    if x.ndim - 1 in rows:
+        return basics.transpose(_as_matrices(x, batch, columns, rows, (zeros[1], zeros[0])), (0, 2, 1))
+    x = reshape(basics.transpose(x, batch + rows + columns), [_extent(x, axes) for axes in (batch, rows, columns)])
+    config = tuple((0, count, 0) for count in (0, *zeros))
+    return pad_p.bind(x, basics.zero_like(x), config=config) if any(zeros) else x
+
+
+def _multiply_and_sum(
+    left: Array, right: Array, batch: tuple[Axes, Axes], free: list[Axes], contracting: tuple[Axes, Axes]
+) -> Array:
+    # Put the summed axes where the larger operand has them, so that its neighbours can share the kernel.
+    side = int(right.size > left.size)
+    summed_first = bool(free[side]) and max(contracting[side], default=0) < min(free[side])
+    m, n, k = _extent(left, free[0]), _extent(right, free[1]), _extent(left, contracting[0])
+    count = _extent(left, batch[0])
+    if summed_first:
+        shape, summed, places = (count, k, m, n), 1, [(0, 1, 2), (0, 1, 3)]
+    else:
+        shape, summed, places = (count, m, n, k), 3, [(0, 1, 3), (0, 2, 3)]
+    factors = []
+    for x, shared, kept, inner, axes in zip((left, right), batch, free, contracting, places):
+        matrices = _as_matrices(x, shared, *((inner, kept) if summed_first else (kept, inner)))
+        factors.append(basics.broadcast_in_dim(matrices, shape, axes))
+    return basics.reduce_sum(mul_p.bind(*factors), (summed,))

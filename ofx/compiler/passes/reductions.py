@@ -1,0 +1,131 @@
+"""Dividing a reduction into stages that each keep the device busy."""
+
+import math
+from typing import TYPE_CHECKING
+
+from ofx.compiler.passes.movement import reshape, stack_last, unstack_last
+from ofx.compiler.primitives import partial_sums_p
+from ofx.compiler.target import Target
+from ofx.core.ir import dtypes
+from ofx.core.ir.types import Axes
+from ofx.core.tracing import basics
+from ofx.core.tracing.array import Array, constant
+from ofx.core.tracing.basics import Reduction
+from ofx.core.tracing.primitive import Role
+from ofx.lax.primitives.movement import pad_p
+
+if TYPE_CHECKING:
+    from ofx.compiler.passes.legalize import Legalizer
+
+# An axis up to this long is written out element by element instead of being looped over.
+UNROLLED_EXTENT = 4
+# A share of a column sum is worth having once it has this many rows, and the first stage of a row this many columns.
+_ROWS_PER_SHARE = 16
+_SHORTEST_CHUNK = 256
+_MAX_SPLIT_OPERATIONS = 32
+
+
+def lower_reduction(trace: "Legalizer", primitive: Reduction, x: Array, *, axes: Axes) -> Array:
+    target = trace.target
+    type = primitive.infer(x.type, axes=axes)
+    if x.size == 0:
+        return basics.broadcast_to(_identity(primitive, x), type.shape)
+    if x.size == type.size:
+        return reshape(x, type.shape)
+    if x.dtype in dtypes.NARROW_FLOATS:
+        return basics.convert(primitive.bind(basics.convert(x, dtypes.float32), axes=axes), x.dtype)
+
+    def reduce(y: Array, *axes: int) -> Array:
+        return trace.record(primitive, [y], {"axes": axes})
+
+    length = x.size // type.size
+    last_reduced = max(axis for axis in axes if x.shape[axis] > 1)
+    trailing = math.prod(x.shape[last_reduced + 1 :])
+    has_components = 1 < x.shape[-1] <= min(trailing, UNROLLED_EXTENT) and length >= _SHORTEST_CHUNK
+    # Reduce x[..., 0], x[..., 1] and so on separately: a last axis of 3 would waste most of a vector.
+    if has_components and not target.any_size and (parts := _components(trace, x, trailing > x.shape[-1])):
+        return stack_last([primitive.bind(part, axes=axes) for part in parts])
+    is_float_sum = primitive.operation == "add" and dtypes.kind(x.dtype) == "f"
+    sums_columns = is_float_sum and UNROLLED_EXTENT < trailing == type.size <= target.max_total_columns
+    if sums_columns and length >= 2 * _ROWS_PER_SHARE:
+        shares = min(target.max_shares, length // _ROWS_PER_SHARE)
+        return reshape(reduce(partial_sums_p.bind(x, rows=length, shares=shares), 0), type.shape)
+    if type.size >= target.busy_rows or length <= target.short_row:
+        return reduce(x, *axes)
+    row = _row_before_flattening(trace, x) if trailing == 1 else None
+    chunks = _in_chunks(primitive, x, axes, last_reduced, row or x.shape[last_reduced], target)
+    return reshape(primitive.bind(reduce(chunks, 2), axes=(1,)), type.shape)
+
+
+def _identity(primitive: Reduction, x: Array) -> Array:
+    return constant(dtypes.identity(primitive.operation, x.dtype), x.dtype)
+
+
+def _components(trace: "Legalizer", x: Array, only_if_computed: bool) -> list[Array] | None:
+    """The slices of `x` along its last axis, each computed from the slices of its operands.
+
+    If `only_if_computed`, None unless `x` comes from broadcasts alone, as pairwise differences do.
+    """
+    found: dict[int, list[Array]] = {}
+    whole_arrays = []
+
+    def split(y: Array) -> list[Array]:
+        equation = trace.producer(y)
+        if not y.shape:
+            return [y] * x.shape[-1]
+        if id(y) in found:
+            return found[id(y)]
+        if equation and equation.primitive.role is Role.ELEMENTWISE and len(found) < _MAX_SPLIT_OPERATIONS:
+            found[id(y)] = []
+            operands = zip(*map(split, trace.operands_of(equation)))
+            found[id(y)] = [equation.primitive.bind(*parts, **equation.params) for parts in operands]
+        elif equation and equation.primitive is basics.broadcast_in_dim_p:
+            (small,), axes = trace.operands_of(equation), equation.params["axes"]
+            parts = unstack_last(small) if axes[-1:] == (y.ndim - 1,) else [small]
+            outer = tuple(axis for axis in axes if axis < y.ndim - 1)
+            found[id(y)] = [basics.broadcast_in_dim(part, y.shape[:-1], outer) for part in parts]
+            found[id(y)] *= x.shape[-1] // len(parts)
+        else:
+            whole_arrays.append(y)
+            found[id(y)] = unstack_last(y)
+        return found[id(y)]
+
+    parts = split(x)
+    if whole_arrays:
+        return None if only_if_computed else unstack_last(x)
+    return parts
+
+
+def _row_before_flattening(trace: "Legalizer", x: Array) -> int | None:
+    """The length of the rows in which `x` is computed, if a reshape has since joined them, as in `vdot`."""
+    pending = [x]
+    for _ in range(_MAX_SPLIT_OPERATIONS):
+        if not pending:
+            break
+        y = pending.pop()
+        if y.size == x.size and (equation := trace.producer(y)):
+            if 1 < y.shape[-1] < x.shape[-1] and x.shape[-1] % y.shape[-1] == 0:
+                return y.shape[-1]
+            if equation.primitive.role is Role.ELEMENTWISE or equation.primitive.keeps_bytes:
+                pending += trace.operands_of(equation)
+    return None
+
+
+def _in_chunks(primitive: Reduction, x: Array, axes: Axes, last_reduced: int, row: int, target: Target) -> Array:
+    """`x` as [kept, chunk, element of the chunk, kept]."""
+    before = tuple(axis for axis in range(last_reduced) if axis not in axes)
+    reduced = tuple(axis for axis in axes if axis <= last_reduced)
+    after = tuple(range(last_reduced + 1, x.ndim))
+    outer, length, inner = (math.prod(x.shape[axis] for axis in group) for group in (before, reduced, after))
+    wanted = min(target.short_row, max(_SHORTEST_CHUNK, x.size // target.busy_rows))
+    # Chunks that are whole rows let this stage share a kernel with other work on those rows.
+    if _SHORTEST_CHUNK <= row < length and (row <= target.short_row or x.size // row >= target.busy_rows):
+        chunk = row
+    else:
+        # In a chunk that cuts rows, a stencil would have to find each element's row by dividing.
+        sizes = [size for size in range(wanted, wanted // 4, -1) if length % size == 0]
+        chunk = min(sizes, key=lambda size: size % row != 0, default=wanted)
+    x = reshape(basics.transpose(x, before + reduced + after), (outer, length, inner))
+    if missing := -length % chunk:
+        x = pad_p.bind(x, _identity(primitive, x), config=((0, 0, 0), (0, missing, 0), (0, 0, 0)))
+    return reshape(x, (outer, (length + missing) // chunk, chunk, inner))

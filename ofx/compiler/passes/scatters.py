@@ -1,0 +1,78 @@
+"""Rewriting scatters that cannot collide as selects, widening those that need atomic updates, and ordering them."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from typing import TYPE_CHECKING
+
+from ofx import lax
+from ofx.compiler.passes.movement import reshape
+from ofx.core.ir import dtypes
+from ofx.core.ir.types import Axes
+from ofx.core.tracing import basics
+from ofx.core.tracing.array import Array, constant
+from ofx.lax.primitives.elementwise import eq_p, max_p, min_p, mul_p
+from ofx.lax.primitives.indexing import Places, gather_p, index_dtype, scatter_p, widened
+from ofx.lax.primitives.movement import iota_p
+
+if TYPE_CHECKING:
+    from ofx.compiler.passes.legalize import Legalizer
+
+_COMBINERS = {"add": basics.add_p, "mul": mul_p, "max": max_p, "min": min_p}
+
+
+def lower_scatter(
+    trace: "Legalizer", x: Array, updates: Array, *indices: Array, axes: Axes, batch: int, combine: str
+) -> Array:
+    if updates.size == 0:
+        return x
+    # Without batch axes, updating in place beats a pass over the whole array.
+    if batch and len(indices) == 1 and indices[0].shape[batch:] in ((), (1,)) and indices[0].dtype.itemsize >= 4:
+        return _one_update_a_row(x, updates, indices[0], axes[0], batch, combine)
+    params = {"axes": axes, "batch": batch, "combine": combine}
+    if combine != "set" and x.dtype.itemsize < 4:
+        wide = dtypes.float32 if dtypes.is_inexact(x.dtype) else dtypes.int32
+        operands = basics.convert(x, wide), basics.convert(updates, wide), *indices
+        return basics.convert(scatter_p.bind(*operands, **params), x.dtype)
+    may_meet = math.prod(indices[0].shape[batch:]) > 1
+    if trace.target.orders_scatters and may_meet and combine == "set":
+        indices = tuple(Places(x.shape, indices, axes, batch).without_duplicates().indices)
+    elif trace.target.orders_scatters and may_meet and dtypes.is_inexact(x.dtype):
+        updates, indices = _combined_in_order(updates, indices, x.shape[axes[0]], batch, combine)
+    return trace.record(scatter_p, [trace.unshared(x), updates, *indices], params)
+
+
+def _one_update_a_row(x: Array, updates: Array, index: Array, axis: int, batch: int, combine: str) -> Array:
+    others = tuple(other for other in range(x.ndim) if other != axis)
+    updates = basics.broadcast_in_dim(reshape(updates, [x.shape[other] for other in others]), x.shape, others)
+    index = basics.broadcast_in_dim(reshape(index, x.shape[:batch]), x.shape, tuple(range(batch)))
+    chosen = eq_p.bind(iota_p.bind(dtype=index.dtype, shape=x.shape, axis=axis), index)
+    return basics.select(chosen, updates if combine == "set" else _COMBINERS[combine].bind(x, updates), x)
+
+
+def _combined_in_order(
+    updates: Array, indices: Sequence[Array], size: int, batch: int, combine: str
+) -> tuple[Array, tuple[Array, ...]]:
+    """A scatter in which no two updates meet. The first index is for an axis of `size`.
+
+    Sorting makes a run of the updates for each place, and doubling steps sum each run into its last element.
+    """
+    shape = (*indices[0].shape[:batch], count := math.prod(indices[0].shape[batch:]))
+    turns = iota_p.bind(dtype=index_dtype(count), shape=shape, axis=batch)
+    *keys, order = lax.sort([*[reshape(index, shape) for index in indices], turns], batch, num_keys=len(indices))
+    updates = reshape(updates, (*shape, *updates.shape[indices[0].ndim :]))
+    sums = gather_p.bind(updates, order, axes=(batch,), batch=batch)
+
+    def shifted(x: Array, distance: int) -> Array:
+        padding = [(distance, -distance, 0) if axis == batch else (0, 0, 0) for axis in range(x.ndim)]
+        return lax.pad(x, constant(0, x.dtype), padding)
+
+    def continues(distance: int) -> Array:
+        """Whether the update that far before each is for the same place."""
+        exists = shifted(lax.full(shape, True), distance)
+        return reduce(lax.bitwise_and, [lax.eq(key, shifted(key, distance)) for key in keys], exists)
+
+    for level in range((count - 1).bit_length()):
+        same = basics.broadcast_in_dim(continues(1 << level), sums.shape, tuple(range(batch + 1)))
+        sums = basics.select(same, _COMBINERS[combine].bind(shifted(sums, 1 << level), sums), sums)
+    return sums, (lax.select(continues(-1), size, widened(keys[0], size)), *keys[1:])

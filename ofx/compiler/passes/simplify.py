@@ -1,0 +1,168 @@
+"""Replaying a program into a simpler one: calls inlined, compositions expanded, repeats and constants folded."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ofx.compiler.passes.movement import reshape
+from ofx.compiler.primitives import spill_p, uninitialized_p
+from ofx.core.ir import dtypes
+from ofx.core.ir.program import Equation, Literal, Program, programs_among, with_programs
+from ofx.core.ir.types import Axes, Shape
+from ofx.core.tracing import basics
+from ofx.core.tracing.array import Array, constant
+from ofx.core.tracing.primitive import Params, Primitive, Role
+from ofx.core.tracing.staging import StagedTracer, StagingTrace
+from ofx.lax.primitives.elementwise import div_p, lt_p, mul_p
+from ofx.lax.primitives.indexing import gather_p, scatter_p
+from ofx.lax.primitives.movement import iota_p, reshape_p
+from ofx.lax.primitives.windows import windows_p
+
+# The first two are made to be overwritten. A convolution's patches are far cheaper to cut again than to keep.
+_NEVER_SHARED = (uninitialized_p, spill_p, windows_p)
+
+
+def simplify(program: Program) -> Program:
+    if "simplified" not in program.derived:
+        with Simplifier() as trace:
+            inputs = [trace.new_input(type) for type in program.input_types]
+            program.derived["simplified"] = trace.finish(inputs, program(*inputs))[0].pruned()
+    return program.derived["simplified"]
+
+
+class Simplifier(StagingTrace):
+    """Records what is left of each primitive once it is rewritten. No rewrite changes a result's bits."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._recorded: dict[Any, Any] = {}
+        self._operands: dict[int, Sequence[Array]] = {}
+
+    def process(self, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
+        values = [self.value_of(operand) for operand in operands]
+        names = [(value.type.dtype, value.value.tobytes()) if isinstance(value, Literal) else value for value in values]
+        key = (primitive, *names, *params.items())
+        if key in self._recorded:
+            return self._recorded[key]
+        result = self.rewrite(primitive, operands, params)
+        if result is NotImplemented:
+            result = self.record(primitive, operands, params)
+        has_effects = primitive.multiple_results and any(inner.has_effects for inner in programs_among(params))
+        if not (has_effects or primitive.has_effects or primitive in _NEVER_SHARED):
+            self._recorded[key] = result
+        return result
+
+    def record(self, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
+        """Adds an equation as it is."""
+        result = StagingTrace.process(self, primitive, operands, params)
+        self._operands[id(self.equations[-1])] = operands
+        return result
+
+    def operands_of(self, equation: Equation) -> Sequence[Array]:
+        return self._operands[id(equation)]
+
+    def producer(self, x: Array, primitive: Primitive | None = None) -> Equation | None:
+        """The equation of this trace that made `x`, if there is one and it applies `primitive`."""
+        equation = x.equation if isinstance(x, StagedTracer) and x.owner is self else None
+        return equation if equation and primitive in (None, equation.primitive) else None
+
+    def rewrite(self, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
+        """An equivalent result, or NotImplemented to record the primitive."""
+        if (expanded := primitive.expand(*operands, **params)) is not NotImplemented:
+            return expanded
+        if primitive.multiple_results:
+            return self.record(primitive, operands, with_programs(params, simplify))
+        if primitive.role is Role.ELEMENTWISE:
+            return self._rewrite_elementwise(primitive, operands, params)
+        if primitive is reshape_p:
+            return self._rewrite_reshape(operands[0], params["shape"])
+        # Only a scatter that fills a constant, as a gather's gradient does: another is quicker in place.
+        if primitive is gather_p or (primitive is scatter_p and self.scalar_behind(operands[0]) is not operands[0]):
+            return self._with_more_batch(primitive, operands, params)
+        if primitive is basics.transpose_p and (earlier := self.producer(operands[0], primitive)):
+            permutation = tuple(earlier.params["permutation"][axis] for axis in params["permutation"])
+            return basics.transpose(self.operands_of(earlier)[0], permutation)
+        if primitive is basics.broadcast_in_dim_p:
+            return self._rewrite_broadcast(operands[0], **params)
+        return NotImplemented
+
+    def _rewrite_broadcast(self, x: Array, *, shape: Shape, axes: Axes) -> Any:
+        if earlier := self.producer(x, basics.broadcast_in_dim_p):
+            composed = tuple(axes[axis] for axis in earlier.params["axes"])
+            return basics.broadcast_in_dim(self.operands_of(earlier)[0], shape, composed)
+        return reshape(x, shape) if x.shape and x.size == math.prod(shape) else NotImplemented
+
+    def _rewrite_reshape(self, x: Array, shape: Shape) -> Any:
+        if earlier := self.producer(x, reshape_p):
+            return reshape(self.operands_of(earlier)[0], shape)
+        if (filler := self.scalar_behind(x)) is not x:
+            return basics.broadcast_to(filler, shape)
+        return NotImplemented
+
+    def _with_more_batch(self, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
+        """`x[arange(len(x)), labels]` picks from each row by itself, as `take_along_axis` does."""
+        axes, batch = params["axes"], params["batch"]
+        arrays, (first, *others) = operands[: -len(axes)], operands[-len(axes) :]
+        if others and axes[0] == batch == self._counted_axis(first) and first.shape[batch] == arrays[0].shape[batch]:
+            return primitive.bind(*arrays, *others, **params | {"axes": axes[1:], "batch": batch + 1})
+        return NotImplemented
+
+    def _counted_axis(self, x: Array) -> int | None:
+        """The axis along which the integers `x` count up from zero, if they do."""
+        if x.dtype not in (dtypes.int32, dtypes.int64) or not (equation := self.producer(x)):
+            return None
+        if equation.primitive is iota_p:
+            return equation.params["axis"] if max(x.shape) < 2**31 else None
+        if equation.primitive not in (basics.broadcast_in_dim_p, reshape_p):
+            return None
+        (source,) = self.operands_of(equation)
+        if (axis := self._counted_axis(source)) is None or source.shape[axis] < 2:
+            return None
+        if equation.primitive is basics.broadcast_in_dim_p:
+            return equation.params["axes"][axis]
+        return x.shape.index(x.size) if source.shape[axis] == x.size and x.size in x.shape else None
+
+    def scalar_behind(self, x: Array) -> Array:
+        """The 0-d array that `x` is a broadcast of, or else `x`."""
+        equation = self.producer(x, basics.broadcast_in_dim_p)
+        return self.operands_of(equation)[0] if equation and not equation.inputs[0].type.shape else x
+
+    def _rewrite_elementwise(self, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
+        if primitive is basics.convert_p and operands[0].dtype == params["dtype"]:
+            return operands[0]
+        type = primitive.infer(*[operand.type for operand in operands], **params)
+        scalars = [self.scalar_behind(operand) for operand in operands]
+        if any(a is not b for a, b in zip(scalars, operands)):
+            return basics.broadcast_to(primitive.bind(*scalars, **params), type.shape)
+        values = [self.value_of(operand) for operand in operands]
+        numbers = [value.value if isinstance(value, Literal) else None for value in values]
+        if all(number is not None for number in numbers):
+            with np.errstate(all="ignore"):
+                return constant(primitive.evaluate(*numbers, **params), type.dtype)
+        if primitive is basics.select_p and numbers[0] is not None:
+            return basics.broadcast_to(operands[1 if numbers[0] else 2], type.shape)
+        if primitive is lt_p and numbers[1] == 0 and self._counted_axis(operands[0]) is not None:
+            return basics.zeros(type)
+        if primitive in (mul_p, div_p) and dtypes.kind(type.dtype) != "c":
+            if numbers[1] == 1:
+                return operands[0]
+            if numbers[0] == 1 and primitive is mul_p:
+                return operands[1]
+        return self._before_broadcast(primitive, operands, params)
+
+    def _before_broadcast(self, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
+        """If the operands are all broadcast alike, computes the few distinct elements and broadcasts those."""
+        patterns, small = set(), []
+        for operand in operands:
+            if equation := self.producer(operand, basics.broadcast_in_dim_p):
+                operand = self.operands_of(equation)[0]
+                patterns.add((operand.shape, equation.params["shape"], equation.params["axes"]))
+            elif operand.shape:
+                return NotImplemented
+            small.append(operand)
+        if len(patterns) != 1:
+            return NotImplemented
+        _, shape, axes = patterns.pop()
+        return basics.broadcast_in_dim(primitive.bind(*small, **params), shape, axes)

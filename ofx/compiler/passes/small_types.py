@@ -1,0 +1,196 @@
+"""Rewriting floats and integers of a byte or less, so that no later stage meets one.
+
+Inside a program each is held as a float32 or int32, and rounded after every operation. Only arguments and results
+are stored small, a byte to an element.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from ofx import lax
+from ofx.core.debug.errors import DTypeError
+from ofx.core.ir import dtypes
+from ofx.core.ir.dtypes import DType
+from ofx.core.ir.program import Equation, Literal, Program
+from ofx.core.ir.types import ArrayType
+from ofx.core.tracing.array import Array, constant
+from ofx.core.tracing.basics import Reduction, broadcast_to, convert, convert_p
+from ofx.core.tracing.primitive import Primitive, Role
+from ofx.core.tracing.staging import stage_closed
+from ofx.lax.primitives.bits import bitcast
+from ofx.lax.primitives.callback import hip_kernel_p
+from ofx.lax.primitives.elementwise import (
+    bitcast_p,
+    clz_p,
+    nextafter_p,
+    population_count_p,
+    shift_right_arithmetic_p,
+    shift_right_logical_p,
+)
+
+_MANTISSA = 23
+_FEEL_THE_WIDTH = (clz_p, population_count_p, shift_right_arithmetic_p, shift_right_logical_p)
+
+
+def without_small_types(program: Program) -> Program:
+    """The same program on the same bytes: a small argument or result is a uint8."""
+    return _between(program, lambda _: dtypes.uint8, _decoded, _encoded)
+
+
+def wide_inside(program: Program) -> Program:
+    """The same program, with small types only at its two ends."""
+    return _between(program, lambda dtype: dtype, lambda x, dtype: convert(x, dtypes.accumulator(dtype)), convert)
+
+
+def _between(
+    program: Program, stored: Callable[[DType], DType], read: Callable[..., Array], write: Callable[..., Array]
+) -> Program:
+    if not _has_small(program):
+        return program
+
+    def run(*arguments: Array) -> list[Array]:
+        wide = [read(x, type.dtype) if _is_small(type) else x for x, type in zip(arguments, program.input_types)]
+        results = zip(program.run(wide, _apply, _literal), program.output_types)
+        return [write(x, type.dtype) if _is_small(type) else x for x, type in results]
+
+    return stage_closed(run, [t.with_dtype(stored(t.dtype)) if _is_small(t) else t for t in program.input_types])
+
+
+def _is_small(type: ArrayType) -> bool:
+    return type.dtype in dtypes.SMALL
+
+
+def _has_small(program: Program) -> bool:
+    if "has small types" not in program.derived:
+        found = any(map(_is_small, (*program.input_types, *program.output_types)))
+        program.derived["has small types"] = found or any(map(_involves_small, program.equations))
+    return program.derived["has small types"]
+
+
+def _involves_small(equation: Equation) -> bool:
+    if any(value.type.dtype in dtypes.SMALL for value in (*equation.inputs, *equation.outputs)):
+        return True
+    return equation.primitive.multiple_results and any(map(_has_small, equation.subprograms()))
+
+
+def _literal(literal: Literal) -> Array:
+    dtype = literal.type.dtype
+    return constant(literal.value, dtypes.accumulator(dtype)) if dtype in dtypes.SMALL else literal.as_array()
+
+
+def _widened(parameter: Any) -> Any:
+    if isinstance(parameter, Program):
+        return _between(parameter, dtypes.accumulator, lambda x, _: x, lambda x, _: x)
+    if isinstance(parameter, tuple) and parameter and isinstance(parameter[0], Program):
+        return tuple(map(_widened, parameter))
+    return dtypes.accumulator(parameter) if isinstance(parameter, np.dtype) and parameter in dtypes.SMALL else parameter
+
+
+def _apply(equation: Equation, operands: list[Array]) -> Any:
+    primitive, inputs, params, outputs, _ = equation
+    if not _involves_small(equation):
+        return primitive.bind(*operands, **params)
+    if primitive is bitcast_p:
+        source, goal = inputs[0].type.dtype, params["dtype"]
+        code = _encoded(operands[0], source) if source in dtypes.SMALL else bitcast(operands[0], dtypes.uint8)
+        return _decoded(code, goal) if goal in dtypes.SMALL else bitcast(code, goal)
+    if primitive.is_routine and any(_is_small(var.type) for var in outputs):
+        raise DTypeError(f"{primitive} cannot give a result of a byte or less, such as {outputs[0].type}.")
+    if primitive is hip_kernel_p:  # It would read the wide type's bytes as its own.
+        small = next(x.type for x in inputs if _is_small(x.type))
+        raise DTypeError(f"The kernel {params['entry']} cannot take {small}. Bitcast or convert it to uint8.")
+    if primitive in _FEEL_THE_WIDTH:
+        result = _on_bits(primitive, outputs[0].type.dtype, *operands)
+    elif primitive is nextafter_p:
+        result = _next_after(outputs[0].type.dtype, *operands)
+    elif isinstance(primitive, Reduction) and not operands[0].size:
+        result = _empty_reduction(primitive.operation, outputs[0].type)
+    else:
+        result = primitive.bind(*operands, **{name: _widened(value) for name, value in params.items()})
+    if primitive.multiple_results or primitive.role is Role.MOVEMENT or not _is_small(outputs[0].type):
+        return result
+    dtype = outputs[0].type.dtype
+    if primitive is convert_p and dtypes.is_integer(dtype) and dtypes.is_inexact(inputs[0].type.dtype):
+        return lax.clamp(int(ml_dtypes.iinfo(dtype).min), result, int(ml_dtypes.iinfo(dtype).max))
+    return _decoded(_encoded(result, dtype), dtype)
+
+
+def _on_bits(primitive: Primitive, dtype: DType, x: Array, *count: Array) -> Array:
+    """Counts or shifts with the bits of `x` at the top of their word."""
+    bits = ml_dtypes.iinfo(dtype).bits
+    result = primitive.bind(lax.shift_left(x, 32 - bits), *count)
+    return lax.shift_right_logical(result, 32 - bits) if count else lax.min(result, bits)
+
+
+def _next_after(dtype: DType, x: Array, toward: Array) -> Array:
+    is_zero = lax.eq(x, 0.0)
+    grows = lax.bitwise_or(is_zero, lax.eq(lax.lt(x, toward), lax.gt(x, 0.0)))
+    code = convert(_encoded(lax.abs(x), dtype), dtypes.int32)
+    size = _decoded(lax.select(grows, lax.add(code, 1), lax.sub(code, 1)), dtype)
+    stepped = lax.mul(size, lax.sign(lax.select(is_zero, toward, x)))
+    differ = lax.bitwise_or(lax.lt(x, toward), lax.gt(x, toward))
+    return lax.select(differ, stepped, lax.select(lax.ne(x, x), x, toward))
+
+
+def _empty_reduction(operation: str, type: ArrayType) -> Array:
+    wide = dtypes.accumulator(type.dtype)
+    start = dtypes.identity(operation, wide)
+    if operation in ("max", "min") and not np.isinf(start.astype(type.dtype)):
+        limits = (ml_dtypes.iinfo if dtypes.is_integer(wide) else ml_dtypes.finfo)(type.dtype)
+        start = np.array(limits.min if operation == "max" else limits.max).astype(wide)
+    return broadcast_to(constant(start, wide), type.shape)
+
+
+def _code(value: float, dtype: DType) -> int:
+    """The byte that `value` becomes. Formats differ in what they do with NaN, infinity and negative zero."""
+    return int(np.float32(value).astype(dtype).view(np.uint8))
+
+
+def _decoded(stored: Array, dtype: DType) -> Array:
+    code = convert(stored, dtypes.int32)
+    if dtypes.is_integer(dtype):
+        spare = 32 - ml_dtypes.iinfo(dtype).bits
+        shift = lax.shift_right_arithmetic if dtypes.kind(dtype) == "i" else lax.shift_right_logical
+        return shift(lax.shift_left(code, spare), spare)
+    info = ml_dtypes.finfo(dtype)
+    sign, largest = 1 << (info.nexp + info.nmant), _code(float(info.max), dtype)
+    size = lax.bitwise_and(code, sign - 1)
+    normal = bitcast(lax.shift_left(lax.add(size, _rebias(dtype)), _MANTISSA - info.nmant), dtypes.float32)
+    tiny = lax.mul(convert(lax.max(size, int(not info.nmant)), dtypes.float32), float(info.smallest_subnormal))
+    value = lax.select(lax.lt(size, 1 << info.nmant), tiny, normal)
+    if largest < sign - 1:
+        after = float(np.uint8(largest + 1).view(dtype))
+        value = lax.select(lax.gt(size, largest + 1), np.nan, lax.select(lax.gt(size, largest), after, value))
+    value = lax.select(lax.ge(code, sign), lax.neg(value), value)
+    return lax.select(lax.eq(code, sign), np.nan, value) if sign == 128 == _code(np.nan, dtype) else value
+
+
+def _rebias(dtype: DType) -> int:
+    """What to add to a code for float32's exponent, in units of the last place."""
+    return int(np.float32(1).view(np.int32) >> (_MANTISSA - ml_dtypes.finfo(dtype).nmant)) - _code(1, dtype)
+
+
+def _encoded(x: Array, dtype: DType) -> Array:
+    if dtypes.is_integer(dtype):
+        return convert(lax.bitwise_and(x, (1 << ml_dtypes.iinfo(dtype).bits) - 1), dtypes.uint8)
+    info, size = ml_dtypes.finfo(dtype), lax.abs(x)
+    sign, dropped = 1 << (info.nexp + info.nmant), _MANTISSA - info.nmant
+    bits, is_negative = bitcast(size, dtypes.int32), lax.lt(bitcast(x, dtypes.int32), 0)
+
+    def special(value: float) -> Array:
+        return lax.select(is_negative, constant(_code(-value, dtype), dtypes.int32), _code(value, dtype))
+
+    # To the nearest, and of two the even one. Without a mantissa, the larger.
+    odd = lax.bitwise_and(lax.shift_right_logical(bits, dropped), 1) if info.nmant else 1
+    rounded = lax.shift_right_logical(lax.add(lax.add(bits, odd), (1 << (dropped - 1)) - 1), dropped)
+    code = lax.sub(rounded, _rebias(dtype))
+    if info.nmant:
+        steps = lax.round(lax.div(size, float(info.smallest_subnormal)), lax.RoundingMethod.TO_NEAREST_EVEN)
+        code = lax.select(lax.lt(size, float(info.smallest_normal)), convert(steps, dtypes.int32), code)
+    signed = lax.select(is_negative, lax.add(code, sign) if sign < 256 else _code(np.nan, dtype), code)
+    signed = lax.select(lax.eq(code, 0) if info.nmant else lax.eq(size, 0), special(0.0), signed)
+    signed = lax.select(lax.gt(code, _code(float(info.max), dtype)), special(np.inf), signed)
+    return convert(lax.select(lax.ne(x, x), special(np.nan), signed), dtypes.uint8)

@@ -1,0 +1,1 @@
+"""Putting kernels in order and giving their arrays memory."""

@@ -1,0 +1,140 @@
+"""Laying temporary blocks out in one arena, so that those whose lives do not overlap share bytes."""
+
+import bisect
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ofx.compiler.planning.plan import (
+    ALIGNMENT,
+    Await,
+    Branch,
+    Buffer,
+    Call,
+    Collective,
+    Copy,
+    Dense,
+    Launch,
+    Product,
+    Repeat,
+    Routine,
+    Step,
+    Transfer,
+    While,
+)
+from ofx.kernel.sizes import round_up
+
+
+class Block:
+    """Memory whose place may not be known yet. One that is `merged_into` another is that one."""
+
+    def __init__(self, nbytes: int, buffer: Buffer | None = None) -> None:
+        self.nbytes = nbytes
+        self.buffer = buffer
+        self.merged_into: Block | None = None
+
+    def resolved(self) -> "Block":
+        return self.merged_into.resolved() if self.merged_into else self
+
+
+class Reserve(NamedTuple):
+    """Not a step of the plan: it starts the life of blocks that a loop carries, which nothing may have written yet."""
+
+    blocks: Sequence[Block]
+
+
+def place_blocks(steps: Sequence[Step]) -> tuple[tuple[Step, ...], int]:
+    """`steps` with a `Buffer` for each `Block`, and the size of the arena."""
+    lives = _Lives()
+    lives.visit(steps)
+    events = [(time, is_end, block) for block, life in lives.spans.items() for is_end, time in enumerate(life)]
+    taken: list[tuple[int, int]] = []
+    places: dict[Block, tuple[int, int]] = {}
+    for _, is_end, block in sorted(events, key=lambda event: (event[0], event[1], -event[2].nbytes)):
+        if is_end:
+            del taken[bisect.bisect_left(taken, places[block])]
+        else:
+            places[block] = _best_gap(taken, round_up(block.nbytes, ALIGNMENT))
+            bisect.insort(taken, places[block])
+            block.buffer = Buffer("arena", places[block][0], block.nbytes)
+    placed = _with_buffers(steps, lambda block: block.resolved().buffer or Buffer("arena", 0, 0))
+    return placed, max((end for _, end in places.values()), default=0)
+
+
+def _best_gap(taken: list[tuple[int, int]], size: int) -> tuple[int, int]:
+    ends = [0, *(end for _, end in taken)]
+    gaps = [(start - end, end) for end, (start, _) in zip(ends, taken) if start - end >= size]
+    start = min(gaps)[1] if gaps else ends[-1]
+    return start, start + size
+
+
+class _Lives:
+    """The first and last moment at which each temporary block is in use."""
+
+    def __init__(self) -> None:
+        self.spans: dict[Block, list[int]] = {}
+        self.time = 0
+        self.touched: list[Block] = []
+
+    def touch(self, block: Any) -> None:
+        block = block.resolved()
+        if block.buffer is None and block.nbytes:
+            self.spans.setdefault(block, [self.time, self.time])[1] = self.time
+            self.touched.append(block)
+
+    def visit(self, steps: Sequence[Step | Reserve]) -> None:
+        for step in steps:
+            self.time += 1
+            match step:
+                case Repeat() | While():
+                    self._visit_loop(step)
+                case Reserve():
+                    for block in step.blocks:
+                        self.touch(block)
+                case Branch():
+                    self.touch(step.index)
+                    for branch in step.branches:
+                        self.visit(branch)
+                case _:
+                    _with_buffers([step], self.touch)
+
+    def _visit_loop(self, loop: Repeat | While) -> None:
+        start, first = self.time, len(self.touched)
+        self.touch(loop.counter if isinstance(loop, Repeat) else loop.flag)
+        self.visit(loop.body)
+        self.time += 1
+        # What the body takes from before the loop, it needs again in the next iteration.
+        for block in dict.fromkeys(self.touched[first:]):
+            span = self.spans[block]
+            if span[0] <= start:
+                span[1] = self.time
+
+
+def _with_buffers(steps: Sequence[Step], find: Callable[[Any], Any]) -> tuple[Step, ...]:
+    def convert(step: Step) -> Step:
+        match step:
+            case Launch():
+                return replace(step, calls=tuple(Call(kernel, tuple(map(find, slots))) for kernel, slots in step.calls))
+            case Product():
+                left, right = (side._replace(buffer=find(side.buffer)) for side in (step.left, step.right))
+                return replace(step, result=find(step.result), left=left, right=right)
+            case Routine():
+                operands, results = (
+                    tuple(Dense(find(buffer), type) for buffer, type in arrays)
+                    for arrays in (step.operands, step.results)
+                )
+                return replace(step, operands=operands, results=results)
+            case Copy():
+                return Copy(find(step.destination), find(step.source))
+            case Collective():
+                return replace(step, transfers=tuple(Transfer(*map(find, pair)) for pair in step.transfers))
+            case Await():
+                return Await(step.number, tuple(map(find, step.buffers)))
+            case Repeat():
+                return Repeat(step.count, find(step.counter), _with_buffers(step.body, find))
+            case While():
+                return While(find(step.flag), _with_buffers(step.body, find))
+            case Branch():
+                return Branch(find(step.index), tuple(_with_buffers(branch, find) for branch in step.branches))
+
+    return tuple(convert(step) for step in steps if not isinstance(step, Reserve))

@@ -1,0 +1,233 @@
+"""Giving every variable a block of memory: in place where that is safe, and with a copy where it is not."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ofx.compiler.fusion.assemble import Fused
+from ofx.compiler.passes.collectives import Arrival, Exchange
+from ofx.compiler.planning.arena import Block, Reserve, place_blocks
+from ofx.compiler.planning.plan import (
+    Await,
+    Branch,
+    Buffer,
+    Call,
+    Collective,
+    Copy,
+    Dense,
+    Launch,
+    Matrices,
+    Plan,
+    Product,
+    Repeat,
+    Routine,
+    Step,
+    Transfer,
+    While,
+)
+from ofx.compiler.planning.schedule import Opaque, Region, reads
+from ofx.compiler.primitives import matmul_p, repeat_p, switch_p, uninitialized_p
+from ofx.core.ir.program import Var
+from ofx.core.ir.scalar import Load
+from ofx.core.ir.types import ArrayType
+from ofx.kernel.loop_ir import Store
+
+# A loop that would copy a carry of this size each iteration alternates between two blocks instead.
+_ALTERNATE_BYTES = 2**14
+
+
+def assign_buffers(
+    region: Region, arguments: Sequence[ArrayType], results: Sequence[ArrayType], donated: frozenset[int]
+) -> Plan:
+    inputs = [Block(type.nbytes, Buffer("argument", place, type.nbytes)) for place, type in enumerate(arguments)]
+    frame = _Frame(region, inputs, [inputs[place] for place in donated], itertools.count())
+    spare: dict[Any, dict[Block, int]] = defaultdict(dict)
+    for place in sorted(donated):
+        spare[arguments[place].shape, arguments[place].dtype][inputs[place]] = place
+    donations, destinations = [], []
+    for place, (var, type) in enumerate(zip(region.outputs, results)):
+        offers = spare[type.shape, type.dtype]
+        destination = next((block for block in offers if type.nbytes and frame.claim(var, block)), None)
+        if destination is None:
+            destination = Block(type.nbytes, Buffer("result", place, type.nbytes))
+        else:
+            donations.append((place, offers.pop(destination)))
+        destinations.append(destination)
+    steps, arena_bytes = place_blocks(frame.finish(destinations))
+    argument_bytes, result_bytes = (tuple(type.nbytes for type in types) for types in (arguments, results))
+    return Plan(argument_bytes, result_bytes, arena_bytes, tuple(donations), steps)
+
+
+class _Frame:
+    """One run of a region, on the blocks `inputs`, of which it may overwrite those that are `writable`.
+
+    Its steps hold a `Block` wherever a finished plan has a `Buffer`. Its collectives take their `numbers` in turn.
+    """
+
+    def __init__(
+        self, region: Region, inputs: Sequence[Block], writable: Sequence[Block], numbers: Iterator[int]
+    ) -> None:
+        self.region, self.numbers = region, numbers
+        self.started: dict[Var, Collective] = {}
+        self.steps: list[Any] = []
+        self.blocks: dict[Var, Any] = dict(zip(region.inputs, inputs))
+        self.writable = set(writable)
+        # For each block, the step that first writes it, if that is in this region, and the last that needs it.
+        self.born: dict[Block, int] = {}
+        self.dies: dict[Block, int] = defaultdict(lambda: -1)
+        self.last_read = {var: time for time, step in enumerate(region.steps) for var in reads(step)}
+        self.last_read |= dict.fromkeys(region.outputs, len(region.steps))
+        for var, block in zip(region.inputs, inputs):
+            self._bind(var, block, -1)
+        for time, step in enumerate(region.steps):
+            self.time = time
+            self.readers = Counter(self.blocks[var] for var in reads(step))
+            match step:
+                case Opaque():
+                    self._opaque(step)
+                case Exchange():
+                    self._exchange(step)
+                case Arrival():
+                    started = self.started[step.exchange.results[0]]
+                    self.steps.append(Await(started.number, sum(started.transfers, ())))
+                case _:
+                    self._launch(step)
+
+    def _bind(self, var: Var, block: Block, time: int) -> None:
+        self.blocks[var] = block
+        self.dies[block] = max(self.dies[block], self.last_read.get(var, time))
+
+    def _define(self, var: Var, base: Var | None = None) -> Any:
+        """Gives `var` a block that starts with the contents of `base`: its very block, if nothing else needs that."""
+        block = self.blocks.get(base)  # type: ignore[arg-type]
+        if block not in self.writable or self.dies[block] > self.time or self.readers[block] > 1:
+            source, block = block, Block(var.type.nbytes)
+            self.writable.add(block)
+            self.born[block] = self.time
+            if source is not None:
+                self._copy(block, source)
+        self._bind(var, block, self.time)
+        return block
+
+    def _copy(self, destination: Any, source: Any) -> None:
+        if source.nbytes:
+            self.steps.append(Copy(destination, source))
+
+    def _launch(self, kernels: list[Fused]) -> None:
+        for fused in kernels:
+            for var, base in fused.written.items():
+                self._define(var, base)
+        calls = tuple(Call(fused.kernel, tuple(self.blocks[var] for var in fused.variables)) for fused in kernels)
+        self.steps.append(Launch(calls, tuple(dict.fromkeys(line for fused in kernels for line in fused.lines))))
+
+    def _exchange(self, step: Exchange) -> None:
+        first = step.equations[0]
+        self.started[first.outputs[0]] = collective = Collective(
+            number=next(self.numbers),
+            kind=first.primitive.name,
+            group=first.params["group"],
+            dtype=first.outputs[0].type.dtype,
+            operation=first.params.get("operation", "add"),
+            pairs=first.params.get("pairs", ()),
+            transfers=tuple(Transfer(self._define(y), self.blocks[x]) for y, x in zip(step.results, step.operands)),
+            lines=tuple(dict.fromkeys(equation.line for equation in step.equations if equation.line)),
+        )
+        self.steps.append(collective)
+
+    def _opaque(self, step: Opaque) -> None:
+        equation, operands = step.equation, [self.blocks[var] for var in step.operands]
+        lines = (equation.line,) if equation.line else ()
+        if equation.primitive is repeat_p:
+            consts = equation.params["num_consts"]
+            carries = [self._define(var, start) for var, start in zip(equation.outputs, step.operands[consts:])]
+            self._loop(step.regions[0], operands[:consts], carries, equation.params["count"])
+        elif equation.primitive is switch_p:
+            results = [self._define(var) for var in equation.outputs]
+            branches = tuple(_Frame(region, operands[1:], [], self.numbers).finish(results) for region in step.regions)
+            self.steps.append(Branch(operands[0], branches))
+        elif equation.primitive is matmul_p:
+            left, right = (Matrices(block, *view[1:]) for block, view in zip(operands, step.views))
+            (result,), source = equation.outputs, equation.inputs[0].type
+            batch, m, n = result.type.shape
+            details = source.dtype, result.type.dtype, equation.params["exact"], lines
+            self.steps.append(Product(self._define(result), left, right, batch, m, n, source.shape[2], *details))
+        elif equation.primitive.is_routine:
+            given = tuple(Dense(block, value.type) for block, value in zip(operands, equation.inputs))
+            made = tuple(Dense(self._define(var), var.type) for var in equation.outputs)
+            self.steps.append(Routine(equation.primitive.name, equation.params, given, made, lines))
+        elif equation.primitive is uninitialized_p:
+            self._define(equation.outputs[0])
+        else:  # A barrier has done its work once the steps are in order.
+            for var, block in zip(equation.outputs, operands):
+                self._bind(var, block, self.time)
+
+    def _loop(self, body: Region, consts: list[Any], carries: list[Any], count: int | None) -> None:
+        self.steps.append(Reserve(carries))
+        if count is None:
+            self.steps.append(While(carries[0], _Frame(body, consts + carries, carries, self.numbers).finish(carries)))
+            return
+        counter: Any = Block(4)
+
+        def iteration(source: list[Any], destination: list[Any]) -> tuple[Step, ...]:
+            return _Frame(body, [*consts, counter, *source], source, self.numbers).finish(destination)
+
+        steps = iteration(carries, carries)
+        copied = {step.destination for step in steps if isinstance(step, Copy)}
+        others = [
+            Block(block.nbytes) if block in copied and block.nbytes >= _ALTERNATE_BYTES else block for block in carries
+        ]
+        if others == carries or any(body.inputs[len(consts)] in reads(step) for step in body.steps):
+            self.steps.append(Repeat(count, counter, steps))
+        else:
+            self.steps.append(Repeat(count // 2, counter, iteration(carries, others) + iteration(others, carries)))
+            self.steps += steps * (count % 2)
+
+    def claim(self, var: Var, destination: Block) -> bool:
+        """Arranges, if it is safe, for `var` to be computed straight into `destination`."""
+        block = self.blocks[var]
+        if block.resolved() is destination:
+            return True
+        if block not in self.born or block.merged_into:
+            return False
+        born, free_after = self.born[block], self.dies[destination]
+        if free_after > born or (free_after == born and not self._overwrites_as_it_reads(born, block, destination)):
+            return False
+        block.merged_into = destination
+        self.dies[destination] = len(self.region.steps)
+        return True
+
+    def _overwrites_as_it_reads(self, time: int, new: Block, old: Block) -> bool:
+        """Whether a step reads each element of `old` only at the point that writes the same element of `new`."""
+        step = self.region.steps[time]
+        if not isinstance(step, list):
+            return False
+        for kernel, variables, written, _ in step:
+            blocks = [self.blocks[var] for var in variables]
+            if any(self.blocks.get(base) is old for base in written.values()):  # type: ignore[arg-type]
+                return False
+            if old in blocks:
+                stores = [node for node in kernel.stores if blocks[node.slot] is new]
+                if kernel.passes or kernel.loops or not stores or written[variables[stores[0].slot]]:
+                    return False
+                loads = [node for node in kernel.nodes if isinstance(node, Load) and blocks[node.slot] is old]
+                if not all(_same_element(load, stores[0]) for load in loads):
+                    return False
+        return True
+
+    def finish(self, destinations: Sequence[Block]) -> tuple[Step, ...]:
+        """The steps, ending with each output in its destination."""
+        outputs = self.region.outputs
+        moves = [(goal, self.blocks[var]) for var, goal in zip(outputs, destinations) if not self.claim(var, goal)]
+        # A source that is about to be overwritten is saved first, as when two carries swap.
+        overwritten = {goal for goal, _ in moves}
+        saved = {source: Block(source.nbytes) for _, source in moves if source.resolved() in overwritten}
+        for source, spare in saved.items():
+            self._copy(spare, source)
+        for goal, source in moves:
+            self._copy(goal, saved.get(source, source))
+        return tuple(self.steps)
+
+
+def _same_element(load: Load, store: Store) -> bool:
+    return load.offset is store.offset and load.dtype.itemsize == store.value.dtype.itemsize

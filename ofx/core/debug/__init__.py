@@ -1,0 +1,1 @@
+"""Errors, the user's source lines, tracebacks and the search for NaN."""

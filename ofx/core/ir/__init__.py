@@ -1,0 +1,1 @@
+"""Dtypes, array types and programs, and the algebra of indices and scalars."""

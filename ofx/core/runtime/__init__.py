@@ -1,0 +1,1 @@
+"""Devices, the protocol of a backend, options and limits."""

@@ -1,0 +1,83 @@
+"""Keeping Ctrl-C heard, in long native calls and in finalizers, and locks that a forked child can use."""
+
+import _thread
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, TypeVar
+
+from ofx.core.debug.source import is_own
+
+T = TypeVar("T")
+# A signal that reaches another thread does not wake this one.
+_LOOK_SECONDS = 0.1
+
+
+class _Task(threading.Thread):
+    """Unlike a pool's, it also serves a thread that outlives the main one."""
+
+    def __init__(self, function: Callable[[], Any]) -> None:
+        super().__init__(name="ofx-compile", daemon=False)
+        self._function, self._done = function, threading.Event()
+        self._error: BaseException | None = None
+        try:
+            self.start()
+        except RuntimeError:  # Python is shutting down, or the system has no thread to spare.
+            self.run()
+
+    def run(self) -> None:
+        try:
+            self._value = self._function()
+        except BaseException as error:
+            self._error = error
+        self._done.set()
+
+    def result(self) -> Any:
+        while not self._done.wait(_LOOK_SECONDS):
+            pass
+        if self._error:
+            raise self._error
+        return self._value
+
+
+@contextmanager
+def in_background(tasks: Sequence[Callable[[], T]]) -> Iterator[list[T]]:
+    """Runs each task on a thread of its own during a `with` block, after which the list holds their results.
+
+    Python handles no signal within a native call, but it does while waiting for one. After an error or Ctrl-C,
+    the tasks finish unheeded.
+    """
+    started, results = list(map(_Task, tasks)), list[T]()
+    yield results
+    results += [task.result() for task in started]
+
+
+def in_threads(tasks: Sequence[Callable[[], T]]) -> list[T]:
+    """The results of `in_background`, with nothing to do meanwhile."""
+    with in_background(tasks) as results:
+        return results
+
+
+@cache
+def repeat_lost_interrupts() -> None:
+    """Python drops a KeyboardInterrupt that lands in a finalizer, and arrays' memory has those. This sends it again."""
+    previous = sys.unraisablehook
+
+    def hook(lost: Any) -> None:
+        frame = lost.exc_traceback and lost.exc_traceback.tb_frame
+        if lost.exc_type is KeyboardInterrupt and frame and is_own(frame.f_code.co_filename):
+            # Sent from here, it would land in this hook.
+            threading.Timer(0.01, _thread.interrupt_main).start()
+        else:
+            previous(lost)
+
+    sys.unraisablehook = hook
+
+
+def free_after_fork(lock: Any) -> Any:
+    """`lock`, which lasts as long as the process. A child gets it unlocked, whichever thread had it."""
+    os.register_at_fork(after_in_child=lock._at_fork_reinit)
+    return lock

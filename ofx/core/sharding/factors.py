@@ -1,0 +1,95 @@
+"""What a primitive tells the partitioner: which dimensions go together, and what it is linear in."""
+
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from ofx.core.ir import dtypes
+from ofx.core.ir.types import ArrayType, Shape
+from ofx.core.tracing.array import Array
+
+# A label for each dimension, as in einsum. One labelled None cannot be split.
+Labels = tuple[Hashable, ...]
+# A run is short if it fits this many times in the whole.
+_SHORT = 8
+
+
+class Factors(NamedTuple):
+    """Splitting a label splits every dimension with it. If the result has none, devices hold parts to `combine`.
+
+    Dimensions with one label may differ in size, as in a reshape; it then splits only into counts that divide all.
+    Each set in `linear` lists operands that the result is linear in together, so that they may all be partial.
+    `addends` are added to the result, so they must be partial when it is. A label in `one_each` splits only
+    into single elements, along one mesh axis. One in `shifted` has dimensions that are runs of each other, as in a
+    slice. One in `regrouped` may also split into other counts, for which its rule calls `Shard.recut`.
+    """
+
+    operands: Sequence[Labels]
+    result: Labels
+    linear: Sequence[Collection[int]] = ()
+    combine: str = "add"
+    addends: Collection[int] = ()
+    one_each: Collection[Hashable] = ()
+    shifted: Collection[Hashable] = ()
+    regrouped: Collection[Hashable] = ()
+
+    @staticmethod
+    def aligned(
+        operands: Sequence[ArrayType], linear: Sequence[Collection[int]] = (), whole: Collection[int] = ()
+    ) -> "Factors":
+        """Operands of the result's rank, or 0-d, whose dimensions line up. Those in `whole` cannot be split."""
+        labels = tuple(None if dim in whole else dim for dim in range(max(operand.ndim for operand in operands)))
+        return Factors([labels if operand.ndim else () for operand in operands], labels, linear)
+
+    @staticmethod
+    def runs(
+        operands: Sequence[ArrayType], result: ArrayType, linear: Sequence[Collection[int]], whole: Collection[int] = ()
+    ) -> "Factors":
+        """As `aligned`, where along each dimension the shorter arrays are unbroken runs of the longest.
+
+        A run of nearly all of it is split with it, and a short run is whole beside it. Any other keeps all whole.
+        """
+        arrays = [*operands, result]
+        labels: list[list[int | None]] = [[None] * x.ndim for x in arrays]
+        shifted = []
+        for dim in set(range(result.ndim)).difference(whole):
+            sizes = {place: x.shape[dim] for place, x in enumerate(arrays) if x.ndim}
+            longest = max(sizes.values())
+            long = [place for place, size in sizes.items() if _SHORT * (longest - size) <= longest]
+            if not all(place in long or 0 < _SHORT * size <= longest for place, size in sizes.items()):
+                continue
+            if len(operands) not in long and result.dtype == dtypes.key:  # It would be a sum of what devices hold.
+                continue
+            shifted += [dim] * (len({sizes[place] for place in long}) > 1)
+            for place in long:
+                labels[place][dim] = dim
+        return Factors(list(map(tuple, labels[:-1])), tuple(labels[-1]), linear, shifted=shifted)
+
+
+class Shard(Protocol):
+    """One device's view of an equation, for a primitive's `on_shard` rule."""
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of this device's piece of the result."""
+
+    def whole_shape(self, operand: int) -> Shape: ...
+
+    def size(self, label: Hashable) -> int:
+        """The whole extent of `label`."""
+
+    def is_split(self, label: Hashable) -> bool: ...
+
+    def shift(self, x: Array, operand: int, offsets: Mapping[int, int | Array], outside: Array | None = None) -> Array:
+        """The piece `x` of an operand with `Factors.runs`, moved to where it lies in this device's piece of the result.
+
+        Along each of some split dimensions, its first element is at an offset in the result. Around it is `outside`.
+        """
+
+    def recut(self, x: Array, dim: int, label: Hashable, length: int) -> Array:
+        """The same elements along `dim`, which is split as `label` is, in pieces of `length`."""
+
+    def permute(self, x: Array, label: Hashable, pairs: tuple[tuple[int, int], ...]) -> Array:
+        """Sends `x` between the devices that `label` is split across, for each (source, destination)."""
+
+    def start(self, label: Hashable) -> Array | None:
+        """Where this device's piece of `label` starts, as a 0-d integer, if it is split."""

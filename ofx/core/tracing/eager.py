@@ -1,0 +1,121 @@
+"""Running one primitive at once: in NumPy for small arrays on a CPU, and otherwise as a compiled program."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ofx.core.debug import errors
+from ofx.core.debug.source import user_line
+from ofx.core.ir import dtypes
+from ofx.core.ir.program import Equation, Program, Var, programs_among
+from ofx.core.ir.types import ArrayType
+from ofx.core.runtime import limits
+from ofx.core.runtime.backend import Device, Executable
+from ofx.core.runtime.config import config
+from ofx.core.runtime.memory import out_of_memory
+from ofx.core.tracing.array import Array, ConcreteArray, StoredArray, placement
+
+if TYPE_CHECKING:
+    from ofx.core.tracing.primitive import Params, Primitive
+
+# An operation that would take more elements than this on the side, in NumPy, is compiled.
+MOST_SCRATCH = 2**24
+
+# Runs a program whose operands or layouts are on a mesh. `ofx.parallel` sets it.
+run_on_mesh: Callable[[Program, Sequence[StoredArray]], list[Array]]
+
+
+def require_stored(operands: Sequence[Array]) -> Sequence[Any]:
+    for operand in operands:
+        if not isinstance(operand, StoredArray):
+            raise errors.UnexpectedTracerError(
+                f"A traced {operand.type} was used after its transformation had ended. A transformed function "
+                f"must return its results, not store them in a global, list or attribute.{operand.origin()}"
+            )
+    return operands
+
+
+def run(primitive: "Primitive", operands: Sequence[Any], params: "Params", is_checked: bool = False) -> Any:
+    if (config.debug_nans or config.debug_compiler) and not (is_checked or primitive.role.name == "MOVEMENT"):
+        return _run_checked(primitive, require_stored(operands), params)
+    inputs = tuple([operand.type for operand in operands if type(operand) is ConcreteArray])
+    if len(inputs) < len(operands) or "mesh" in params or (primitive.multiple_results and _states_layouts(params)):
+        program = _as_program(primitive, tuple([operand.type for operand in operands]), tuple(params.items()))
+        results = run_on_mesh(program, require_stored(operands))  # noqa: F821
+        return results if primitive.multiple_results else results[0]
+    device, committed = placement(operands)
+    prepare = _prepare_large if primitive.multiple_results else _prepare_small
+    types, execute = prepare(primitive, inputs, tuple(params.items()), device, config.deterministic)
+    memories = execute(*[operand.memory_on(device) for operand in operands])
+    if primitive.multiple_results:
+        return [ConcreteArray(type, memory, device, committed) for type, memory in zip(types, memories, strict=True)]
+    return ConcreteArray(types[0], memories[0], device, committed)
+
+
+def _run_checked(primitive: "Primitive", operands: Sequence[Any], params: "Params") -> Any:
+    from ofx.core.debug.checks import checked  # It interprets programs, which needs this module.
+
+    def call() -> Sequence[Array]:
+        result = run(primitive, operands, params, is_checked=True)
+        return result if primitive.multiple_results else [result]
+
+    general = _as_program(primitive, tuple([operand.type for operand in operands]), tuple(params.items()))
+    program = Program(general.inputs, [general.equations[0]._replace(line=user_line())], general.outputs)
+    results = checked(primitive.name, program, operands, call)
+    return results if primitive.multiple_results else results[0]
+
+
+def _states_layouts(params: "Params") -> bool:
+    return any(program.meshes for program in programs_among(params))
+
+
+@lru_cache(maxsize=256)
+def _as_program(primitive: "Primitive", inputs: tuple[ArrayType, ...], items: tuple[tuple[str, Any], ...]) -> Program:
+    inferred = primitive.infer(*inputs, **dict(items))
+    arguments, results = (
+        tuple(map(Var, inputs)),
+        tuple(map(Var, inferred if primitive.multiple_results else [limits.check_type(inferred)])),
+    )
+    return Program(arguments, [Equation(primitive, arguments, dict(items), results, "")], results)
+
+
+def _prepare(
+    primitive: "Primitive", inputs: tuple[ArrayType, ...], items: tuple[tuple[str, Any], ...], device: Device, _: bool
+) -> tuple[Sequence[ArrayType], Executable]:
+    """The last argument is `config.deterministic`, which the backend reads for itself."""
+    program, params = _as_program(primitive, inputs, items), dict(items)
+    outputs = program.output_types
+    if device.platform == "cpu":
+        size = max((math.prod(type.shape) for type in (*inputs, *outputs)), default=0)
+        is_small = size <= primitive.eager_limit and primitive.scratch_size(*inputs, **params) <= MOST_SCRATCH
+        is_plain = dtypes.SMALL.isdisjoint([type.dtype for type in (*inputs, *outputs)])
+        # NumPy takes a type of a few bits for a whole byte, which is only right for moving it.
+        if is_small and (is_plain or primitive.role.name == "MOVEMENT"):
+            return outputs, _with_numpy(primitive, params, device)
+    elif primitive.keeps_bytes:
+        return outputs, lambda memory: [memory.view()]
+    return outputs, device.backend.compile(program, device, eager=not programs_among(params))
+
+
+# Loops and callbacks have several results. They are new each time that a cell runs, and may hold much memory.
+_prepare_small, _prepare_large = lru_cache(maxsize=2048)(_prepare), lru_cache(maxsize=128)(_prepare)
+
+
+def _with_numpy(primitive: "Primitive", params: "Params", device: Device) -> Executable:
+    def execute(*operands: np.ndarray) -> list[np.ndarray]:
+        try:
+            with np.errstate(all="ignore"):
+                result = primitive.evaluate(*operands, **params)
+        except MemoryError as error:
+            # NumPy's own error says what it asked for.
+            if (shape := getattr(error, "shape", None)) is None:
+                raise
+            raise out_of_memory(device, math.prod(shape) * error.dtype.itemsize) from None  # type: ignore[attr-defined]
+        results = list(map(np.asarray, result)) if primitive.multiple_results else [np.asarray(result)]
+        shared = set(map(id, operands))
+        return [memory.view() if id(memory) in shared else memory for memory in results]
+
+    return execute

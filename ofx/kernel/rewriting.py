@@ -1,0 +1,62 @@
+"""Rebuilding expressions with some of their nodes replaced."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from ofx.core.ir import dtypes, scalar
+from ofx.core.ir.index import Axis, Digit, Dynamic, Index, weighted_sum
+from ofx.core.ir.interning import Node, in_order
+from ofx.core.ir.scalar import TRUE, Apply, InRange, Load
+
+N = TypeVar("N", bound=Node)
+
+
+class Rewriter:
+    """Replaces each node of `given`, an axis by an index, and passes every other through `then` once it is rebuilt.
+
+    `then` takes the node before and after. Indices and conditions are simplified on the way.
+    """
+
+    def __init__(self, given: Mapping[Any, Any] | None = None, then: Callable[[Any, Any], Any] | None = None) -> None:
+        self._done: dict[Node, Any] = dict(given or {})
+        self._then = then
+
+    def __call__(self, root: N) -> N:
+        for node in in_order([root], self._done.__contains__):
+            if node not in self._done:
+                rebuilt = self._rebuild(node)
+                self._done[node] = self._then(node, rebuilt) if self._then else rebuilt
+        return self._done[root]
+
+    def _rebuild(self, node: Node) -> Node:
+        """Atoms come back as indices."""
+        done = self._done
+        match node:
+            case Axis():
+                return node.as_index()
+            case Digit():
+                quotient = done[node.number] // node.divisor
+                return quotient % node.modulus if node.modulus else quotient
+            case Dynamic():
+                return Dynamic(done[node.value], node.extent).as_index()
+            case Index():
+                return weighted_sum([(done[atom], weight) for atom, weight in node.terms]) + node.offset
+            case InRange():
+                return scalar.in_range(done[node.index], node.size)
+            case Load() if node.guard and done[node.guard] is TRUE:
+                return Load(node.dtype, node.slot, done[node.offset], None)
+            case Apply(operation="select"):
+                return scalar.select(*self._field(node.operands))
+            case Apply(operation="and" | "or" | "not") if node.dtype == dtypes.bool_:
+                return scalar.apply(node.operation, *self._field(node.operands))
+        return type(node)(*[self._field(getattr(node, name)) for name in node.fields])
+
+    def _field(self, value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple([self._field(item) for item in value])
+        return self._done[value] if isinstance(value, Node) and not isinstance(value, Axis) else value
+
+
+def operands_if(node: Node, operation: str) -> tuple[scalar.Scalar, ...]:
+    """The operands of `node` if it applies `operation`, or else none."""
+    return node.operands if isinstance(node, Apply) and node.operation == operation else ()

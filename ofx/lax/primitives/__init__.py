@@ -1,0 +1,1 @@
+"""The primitives on arrays, a file for each family."""

@@ -1,0 +1,121 @@
+"""Products whose operands come in groups: of rows with their own matrix, or of elements with their own scale."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ofx.core.debug.errors import ShapeError
+from ofx.core.ir import dtypes
+from ofx.core.tracing import basics
+from ofx.core.tracing.array import Array, ArrayLike, as_array
+from ofx.lax.operands import other_axes
+from ofx.lax.primitives import elementwise as lax
+from ofx.lax.primitives.cumulative import cumsum
+from ofx.lax.primitives.movement import broadcasted_iota, iota
+from ofx.lax.primitives.products import DotDimensionNumbers, PrecisionLike, dot_general
+
+
+class RaggedDotDimensionNumbers(NamedTuple):
+    """`dot_general`'s axes, the one axis of `lhs` that is cut into groups, and any axis of `rhs` that numbers them."""
+
+    dot_dimension_numbers: DotDimensionNumbers
+    lhs_ragged_dimensions: Sequence[int]
+    rhs_group_dimensions: Sequence[int]
+
+
+def _refuse_offset(group_offset: Any) -> None:
+    if group_offset is not None:
+        raise NotImplementedError("Ragged products take no group_offset. Slice rhs and group_sizes instead.")
+
+
+def ragged_dot(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    group_sizes: ArrayLike,
+    precision: PrecisionLike = None,
+    preferred_element_type: Any = None,
+    group_offset: None = None,
+) -> Array:
+    """The first `group_sizes[0]` rows of `lhs` times `rhs[0]`, the next times `rhs[1]`, and so on. The rest are zero.
+
+    It does about twice the work of one dense product, however many groups there are.
+    """
+    _refuse_offset(group_offset)
+    x, matrices, sizes = as_array(lhs), as_array(rhs), as_array(group_sizes).astype(dtypes.int32)
+    if (x.ndim, matrices.ndim) != (2, 3) or sizes.shape != matrices.shape[:1] or not sizes.size:
+        raise ShapeError(f"ragged_dot takes [m,k], [g,k,n] and [g], not {x.type}, {matrices.type} and {sizes.type}.")
+    # Each group is padded to whole tiles of rows, and each tile meets one matrix.
+    height = max(math.ceil(len(x) / len(sizes)), 1)
+    count, tiles = len(sizes) + len(x) // height, (sizes + height - 1) // height
+    ends, tile_ends, rows = cumsum(sizes), cumsum(tiles), iota(dtypes.int32, len(x))
+    group = (rows[:, None] >= ends).sum(1)
+    places = lax.select(
+        group < len(sizes), rows + ((tile_ends - tiles) * height - (ends - sizes))[group], count * height
+    )
+    padded = basics.zeros(x.type.with_shape((count * height, x.shape[1]))).at[places].add(x)
+    chosen = matrices.at[(iota(dtypes.int32, count)[:, None] >= tile_ends).sum(1)].get(mode="clip")
+    tiled, axes = padded.reshape(count, height, x.shape[1]), (((2,), (1,)), ((0,), (0,)))
+    products = dot_general(tiled, chosen, axes, precision, preferred_element_type)
+    return products.reshape(count * height, matrices.shape[2]).at[places].get(mode="fill", fill_value=0)
+
+
+def ragged_dot_general(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    group_sizes: ArrayLike,
+    ragged_dot_dimension_numbers: RaggedDotDimensionNumbers,
+    precision: PrecisionLike = None,
+    preferred_element_type: Any = None,
+    group_offset: None = None,
+) -> Array:
+    """`dot_general` with one axis of `lhs` cut into groups, at the cost of a dense product for each group.
+
+    Groups of a free axis each meet their own slice of `rhs`. Those of a contracted axis each give their own result.
+    """
+    _refuse_offset(group_offset)
+    x, y, sizes = as_array(lhs), as_array(rhs), as_array(group_sizes).astype(dtypes.int32)
+    (contracting, batch), (ragged,), group_axes = ragged_dot_dimension_numbers
+    (left, right), left_batch = map(tuple, contracting), tuple(batch[0])
+    free = other_axes(x.ndim, left + left_batch)
+    if len(group_axes) != (ragged in free):
+        raise ShapeError(
+            "rhs has one group axis if the ragged axis of lhs is neither batched nor contracted, else none."
+        )
+    if ragged in left_batch:
+        return dot_general(x, y, (contracting, batch), precision, preferred_element_type)
+    order = left_batch + (free if ragged in free else left)
+    outer, shape = order[: order.index(ragged)] if sizes.ndim > 1 else (), (*x.shape, sizes.shape[-1])
+    ends = cumsum(sizes, sizes.ndim - 1)
+    start, end = (basics.broadcast_in_dim(z, shape, (*outer, x.ndim)) for z in (ends - sizes, ends))
+    place = broadcasted_iota(dtypes.int32, shape, ragged)
+    apart = lax.select((start <= place) & (place < end), x[..., None], 0)
+    axes = ((*left, x.ndim), (*right, *group_axes)) if group_axes else (left, right)
+    result = dot_general(apart, y, (axes, batch), precision, preferred_element_type)
+    return result if group_axes else basics.move_axis(result, len(left_batch) + len(free), 0)
+
+
+def _scaled(x: Array, scale: ArrayLike | None) -> Array:
+    wide = basics.convert(x, dtypes.accumulator(x.dtype) if dtypes.is_inexact(x.dtype) else dtypes.float32)
+    if scale is None:
+        return wide
+    factors = basics.convert(as_array(scale), wide.dtype)
+    if factors.ndim != x.ndim or any(n % count for n, count in zip(x.shape, factors.shape)):
+        raise ShapeError(f"Scales of {factors.type} do not divide {x.type} into equal blocks.")
+    blocks = tuple(size for n, count in zip(x.shape, factors.shape) for size in (count, n // count))
+    return wide * basics.broadcast_in_dim(factors, blocks, tuple(range(0, len(blocks), 2))).reshape(x.shape)
+
+
+def scaled_dot(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    *,
+    lhs_scale: ArrayLike | None = None,
+    rhs_scale: ArrayLike | None = None,
+    dimension_numbers: DotDimensionNumbers | None = None,
+    preferred_element_type: Any = None,
+) -> Array:
+    """The product, by default in bfloat16, of operands in which each block is first widened and given its scale."""
+    x, y = _scaled(as_array(lhs), lhs_scale), _scaled(as_array(rhs), rhs_scale)
+    batch = tuple(range(x.ndim - 2))
+    product = dot_general(x, y, dimension_numbers or (((x.ndim - 1,), (y.ndim - 2,)), (batch, batch)))
+    return product.astype(preferred_element_type or dtypes.bfloat16)

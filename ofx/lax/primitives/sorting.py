@@ -1,0 +1,155 @@
+"""Stable sorting, as a network of comparisons that runs on any device."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ofx.core.debug.errors import ShapeError
+from ofx.core.ir import dtypes
+from ofx.core.ir.types import ArrayType
+from ofx.core.tracing import basics
+from ofx.core.tracing.array import Array, ArrayLike, as_array, constant
+from ofx.core.tracing.basics import batch_size, move_batch
+from ofx.core.tracing.primitive import Batched, Primitive, Tangent
+from ofx.lax.control import fori_loop
+from ofx.lax.operands import canonical_axis
+from ofx.lax.primitives import bits, movement, reductions
+from ofx.lax.primitives import elementwise as lax
+from ofx.lax.primitives.indexing import index_dtype, take_along
+
+Arrays = Sequence[Array]
+# Up to this many, picking the largest elements one by one beats sorting.
+_FEW = 4
+
+
+class Sort(Primitive):
+    """Sorts all operands along `axis` by the first `num_keys`, stably. NaN comes last, and the two zeros are equal."""
+
+    multiple_results = True
+    eager_limit = math.inf
+
+    def infer(self, *operands: ArrayType, axis: int, num_keys: int) -> list[ArrayType]:
+        if any(x.shape != operands[0].shape for x in operands) or not 1 <= num_keys <= len(operands):
+            raise ShapeError(f"sort needs {num_keys} or more operands of one shape, but got {list(operands)}.")
+        return list(operands)
+
+    def evaluate(self, *operands: np.ndarray, axis: int, num_keys: int) -> list[np.ndarray]:
+        # Part by part, since NumPy puts a complex number last if either part is NaN.
+        parts = [part for x in operands[:num_keys] for part in ((x.real, x.imag) if x.dtype.kind == "c" else (x,))]
+        keys = [x.astype(dtypes.accumulator(x.dtype), copy=False) for x in parts]
+        order = np.lexsort(keys[::-1], axis)
+        return [np.take_along_axis(x, order, axis) for x in operands]
+
+    def jvp(self, primals: Arrays, tangents: Sequence[Tangent], **params: Any) -> Any:
+        axis = params["axis"]
+        *results, order = self.bind(*primals, _positions(primals[0], axis), **params)
+        return results, [None if tangent is None else take_along(tangent, order, axis) for tangent in tangents]
+
+    def batch(self, *operands: Batched, axis: int, num_keys: int) -> list[Batched]:
+        moved = [move_batch(x, batch_size(operands)) for x in operands]
+        return [Batched(x, 0) for x in self.bind(*moved, axis=axis + 1, num_keys=num_keys)]
+
+    def expand(self, *operands: Array, axis: int, num_keys: int) -> list[Array]:
+        if operands[0].shape[axis] < 2 or not operands[0].size:
+            return list(operands)
+        last = operands[0].ndim - 1
+        order = _bitonic_order([basics.move_axis(key, axis, last) for x in operands[:num_keys] for key in _keys(x)])
+        return [take_along(x, basics.move_axis(order, last, axis), axis) for x in operands]
+
+
+sort_p = Sort("sort")
+
+
+def _positions(x: Array, axis: int) -> Array:
+    return movement.broadcasted_iota(index_dtype(2 * x.shape[axis]), x.shape, axis)
+
+
+def _keys(x: Array) -> list[Array]:
+    """Integers on which `<` and `==` give the sorting order of `x`."""
+    if x.dtype in dtypes.COMPLEX:
+        return _keys(lax.real(x)) + _keys(lax.imag(x))
+    if not dtypes.is_inexact(x.dtype):
+        return [x]
+    ranks = bits.ordered_bits(lax.select(lax.eq(x, 0), 0, x))
+    return [lax.select(lax.ne(x, x), np.iinfo(ranks.dtype).max, ranks)]
+
+
+def _bitonic_order(keys: Arrays) -> Array:
+    """The permutation that sorts the last axis.
+
+    Each merge first compares mirrored positions, so every comparison sends the smaller element down. Partners
+    past the end then count as infinite, and any length sorts without padding.
+    """
+    axis, size = keys[0].ndim - 1, keys[0].shape[-1]
+
+    def exchange(_: Array, state: Any) -> Any:
+        rows, block, distance = state
+        here = _positions(rows[0], axis)
+        there = here ^ lax.select(distance * 2 == block, block - 1, distance)
+        there = lax.select(there < size, there, here)
+        others = [take_along(row, there, axis) for row in rows]
+        smaller = others[-1] < rows[-1]
+        for other, row in reversed(list(zip(others, rows))[:-1]):
+            smaller = (other < row) | ((other == row) & smaller)
+        rows = [lax.select(smaller == (here < there), other, row) for other, row in zip(others, rows)]
+        merged = distance == 1
+        return rows, lax.select(merged, block * 2, block), lax.select(merged, block, distance >> 1)
+
+    order, merges = _positions(keys[0], axis), (size - 1).bit_length()
+    start = [*keys, order], constant(2, order.dtype), constant(1, order.dtype)
+    return fori_loop(0, merges * (merges + 1) // 2, exchange, start)[0][-1]
+
+
+def sort(operand: Any, dimension: int = -1, is_stable: bool = True, num_keys: int = 1) -> Any:
+    """Sorts an array, or a sequence of arrays by its first `num_keys`. The sort is always stable."""
+    several = isinstance(operand, Sequence)
+    arrays = list(map(as_array, operand if several else [operand]))
+    if not arrays:
+        raise ShapeError("Need at least one array to sort.")
+    results = sort_p.bind(*arrays, axis=canonical_axis(dimension, arrays[0].ndim), num_keys=num_keys)
+    return tuple(results) if several else results[0]
+
+
+def sort_key_val(keys: ArrayLike, values: ArrayLike, dimension: int = -1, is_stable: bool = True) -> Any:
+    """Sorts `keys`, and puts `values` in the same order."""
+    return sort((keys, values), dimension)
+
+
+def top_k(operand: ArrayLike, k: int, *, axis: int = -1) -> list[Array]:
+    """The `k` largest elements along `axis` and their positions. Of equal elements, the earlier comes first."""
+    x = as_array(operand)
+    axis = canonical_axis(axis, x.ndim)
+    size = x.shape[axis]
+    if not 0 <= k <= size:
+        raise ShapeError(f"top_k cannot take {k} elements along axis {axis} of {x.type}.")
+    ranks = lax.bitwise_not(bits.ordered_bits(x) if dtypes.is_inexact(x.dtype) else x)
+    order = _lowest(basics.move_axis(ranks, axis, x.ndim - 1), k)
+    order = basics.move_axis(order, x.ndim - 1, axis)
+    return [take_along(x, order, axis), order]
+
+
+def _lowest(ranks: Array, k: int) -> Array:
+    """The positions of the `k` lowest ranks along the last axis, in order."""
+    *lead, size = ranks.shape
+    axes, positions = (len(lead),), _positions(ranks, len(lead))
+    worst = constant(dtypes.identity("min", ranks.dtype), ranks.dtype)
+    if 0 < k <= _FEW:
+        picks = []
+        for _ in range(k):
+            best = reductions.spread(reductions.reduce_min(ranks, axes), ranks, axes)
+            picks.append(reductions.reduce_min(lax.select(lax.eq(ranks, best), positions, size), axes))
+            taken = lax.eq(positions, reductions.spread(picks[-1], ranks, axes))
+            ranks, positions = lax.select(taken, worst, ranks), lax.select(taken, size, positions)
+        return movement.stack(picks, -1)
+    if k and (width := math.isqrt(size // k)) >= 4:
+        # The k lowest lie within the k groups that have the lowest minima, so only those need sorting.
+        padded = movement.pad_in_dim(ranks, worst, len(lead), 0, -size % width)
+        groups = movement.reshape(padded, (*lead, padded.shape[-1] // width, width))
+        minima = reductions.reduce_min(groups, (-1,))
+        chosen = movement.slice_in_dim(sort((minima, _positions(minima, len(lead))))[1], 0, k, axis=-1)
+        members = lax.add(lax.mul(movement.expand_dims(chosen, (-1,)), width), movement.iota(chosen.dtype, width))
+        positions = movement.collapse(members, -2)
+        ranks = take_along(padded, positions, len(lead))
+    return movement.slice_in_dim(sort((ranks, positions), num_keys=2)[1], 0, k, axis=-1)

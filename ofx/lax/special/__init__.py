@@ -1,0 +1,1 @@
+"""Special functions, each defined by a formula in other primitives."""

@@ -1,0 +1,1 @@
+"""`jit`, and the ways to look at what it compiles."""

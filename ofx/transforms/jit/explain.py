@@ -1,0 +1,129 @@
+"""Reporting what a function compiles to."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ofx.core.debug import errors
+from ofx.core.ir.program import Program
+from ofx.core.runtime import devices
+from ofx.core.runtime.backend import Backend, KernelReport
+from ofx.core.runtime.memory import size_text
+from ofx.core.sharding.mesh import Mesh
+from ofx.lax.primitives.collectives import Collective as CollectivePrimitive
+from ofx.parallel.launch import plan_for
+from ofx.transforms.arguments import name_of
+from ofx.transforms.jit.jitted import Jitted, jit
+
+_LINES_SHOWN = 6
+
+
+@dataclass(frozen=True)
+class Collective:
+    """An exchange of `bytes` from each device along the mesh `axes`, made `count` times: None if data decides."""
+
+    kind: str
+    axes: tuple[str, ...]
+    devices: int
+    bytes: int
+    count: int | None
+    line: str
+    # How many of the `devices` send anything.
+    senders: int
+    reason: str
+
+    @property
+    def bytes_sent(self) -> float:
+        """What a device sends each time, on average, on a ring."""
+        others = (self.devices - 1) / self.devices
+        shares = {"all_reduce": 2 * others, "all_gather": self.devices - 1, "permute": self.senders / self.devices}
+        return self.bytes * shares.get(self.kind, others)
+
+
+def _collectives(program: Program, count: int | None) -> Iterator[Collective]:
+    for equation in program.equations:
+        if isinstance(equation.primitive, CollectivePrimitive):
+            group, size = equation.params["group"], equation.inputs[0].type.nbytes
+            senders = len(equation.params.get("pairs", range(group.size)))
+            details = count, equation.line, senders, equation.params["site"].reason
+            yield Collective(equation.primitive.name, group.names, group.size, size, *details)
+        for inner in equation.subprograms():
+            yield from _collectives(
+                inner, count and count * equation.params["length"] if "length" in equation.params else None
+            )
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """One call of a compiled function. `launches` is None if it depends on data."""
+
+    name: str
+    target: str
+    kernels: tuple[KernelReport, ...]
+    collectives: tuple[Collective, ...]
+    launches: int | None
+    peak_bytes: int
+
+    @property
+    def summary(self) -> str:
+        launches = "launches that depend on data" if self.launches is None else _count(self.launches, "launch", "es")
+        kernels = _count(len(self.kernels), "kernel", "s")
+        return f"{self.name} on {self.target}: {kernels}, {launches}, {size_text(self.peak_bytes)} at the peak"
+
+    def __repr__(self) -> str:
+        lines = [self.summary]
+        for kernel in self.kernels:
+            lines.append(f"{kernel.name:.60} ({', '.join(kernel.facts)}, touches {size_text(kernel.bytes)})")
+            lines += [errors.quote(line) for line in kernel.lines[:_LINES_SHOWN] if line]
+            if len(kernel.lines) > _LINES_SHOWN:
+                lines.append(f"  and {_count(len(kernel.lines) - _LINES_SHOWN, 'more line', 's')}")
+        for collective in self.collectives:
+            times = "" if collective.count == 1 else f", {collective.count or 'any number of'} times"
+            lines.append(f"{collective.kind} over {', '.join(collective.axes)} ({size_text(collective.bytes)}{times})")
+            lines.append(f"  because {collective.reason}")
+            lines += [errors.quote(collective.line)] if collective.line else []
+        return "\n".join(lines)
+
+
+def _count(number: int, noun: str, plural: str) -> str:
+    return f"{number:,} {noun}{plural * (number != 1)}"
+
+
+def _backend_for(target: str) -> Backend:
+    for prefix, name in (("cpu", "cpu"), ("gfx", "rocm"), ("sm_", "cuda")):
+        if isinstance(target, str) and target.startswith(prefix):
+            return devices.load_backend(name)
+    raise errors.ArgumentValueError(
+        f'A target is None, "cpu", or a GPU architecture such as "gfx942" or "sm_90", not {target!r}.'
+    )
+
+
+def explain(f: Callable[..., Any], target: str | None = None) -> Callable[..., Report]:
+    """A function that compiles `jit(f)` for its arguments, runs nothing, and reports the kernels and the memory.
+
+    The arguments may be `ShapeDtypeStruct`s. `target` is an architecture such as "gfx942" or "sm_90", for which
+    no card is needed; by default it is the device that the call would run on.
+
+    >>> ofx.explain(lambda x: (x * x).sum())(ofx.ShapeDtypeStruct((1000,), "float32")).launches
+    1
+    """
+    jitted = f if isinstance(f, Jitted) else jit(f)
+    chosen = None if target is None else _backend_for(target)
+
+    def report(*args: Any, **kwargs: Any) -> Report:
+        call = jitted._plan(args, kwargs)
+        program, donated = call.staged.program, call.donated
+        collectives: tuple[Collective, ...] = ()
+        if call.is_on_mesh:
+            mesh, program = plan_for(program, call.operands)
+            collectives, donated = tuple(_collectives(program, 1)), call.donated_on_mesh
+            device = mesh.device_list[0] if isinstance(mesh, Mesh) else devices.current_device()
+        else:
+            device = call.device
+        backend = chosen or device.backend
+        result = backend.explain(program, target, donated)
+        return Report(
+            name_of(f), target or backend.name, result.kernels, collectives, result.launches, result.peak_bytes
+        )
+
+    return report

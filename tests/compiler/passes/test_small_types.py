@@ -1,0 +1,87 @@
+"""Floats and integers of a byte or less, against ml_dtypes."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import ofx
+import ofx.numpy as jnp
+from ofx import lax
+from ofx.core.ir import dtypes
+
+
+def assert_same(got, want):
+    assert got.dtype == want.dtype
+    np.testing.assert_array_equal(np.asarray(got).astype(np.float32), want.astype(np.float32))
+
+
+@pytest.mark.parametrize("dtype", dtypes.SMALL_FLOATS, ids=str)
+def test_every_float_and_every_tie_converts_as_in_ml_dtypes(dtype):
+    every = np.arange(2 ** ml_dtypes.finfo(dtype).bits, dtype=np.uint8).view(dtype)
+    values = np.sort(every.astype(np.float32))
+    ties = np.concatenate([values[1:] / 2 + values[:-1] / 2, np.float32([np.inf, -np.inf, 3e38, 0, -0.0, 1e-30])])
+    wide = np.concatenate([values, ties, np.nextafter(ties, np.float32(np.inf)), np.nextafter(ties, np.float32(0))])
+    wide = wide[~((wide != 0) & (abs(wide) < 2e-38))]
+    decoded, encoded = ofx.jit(lambda a, b: (a.astype(np.float32), b.astype(dtype)))(every, wide)
+    assert_same(decoded, every.astype(np.float32))
+    np.testing.assert_array_equal(np.asarray(encoded).view(np.uint8), wide.astype(dtype).view(np.uint8))
+
+
+@pytest.mark.parametrize("dtype", dtypes.SMALL_INTEGERS, ids=str)
+def test_integers_wrap_and_floats_saturate(dtype):
+    limits, x = jnp.iinfo(dtype), np.arange(-20, 20, dtype=np.int32)
+    wrapped, saturated = ofx.jit(lambda x: (x.astype(dtype) * x[::-1].astype(dtype), (x / 2).astype(dtype)))(x)
+    assert_same(wrapped, (x * x[::-1]).astype(dtype))
+    assert_same(saturated, np.trunc(x / 2).clip(limits.min, limits.max).astype(np.int32).astype(dtype))
+
+
+def test_the_upper_half_of_a_product_goes_by_the_narrow_width():
+    x, y = np.divmod(np.arange(256), 16)
+    assert_same(lax.mulhi(x.astype(jnp.uint4), y.astype(jnp.uint4)), (x * y >> 4).astype(jnp.uint4))
+
+
+@pytest.mark.parametrize("wrap", [ofx.jit, lambda f: f], ids=["jit", "eager"])
+@pytest.mark.parametrize("dtype", [jnp.int4, jnp.uint4], ids=str)
+def test_shifts_counts_and_empty_extremes_go_by_the_narrow_width(dtype, wrap):
+    def function(x, n):
+        shifts = lax.shift_right_logical(x, n), lax.shift_right_arithmetic(x, n)
+        return *shifts, lax.population_count(x), lax.clz(x), lax.reduce_max(x[:0], (0,)), lax.reduce_min(x[:0], (0,))
+
+    bits, counts = np.divmod(np.arange(256), 16)
+    ones, lengths = (np.array([measure(int(x)) for x in bits]) for measure in (int.bit_count, int.bit_length))
+    limits = jnp.iinfo(dtype)
+    expected = bits >> counts, (bits - bits // 8 * 16) >> counts, ones, 4 - lengths, limits.min, limits.max
+    for got, want in zip(wrap(function)(bits.astype(dtype), counts.astype(dtype)), expected, strict=True):
+        assert_same(got, np.asarray(want).astype(dtype))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float8_e5m2, jnp.float8_e4m3fnuz, jnp.float4_e2m1fn], ids=str)
+def test_nextafter_steps_to_a_neighbour_in_the_small_type(dtype):
+    every = np.arange(2 ** ml_dtypes.finfo(dtype).bits, dtype=np.uint8).view(dtype)
+    x, toward = np.repeat(every, len(every)), np.tile(every, len(every))
+    values, wide, goal = np.unique(every.astype(np.float32)), x.astype(np.float32), toward.astype(np.float32)
+    want = values[np.searchsorted(values, wide) + (goal > wide) - (goal < wide)]
+    assert_same(ofx.jit(lax.nextafter)(x, toward), np.where(np.isnan(goal), goal, want).astype(dtype))
+
+
+def test_arithmetic_rounds_after_each_step_in_loops_and_products():
+    dtype = jnp.float8_e4m3fn
+    x = np.random.default_rng(0).normal(size=(4, 4)).astype(dtype)
+    wide = x.astype(np.float32)
+    assert_same(jnp.asarray(x) * x + 1, x * x + np.array(1, dtype))
+    assert_same(lax.scan(lambda c, row: (c + row, None), x[0], x[1:])[0], x[0] + x[1] + x[2] + x[3])
+    assert_same(jnp.dot(x, x, preferred_element_type=np.float32, precision="highest"), wide @ wide)
+    assert_same(jnp.sort(x)[:, -1], wide.max(1).astype(dtype))
+    assert_same(ofx.grad(lambda x: (x.astype(np.float32) * 3).sum())(x), np.full((4, 4), 3, dtype))
+
+
+def test_a_kernel_of_the_users_is_not_handed_widened_bytes():
+    kernel = ofx.extend.hip_kernel("void copy() {}", "copy")
+    with pytest.raises(TypeError, match=r"copy cannot take .*e5m2"):
+        ofx.jit(lambda x: kernel(x, results=jnp.zeros(2), blocks=1))(jnp.ones(2, jnp.float8_e5m2))
+
+
+def test_small_types_mix_only_with_python_numbers():
+    with pytest.raises(ofx.dtypes.TypePromotionError, match="float8_e5m2"):
+        jnp.ones(2, jnp.float8_e5m2) + jnp.ones(2)
+    assert jnp.issubdtype(jnp.int4, jnp.signedinteger) and jnp.issubdtype(jnp.float8_e5m2, jnp.floating)
