@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ofx.core import tree
 from ofx.core.ir.program import Program
 from ofx.core.tracing.array import Array, as_array
-from ofx.core.tracing.partial_eval import split_flat
+from ofx.core.tracing.partial_eval import partial_eval_flat
 from ofx.core.tracing.primitive import Linear
 from ofx.core.tracing.staging import stage
 from ofx.core.tracing.subprograms import Flags, keep_inputs
@@ -64,7 +64,7 @@ def trace_to_jaxpr_nounits(function: Callable[..., Any], inputs: Sequence[Partia
         return list(map(as_array, function(*[value if aval is None else next(rest) for aval, value in inputs])))
 
     arguments = [Linear(abstract_type(aval)) for aval, _ in inputs if aval is not None]
-    results, program, residuals = split_flat(of_unknown, arguments)
+    results, program, residuals = partial_eval_flat(of_unknown, arguments)
     types = map(describe, program.output_types)
     return program, [PartialVal(next(types) if x is None else None, x) for x in results], residuals
 

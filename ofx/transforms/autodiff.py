@@ -11,7 +11,7 @@ from ofx.core.ir.program import Program
 from ofx.core.ir.types import ArrayType
 from ofx.core.tracing.array import Array, constant
 from ofx.core.tracing.jvp import JVPTrace, JVPTracer, instantiate
-from ofx.core.tracing.partial_eval import split_flat
+from ofx.core.tracing.partial_eval import partial_eval_flat
 from ofx.core.tracing.primitive import Linear, Tangent
 from ofx.core.tracing.subprograms import Flags, merge
 from ofx.core.tracing.transposition import transpose_flat
@@ -108,7 +108,7 @@ def _linearize(fun: Callable[..., Any], primals: Any, has_aux: bool) -> tuple[An
         return [slope for slope in mark_tangents(slopes, results, of_results=True) if slope is not None]
 
     unknown = [Linear(x.type) for x, flag in zip(arrays, inexact) if flag]
-    _, program, residuals = split_flat(derivative, unknown, defer=True)
+    _, program, residuals = partial_eval_flat(derivative, unknown, defer=True)
     linear = _LinearMap(
         program,
         _Side(argument_tree, tuple([x.type for x in arrays]), inexact),
@@ -155,7 +155,7 @@ def linear_transpose(fun: Callable[..., Any], *primals: Any, reduce_axes: Sequen
     if not all(dtypes.is_inexact(type.dtype) for type in types):
         raise DTypeError(f"linear_transpose needs float or complex arguments, but got {', '.join(map(str, types))}.")
     flat = FlatFunction(fun, argument_tree)
-    _, program, residuals = split_flat(flat, list(map(Linear, types)), defer=True)
+    _, program, residuals = partial_eval_flat(flat, list(map(Linear, types)), defer=True)
     results = _Side(flat.result_tree, program.output_types, (True,) * len(program.outputs))
     linear = _LinearMap(program, _Side(argument_tree, types, (True,) * len(types)), results)
     return tree.Partial(partial(linear.backward), residuals)

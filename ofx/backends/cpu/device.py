@@ -1,30 +1,20 @@
 """The `Backend` for the host's own processor. LLVM and the compiler load at the first compile."""
 
-import os
 import platform
 from collections.abc import Sequence
 from functools import cached_property
 from types import SimpleNamespace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ofx.backends.cpu.runtime.memory import blocks, copy_of
+from ofx.backends.host import count_from_environment
+from ofx.core.ir.program import Program
 from ofx.core.ir.types import ArrayType
 from ofx.core.runtime.backend import Backend, Compilation, Device, Executable, MemoryUse, MeshExecutable, Timed
 
-if TYPE_CHECKING:
-    from ofx.core.ir.program import Program
 
-
-def count_from_environment(variable: str, default: int) -> int:
-    text = os.environ.get(variable) or str(default)
-    if not text.isdecimal() or int(text) < 1:
-        raise ValueError(f"{variable} must be a whole number of at least 1, not {text!r}.")
-    return int(text)
-
-
-class CpuBackend(Backend):
+class CpuBackend(Backend[Program]):
     """Memory is a NumPy array, and work is finished when a call returns."""
 
     name = "cpu"
@@ -70,7 +60,7 @@ class CpuBackend(Backend):
         return blocks.release()
 
     def compile(
-        self, program: "Program", device: Device, *, donated: frozenset[int] = frozenset(), eager: bool = False
+        self, program: Program, device: Device, *, donated: frozenset[int] = frozenset(), eager: bool = False
     ) -> Executable:
         from ofx import compiler
         from ofx.backends.cpu import compiled_module
@@ -79,16 +69,14 @@ class CpuBackend(Backend):
         built = compiler.build(program, compiled_module.target(), donated, compiled_module.assemble)
         return executable.load(built, program.output_types)
 
-    def compile_for_mesh(
-        self, program: "Program", devices: Sequence[Device], donated: frozenset[int]
-    ) -> MeshExecutable:
+    def compile_for_mesh(self, program: Program, devices: Sequence[Device], donated: frozenset[int]) -> MeshExecutable:
         from ofx import compiler
         from ofx.backends.cpu.runtime import mesh
 
         built = compiler.build(program, mesh.target(), donated, mesh.assemble_for_mesh)
         return mesh.MeshProgram(built, program, devices)
 
-    def compile_timed(self, program: "Program", devices: Sequence[Device], donated: frozenset[int]) -> Timed:
+    def compile_timed(self, program: Program, devices: Sequence[Device], donated: frozenset[int]) -> Timed:
         from ofx.backends.cpu.runtime import timing
 
         return timing.compile_timed(program, devices, donated)
@@ -98,7 +86,7 @@ class CpuBackend(Backend):
 
         return timing.measure_bandwidth(device)
 
-    def explain(self, program: "Program", architecture: str | None, donated: frozenset[int]) -> Compilation:
+    def explain(self, program: Program, architecture: str | None, donated: frozenset[int]) -> Compilation:
         from ofx import compiler
         from ofx.backends.cpu import compiled_module
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from ofx.backends.gpu.driver import Card, DeviceError, Driver, Hardware
+from ofx.core.ir.program import Program
 from ofx.core.ir.types import ArrayType
 from ofx.core.runtime.backend import Backend, Compilation, Device, Executable, Memory, MemoryUse, MeshExecutable, Timed
 from ofx.core.runtime.threads import in_background
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from ofx.backends.gpu.runtime.collectives import Network
     from ofx.backends.gpu.runtime.context import Context
     from ofx.compiler.target import Target
-    from ofx.core.ir.program import Program
 
 
 class _Forked:
@@ -32,7 +32,7 @@ class _Forked:
         )
 
 
-class GpuBackend(Backend):
+class GpuBackend(Backend[Program]):
     """Work is queued on one stream for each card, and a call returns before it is done."""
 
     def __init__(self, driver: Driver) -> None:
@@ -134,15 +134,13 @@ class GpuBackend(Backend):
         return int(self.context(device).stream)
 
     def compile(
-        self, program: "Program", device: Device, *, donated: frozenset[int] = frozenset(), eager: bool = False
+        self, program: Program, device: Device, *, donated: frozenset[int] = frozenset(), eager: bool = False
     ) -> Executable:
         from ofx.backends.gpu.runtime.executable import GpuExecutable
 
         return GpuExecutable(self.build(program, device, donated, eager)[0], self.context(device))
 
-    def compile_for_mesh(
-        self, program: "Program", devices: Sequence[Device], donated: frozenset[int]
-    ) -> MeshExecutable:
+    def compile_for_mesh(self, program: Program, devices: Sequence[Device], donated: frozenset[int]) -> MeshExecutable:
         from ofx.backends.gpu.runtime.mesh import MeshProgram
 
         local = [device for device in devices if device.is_local]
@@ -151,7 +149,7 @@ class GpuBackend(Backend):
             raise ValueError(f"The cards of a mesh must be of one kind, but {kinds}.")
         return MeshProgram(self.build(program, local[0], donated, False)[0], program, devices, self)
 
-    def compile_timed(self, program: "Program", devices: Sequence[Device], donated: frozenset[int]) -> Timed:
+    def compile_timed(self, program: Program, devices: Sequence[Device], donated: frozenset[int]) -> Timed:
         from ofx.backends.gpu.runtime import timing
 
         return timing.compile_timed(self, program, devices, donated)
@@ -162,7 +160,7 @@ class GpuBackend(Backend):
         return timing.measure_bandwidth(self.context(device))
 
     def build(
-        self, program: "Program", device: Device, donated: frozenset[int], eager: bool
+        self, program: Program, device: Device, donated: frozenset[int], eager: bool
     ) -> tuple["CompiledModule", "Target"]:
         """The code for `program`, and the target that it was planned for."""
         from ofx import compiler
@@ -195,7 +193,7 @@ class GpuBackend(Backend):
             return attempt(plain=True)
         return compiled, target
 
-    def explain(self, program: "Program", architecture: str | None, donated: frozenset[int]) -> Compilation:
+    def explain(self, program: Program, architecture: str | None, donated: frozenset[int]) -> Compilation:
         from ofx import compiler
 
         hardware = self.hardware(self.devices()[0]) if architecture is None else self.driver.hardware(architecture)

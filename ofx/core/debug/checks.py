@@ -18,7 +18,6 @@ from ofx.core.ir import dtypes
 from ofx.core.ir.program import Program
 from ofx.core.runtime.config import config
 from ofx.core.tracing.array import Array, StoredArray
-from ofx.core.tracing.subprograms import without_effects
 
 # The relative L2 distance allowed, by the bytes of the narrowest float, and if products may be TensorFloat-32.
 _TOLERANCES = {1: 0.3, 2: 6e-2, 4: 1e-3, 8: 1e-9}
@@ -44,7 +43,7 @@ def checked(
         np.array(x.to_numpy() if isinstance(x, Array) else x, t.dtype) for x, t in zip(operands, program.input_types)
     ]
     results = call()
-    values, program = [x.to_numpy() for x in results], without_effects(program)
+    values, program = [x.to_numpy() for x in results], program.without_effects
     # What `io_callback` returned cannot be had again.
     if config.debug_compiler and not program.has_effects:
         is_rough = config.default_matmul_precision != "highest" and any(

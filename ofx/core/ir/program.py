@@ -159,6 +159,19 @@ class Program:
         return Program(self.inputs, equations[::-1], outputs)
 
     @cached_property
+    def without_effects(self) -> "Program":
+        """The program without the equations that are there only for their effects, to be run a second time."""
+        if not self.has_effects:
+            return self
+        used = set(self.outputs).union(*(equation.inputs for equation in self.equations))
+        equations = [
+            equation._replace(params=with_programs(equation.params, lambda inner: inner.without_effects))
+            for equation in self.equations
+            if not used.isdisjoint(equation.outputs)
+        ]
+        return Program(self.inputs, equations, self.outputs)
+
+    @cached_property
     def used_inputs(self) -> tuple[bool, ...]:
         """For each input, whether any equation or output mentions it."""
         mentioned = set(self.outputs).union(*(equation.inputs for equation in self.equations))

@@ -4,15 +4,14 @@ import builtins
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from ofx.core.ir.types import ArrayType
 
-if TYPE_CHECKING:
-    from ofx.core.ir.program import Program
-
+# What a backend compiles. Every backend takes the IR's `Program`, which is built on the devices defined here.
+Code = TypeVar("Code")
 # An array's memory, freed with its last reference. On the CPU it is a NumPy array of the right shape and
 # dtype, with any strides, and several arrays may be views of one; on a GPU it is the backend's own object.
 # An array that shares another's memory holds its own `view()` of it, which is how donation knows to copy.
@@ -118,7 +117,7 @@ class BackendUnavailable(RuntimeError):
         self.has_hardware = has_hardware
 
 
-class Backend(ABC):
+class Backend(ABC, Generic[Code]):
     """Memory and compilation for one kind of device. The package `ofx.backends.NAME` holds it as `backend`."""
 
     name: str
@@ -167,7 +166,7 @@ class Backend(ABC):
 
     @abstractmethod
     def compile(
-        self, program: "Program", device: Device, *, donated: frozenset[int] = frozenset(), eager: bool = False
+        self, program: Code, device: Device, *, donated: frozenset[int] = frozenset(), eager: bool = False
     ) -> Executable:
         """Makes `program` runnable, from any thread.
 
@@ -175,13 +174,11 @@ class Backend(ABC):
         An `eager` program is one operation, which is likely to come again with other shapes.
         """
 
-    def compile_for_mesh(
-        self, program: "Program", devices: Sequence[Device], donated: frozenset[int]
-    ) -> MeshExecutable:
+    def compile_for_mesh(self, program: Code, devices: Sequence[Device], donated: frozenset[int]) -> MeshExecutable:
         """As `compile`, for a program with collectives that each of `devices`, a flattened mesh, runs."""
         raise NotImplementedError(f"The {self.name} backend cannot run a program on several devices.")
 
-    def compile_timed(self, program: "Program", devices: Sequence[Device], donated: frozenset[int]) -> Timed:
+    def compile_timed(self, program: Code, devices: Sequence[Device], donated: frozenset[int]) -> Timed:
         """As `compile_for_mesh`, with a clock around each kernel. There may be just one device."""
         raise NotImplementedError(f"The {self.name} backend cannot time its kernels.")
 
@@ -190,5 +187,5 @@ class Backend(ABC):
         raise NotImplementedError(f"The {self.name} backend cannot time its kernels.")
 
     @abstractmethod
-    def explain(self, program: "Program", architecture: str | None, donated: frozenset[int]) -> Compilation:
+    def explain(self, program: Code, architecture: str | None, donated: frozenset[int]) -> Compilation:
         """Compiles for `architecture`, which needs no device, or else for the first device. Runs nothing."""

@@ -13,7 +13,7 @@ from ofx.core.tracing.array import Array
 from ofx.core.tracing.batching import batch_flat
 from ofx.core.tracing.jvp import jvp_flat
 from ofx.core.tracing.masks import Cotangent
-from ofx.core.tracing.partial_eval import SplitTrace, split_program
+from ofx.core.tracing.partial_eval import PartialEvalTrace, partial_eval_program
 from ofx.core.tracing.primitive import Batched, Primitive, Tangent
 from ofx.core.tracing.staging import stage_closed
 from ofx.core.tracing.subprograms import cached, derive, keep_inputs, keep_outputs, merge, partition, stage_tree
@@ -56,9 +56,9 @@ class Call(Inlined):
     def jvp(self, primals: Sequence[Array], tangents: Sequence[Tangent], **params: Any) -> Any:
         return self.transformed(jvp_flat, primals, tangents, **params)
 
-    def split(self, trace: SplitTrace, *operands: Array, body: Program, **_: Any) -> list[Array]:
+    def partial_eval(self, trace: PartialEvalTrace, *operands: Array, body: Program, **_: Any) -> list[Array]:
         unknown = trace.unknown(operands)
-        halves = split_program(body, unknown)
+        halves = partial_eval_program(body, unknown)
         now, later = partition(unknown, operands)
         known = self.apply(halves.known, now)
         deferred = trace.record(self, [*known[halves.num_known :], *later], {"body": halves.unknown})

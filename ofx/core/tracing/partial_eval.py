@@ -1,4 +1,4 @@
-"""Splitting a computation into what can be done now and a program for the part that awaits unknown values.
+"""Partial evaluation: doing what can be done now, and recording a program for the part that awaits unknown values.
 
 Under differentiation the unknowns are the tangents, so the program that remains is linear.
 """
@@ -15,7 +15,7 @@ from ofx.core.tracing.staging import StagedTracer, StagingTrace, stage_closed
 from ofx.core.tracing.subprograms import Flags, cached, keep_inputs, keep_outputs, merge, negated
 
 
-class SplitTrace(StagingTrace):
+class PartialEvalTrace(StagingTrace):
     """Records the operations on its own tracers, which are the unknowns, and leaves all others to its parent."""
 
     record = StagingTrace.process
@@ -23,14 +23,15 @@ class SplitTrace(StagingTrace):
     def process(self, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
         for operand in operands:
             if type(operand) is StagedTracer and operand.owner is self:
-                return primitive.split(self, *operands, **params)
+                result = primitive.partial_eval(self, *operands, **params)
+                return self.record(primitive, operands, params) if result is NotImplemented else result
         return self.forward(primitive, operands, params)
 
     def unknown(self, operands: Sequence[Array]) -> Flags:
         return tuple(map(self.owns, operands))
 
 
-def split_flat(
+def partial_eval_flat(
     function: Callable[..., Sequence[Array]], arguments: Sequence[Array | Linear], defer: Flags | bool = ()
 ) -> tuple[list[Array | None], Program, list[Array]]:
     """Runs `function` with its `Linear` arguments unknown.
@@ -38,7 +39,7 @@ def split_flat(
     Returns its results, with None for each that is unknown or flagged in `defer`; a program for those;
     and the residuals, which are the known values that this program takes before the unknown arguments.
     """
-    with SplitTrace() as trace:
+    with PartialEvalTrace() as trace:
         inputs = [trace.new_input(x.type) if isinstance(x, Linear) else x for x in arguments]
         results = function(*inputs)
     flags = repeat(defer) if isinstance(defer, bool) else chain(defer, repeat(False))
@@ -77,13 +78,13 @@ class Halves(NamedTuple):
 
 
 @cached
-def split_program(program: Program, unknown: Flags, defer: Flags = ()) -> Halves:
+def partial_eval_program(program: Program, unknown: Flags, defer: Flags = ()) -> Halves:
     rest: Any = None
 
     def known_part(*known: Array) -> list[Array]:
         nonlocal rest
         arguments = merge(unknown, known, map(Linear, compress(program.input_types, unknown)))
-        results, later, residuals = split_flat(program, arguments, defer)
+        results, later, residuals = partial_eval_flat(program, arguments, defer)
         later = later.pruned()
         needed = later.used_inputs[: len(residuals)]
         rest = keep_inputs(later, needed + (True,) * sum(unknown)), tuple(x is None for x in results)

@@ -15,7 +15,6 @@ from ofx.core.tracing.array import Array
 
 if TYPE_CHECKING:
     from ofx.core.ir.program import Equation
-    from ofx.core.tracing.partial_eval import SplitTrace
 
 Params = dict[str, Any]
 # A tangent or cotangent. None is a zero that is known without being computed.
@@ -95,9 +94,9 @@ class Primitive:
         """The result and its tangent. Some, but not all, `tangents` may be None; integers always have None."""
         raise errors.DTypeError(f"{self.name} cannot be differentiated.")
 
-    def split(self, trace: "SplitTrace", *operands: Any, **params: Any) -> Any:
-        """The result when some operands are unknown. A primitive that holds a program computes what it can now."""
-        return trace.record(self, operands, params)
+    def partial_eval(self, *trace_and_operands: Any, **params: Any) -> Any:
+        """The result when some operands are unknown, with what can be computed now. NotImplemented means: nothing."""
+        return NotImplemented
 
     def transpose(self, *cotangent_and_operands: Any, **params: Any) -> Any:
         """A cotangent for each operand: None for a zero, or for an operand that is not `Linear`."""

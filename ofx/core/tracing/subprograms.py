@@ -6,7 +6,7 @@ from itertools import compress
 from typing import Any, NamedTuple, TypeVar, cast
 
 from ofx.core import tree
-from ofx.core.ir.program import Program, Var, with_programs
+from ofx.core.ir.program import Program, Var
 from ofx.core.ir.types import ArrayType
 from ofx.core.runtime.config import config
 from ofx.core.tracing.array import Array
@@ -93,20 +93,6 @@ def keep_outputs(program: Program, keep: Flags) -> Program:
 def keep_inputs(program: Program, keep: Flags) -> Program:
     """`program` without some inputs that it does not use."""
     return program if all(keep) else Program(list(compress(program.inputs, keep)), program.equations, program.outputs)
-
-
-@cached
-def without_effects(program: Program) -> Program:
-    """`program` without the equations that are there only for their effects, to be run a second time."""
-    if not program.has_effects:
-        return program
-    used = set(program.outputs).union(*(equation.inputs for equation in program.equations))
-    equations = [
-        equation._replace(params=with_programs(equation.params, without_effects))
-        for equation in program.equations
-        if not used.isdisjoint(equation.outputs)
-    ]
-    return Program(program.inputs, equations, program.outputs)
 
 
 def spread_inputs(program: Program, places: Sequence[int], types: Sequence[ArrayType]) -> Program:

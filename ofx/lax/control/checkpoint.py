@@ -9,7 +9,7 @@ from ofx.core.ir.program import Equation, Program
 from ofx.core.tracing.array import Array, as_array
 from ofx.core.tracing.call import Call
 from ofx.core.tracing.masks import Cotangent
-from ofx.core.tracing.partial_eval import Halves, SplitTrace, split_program
+from ofx.core.tracing.partial_eval import Halves, PartialEvalTrace, partial_eval_program
 from ofx.core.tracing.primitive import EAGER, Batched, Primitive, Tangent, current_trace
 from ofx.core.tracing.staging import stage_closed
 from ofx.core.tracing.subprograms import Flags, Hidden, cached, cut, merge, partition
@@ -31,7 +31,7 @@ class Barrier(Primitive):
     def jvp(self, primals: Sequence[Array], tangents: Sequence[Tangent], **_: Any) -> Any:
         return self.bind(*primals), tangents
 
-    def split(self, trace: SplitTrace, *operands: Array) -> list[Array]:
+    def partial_eval(self, trace: PartialEvalTrace, *operands: Array) -> list[Array]:
         unknown = trace.unknown(operands)
         now, later = partition(unknown, operands)
         return merge(unknown, self.bind(*now), later)
@@ -51,9 +51,9 @@ class Checkpoint(Call):
     def bind(self, *operands: Array, **params: Any) -> list[Array]:
         return params["body"](*operands) if current_trace() is EAGER else super().bind(*operands, **params)
 
-    def split(self, trace: SplitTrace, *operands: Array, body: Program, **params: Any) -> list[Array]:
+    def partial_eval(self, trace: PartialEvalTrace, *operands: Array, body: Program, **params: Any) -> list[Array]:
         unknown = trace.unknown(operands)
-        halves = _split_by_recomputing(body, unknown, params["policy"])
+        halves = _partial_eval_recomputing(body, unknown, params["policy"])
         now, later = partition(unknown, operands)
         results, residuals = cut(halves.known(*now), halves.num_known)
         deferred = trace.record(self, [*residuals, *later], {"body": halves.unknown, **params})
@@ -78,8 +78,8 @@ def optimization_barrier(operand: Any, /) -> Any:
 
 
 @cached
-def _split_by_recomputing(body: Program, unknown: Flags, policy: Hidden | None) -> Halves:
-    halves = split_program(body, unknown)
+def _partial_eval_recomputing(body: Program, unknown: Flags, policy: Hidden | None) -> Halves:
+    halves = partial_eval_program(body, unknown)
     known = halves.known
 
     def is_kept(equation: Equation) -> bool:

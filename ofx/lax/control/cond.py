@@ -17,7 +17,7 @@ from ofx.core.tracing.array import Array, ArrayLike, ConcreteArray, as_array
 from ofx.core.tracing.basics import batch_size, convert, select, zero_like, zeros
 from ofx.core.tracing.batching import batch_flat, is_mapped, placed
 from ofx.core.tracing.jvp import JVPTrace, jvp_flat, nonzero, only_where
-from ofx.core.tracing.partial_eval import Halves, SplitTrace, split_program
+from ofx.core.tracing.partial_eval import Halves, PartialEvalTrace, partial_eval_program
 from ofx.core.tracing.primitive import EAGER, Batched, Primitive, Tangent, current_trace
 from ofx.core.tracing.python_floats import as_passed, as_seen
 from ofx.core.tracing.subprograms import (
@@ -71,12 +71,14 @@ class Cond(Primitive):
 
         return _choose(primals[0], run, versions)
 
-    def split(self, trace: SplitTrace, index: Array, *operands: Array, branches: Sequence[Program]) -> list[Array]:
+    def partial_eval(
+        self, trace: PartialEvalTrace, index: Array, *operands: Array, branches: Sequence[Program]
+    ) -> list[Array]:
         if trace.owns(index):
             return trace.record(self, [index, *operands], {"branches": branches})
         unknown = trace.unknown(operands)
-        deferred = either(*[split_program(branch, unknown).deferred for branch in branches])
-        versions = [split_program(branch, unknown, deferred) for branch in branches]
+        deferred = either(*[partial_eval_program(branch, unknown).deferred for branch in branches])
+        versions = [partial_eval_program(branch, unknown, deferred) for branch in branches]
         now, later = partition(unknown, operands)
         slots: list[ArrayType] = []
         places = [_place_residuals(version, slots) for version in versions]

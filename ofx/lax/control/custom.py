@@ -13,7 +13,7 @@ from ofx.core.tracing.batching import batch_stacked
 from ofx.core.tracing.call import Inlined
 from ofx.core.tracing.closures import Rebinding
 from ofx.core.tracing.jvp import add_tangents, instantiate, jvp_flat, nonzero
-from ofx.core.tracing.partial_eval import SplitTrace
+from ofx.core.tracing.partial_eval import PartialEvalTrace
 from ofx.core.tracing.primitive import EAGER, Batched, Primitive, Tangent, current_trace
 from ofx.core.tracing.staging import StagedTracer, StagingTrace, stage
 from ofx.core.tracing.subprograms import Hidden, cut, merge, partition
@@ -30,7 +30,11 @@ class CustomJVP(Inlined):
         trace, body = current_trace(), params["body"]
         if trace is EAGER:
             return body(*operands)
-        if isinstance(trace, StagingTrace) and not isinstance(trace, SplitTrace) and not isinstance(body, Program):
+        if (
+            isinstance(trace, StagingTrace)
+            and not isinstance(trace, PartialEvalTrace)
+            and not isinstance(body, Program)
+        ):
             program, captured = stage(body, [operand.type for operand in operands])
             rule = _closing_over(captured, program, params["rule"].function)
             return super().bind(*captured, *operands, body=program, rule=Hidden(rule))
@@ -46,7 +50,7 @@ class CustomJVP(Inlined):
                     )
         return results, [None if slope is None or _is_zero(slope, tangents) else slope for slope in slopes]
 
-    def split(self, trace: SplitTrace, *operands: Array, body: Body, rule: Hidden) -> Sequence[Array]:
+    def partial_eval(self, trace: PartialEvalTrace, *operands: Array, body: Body, rule: Hidden) -> Sequence[Array]:
         return body(*operands)
 
     def batch(self, *operands: Batched, body: Body, rule: Hidden) -> list[Batched]:
@@ -77,7 +81,7 @@ class CustomJVP(Inlined):
 def _is_zero(slope: Array, tangents: Sequence[Tangent]) -> bool:
     """Whether a rule's result is evidently zero. Left as an array, it would look like forward mode to `custom_vjp`."""
     trace = current_trace()
-    if isinstance(trace, SplitTrace) and all(tangent is None or trace.owns(tangent) for tangent in tangents):
+    if isinstance(trace, PartialEvalTrace) and all(tangent is None or trace.owns(tangent) for tangent in tangents):
         return not trace.owns(slope)
     if isinstance(slope, StagedTracer) and slope.equation and slope.equation.primitive is broadcast_in_dim_p:
         (source,) = slope.equation.inputs

@@ -14,7 +14,7 @@ from ofx.core.tracing.array import Array
 from ofx.core.tracing.basics import batch_size, broadcast_in_dim, reduce_sum, select, zeros
 from ofx.core.tracing.batching import batch_flat, is_mapped, mapped_at, placed
 from ofx.core.tracing.jvp import add_tangents, instantiate, jvp_flat, nonzero, only_where
-from ofx.core.tracing.partial_eval import Halves, SplitTrace, split_program
+from ofx.core.tracing.partial_eval import Halves, PartialEvalTrace, partial_eval_program
 from ofx.core.tracing.primitive import Batched, Linear, Primitive, Tangent
 from ofx.core.tracing.subprograms import (
     Flags,
@@ -30,7 +30,6 @@ from ofx.core.tracing.subprograms import (
     placeholder,
     share_captured,
     stage_tree,
-    without_effects,
 )
 from ofx.core.tracing.transposition import transpose_flat
 from ofx.lax.control.reversal import fold_backwards
@@ -69,14 +68,14 @@ class While(Primitive):
         start = carry, only_where(carry_flags, slopes, carry)
         return while_tree(lambda consts, carry: condition(*consts[0], *carry[0]), step, consts, start)
 
-    def split(self, trace: SplitTrace, *operands: Array, **params: Any) -> list[Array]:
+    def partial_eval(self, trace: PartialEvalTrace, *operands: Array, **params: Any) -> list[Array]:
         """Runs the known part of the loop now. Nothing is stored, so the rest has to repeat it."""
         condition, body, num_consts = params["condition"], params["body"], params["num_consts"]
         const_flags, carry_flags = cut(trace.unknown(operands), num_consts)
         carry_flags, test, halves = _halves(condition, body, const_flags, carry_flags)
         if test.deferred[0] or all(carry_flags):
             return trace.record(self, operands, params)
-        whole = trace.record(self, operands, params | {"body": without_effects(body)})
+        whole = trace.record(self, operands, params | {"body": body.without_effects})
         known = self.bind(
             *partition(const_flags + carry_flags, operands)[0],
             condition=test.without_residuals,
@@ -89,7 +88,7 @@ class While(Primitive):
         """Runs the known part of the loop again, and undoes the linear part of each step from the last."""
         condition, body, num_consts = params["condition"], params["body"], params["num_consts"]
         const_flags, carry_flags = cut(tuple(isinstance(x, Linear) for x in operands), num_consts)
-        carry_flags, test, halves = _halves(condition, without_effects(body), const_flags, carry_flags)
+        carry_flags, test, halves = _halves(condition, body.without_effects, const_flags, carry_flags)
         if test.deferred[0]:
             raise DTypeError("A while_loop cannot be transposed if its condition depends on what it is linear in.")
         (consts, linear_consts), (start, _) = map(partition, (const_flags, carry_flags), cut(operands, num_consts))
@@ -105,7 +104,7 @@ class While(Primitive):
         given = list(map(instantiate, partition(carry_flags, cotangents)[1], linear_types))
         to_consts, to_carry = fold_backwards(
             lambda goes_on, step, carry: while_tree(lambda _, x: goes_on(x), lambda _, x: step(x), (), carry),
-            lambda state: without_effects(test.without_residuals)(*consts, *state)[0],
+            lambda state: test.without_residuals.without_effects(*consts, *state)[0],
             lambda state: halves.without_residuals(*consts, *state),
             start,
             undo,
@@ -169,8 +168,8 @@ while_p = While("while")
 
 def _halves(condition: Program, body: Program, consts: Flags, carry: Flags) -> tuple[Flags, Halves, Halves]:
     """Which carries come to be unknown, if these consts and carries are at first, and both programs split so."""
-    carry = fixpoint(carry, lambda flags: split_program(body, consts + flags, flags).deferred)
-    return carry, split_program(condition, consts + carry), split_program(body, consts + carry, carry)
+    carry = fixpoint(carry, lambda flags: partial_eval_program(body, consts + flags, flags).deferred)
+    return carry, partial_eval_program(condition, consts + carry), partial_eval_program(body, consts + carry, carry)
 
 
 def while_tree(condition: Callable[..., Any], step: Callable[..., Any], consts: Any, carry: Any) -> Any:

@@ -15,7 +15,7 @@ from ofx.core.tracing.basics import batch_size, zeros
 from ofx.core.tracing.batching import batch_flat, is_mapped, mapped_at, placed
 from ofx.core.tracing.call import inline_calls
 from ofx.core.tracing.jvp import add_tangents, instantiate, jvp_flat, nonzero, only_where
-from ofx.core.tracing.partial_eval import Halves, SplitTrace, defer_copies, split_program
+from ofx.core.tracing.partial_eval import Halves, PartialEvalTrace, defer_copies, partial_eval_program
 from ofx.core.tracing.primitive import Batched, Linear, Primitive, Tangent
 from ofx.core.tracing.subprograms import (
     Flags,
@@ -77,12 +77,12 @@ class Scan(Primitive):
         (carry, slopes), (ys, y_slopes) = scan_tree(step, consts, start, xs, params["length"], params["reverse"])
         return [*carry, *ys], [*slopes, *y_slopes]
 
-    def split(self, trace: SplitTrace, *operands: Array, **params: Any) -> list[Array]:
+    def partial_eval(self, trace: PartialEvalTrace, *operands: Array, **params: Any) -> list[Array]:
         body, num_consts, num_carry = params["body"], params["num_consts"], params["num_carry"]
         const_flags, carry_flags, x_flags = cut(trace.unknown(operands), num_consts, num_carry)
 
         def halved(flags: Flags) -> Halves:
-            return split_program(body, const_flags + flags + x_flags, flags)
+            return partial_eval_program(body, const_flags + flags + x_flags, flags)
 
         carry_flags = fixpoint(carry_flags, lambda flags: halved(flags).deferred[:num_carry])
         halves = halved(carry_flags)

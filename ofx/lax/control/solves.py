@@ -11,7 +11,7 @@ from ofx.core.tracing.basics import batch_size, move_batch
 from ofx.core.tracing.batching import batch_stacked
 from ofx.core.tracing.call import Inlined
 from ofx.core.tracing.jvp import add_tangents, instantiate, jvp_flat, nonzero
-from ofx.core.tracing.partial_eval import split_flat
+from ofx.core.tracing.partial_eval import partial_eval_flat
 from ofx.core.tracing.primitive import EAGER, Batched, Linear, Tangent, current_trace
 from ofx.core.tracing.staging import stage_closed
 from ofx.core.tracing.subprograms import Staged, cached, cut, share_captured, stage_tree
@@ -68,7 +68,7 @@ def _mapped(program: Program, axes: Any, types: Any) -> Program:
 def _apply_transposed(linear: Callable[..., Sequence[Array]], vector: Sequence[Array]) -> list[Array]:
     """The transpose of a linear map between vectors of one type, at `vector`."""
     unknowns = [Linear(x.type) for x in vector]
-    _, program, residuals = split_flat(linear, unknowns, defer=True)
+    _, program, residuals = partial_eval_flat(linear, unknowns, defer=True)
     pulled = transpose_flat(program, [*residuals, *unknowns], vector)[len(residuals) :]
     return list(map(instantiate, pulled, [x.type for x in vector]))
 

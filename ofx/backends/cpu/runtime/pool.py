@@ -13,8 +13,7 @@ from typing import NoReturn
 import numpy as np
 
 from ofx.backends.cpu.codegen import llvm
-from ofx.backends.cpu.device import count_from_environment
-from ofx.backends.host import usable_cores
+from ofx.backends.host import count_from_environment, usable_cores
 from ofx.compiler.cache import cached
 from ofx.core.runtime.backend import MOST_SPANS
 from ofx.core.runtime.memory import note_started

@@ -8,7 +8,7 @@ import functools
 import math
 from collections.abc import Callable
 from ctypes import byref, c_int, c_int64, c_size_t, c_void_p
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,9 +17,6 @@ from ofx.backends.gpu.runtime.memory import Memory
 from ofx.backends.gpu.runtime.routines.vendor import Library
 from ofx.compiler.planning.plan import Routine
 from ofx.core.ir import dtypes
-
-if TYPE_CHECKING:
-    from ofx.backends.gpu.backend import GpuBackend
 
 _LETTERS = {dtypes.float32: "S", dtypes.float64: "D", dtypes.complex64: "C", dtypes.complex128: "Z"}
 # cudaDataType and hipDataType.
@@ -40,9 +37,9 @@ def lacking(what: str) -> NotImplementedError:
 
 @functools.cache
 def _open(context: Context, name: str) -> tuple[Library, c_void_p]:
-    libraries, backend = context.driver.libraries(), cast("GpuBackend", context.device.backend)
+    libraries, card = context.driver.libraries(), context.driver.cards()[context.ordinal]
     library = libraries.load(name)
-    if reason := libraries.why_no_algebra(backend.hardware(context.device).architecture):
+    if reason := libraries.why_no_algebra(card.hardware.architecture):
         raise lacking(f"factorizations and triangular solves, since {reason}")
     handle = library.create()
     library("SetStream", handle, c_void_p(int(context.stream)))
