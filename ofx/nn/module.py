@@ -13,11 +13,19 @@ from ofx import numpy as jnp
 from ofx import tree, tree_util
 from ofx.core.tracing.array import Array
 from ofx.nn.attributes import is_child, is_mutable, snapshot
+from ofx.nn.conversion import fits
 from ofx.transforms.arguments import is_model
 from ofx.transforms.transfer import device_put
 
 # What a module knows of its own attributes.
 _CHILDREN, _FROZEN = "_children", "_frozen"
+_NAMES_SHOWN = 8
+
+
+def listed(names: list[str]) -> str:
+    """Paths for a message, which stays short however large the model."""
+    shown, left = ", ".join(names[:_NAMES_SHOWN]), len(names) - _NAMES_SHOWN
+    return f"{shown} and {left} more" if left > 0 else shown
 
 
 def _path_name(path: tree_util.KeyPath) -> str:
@@ -178,7 +186,7 @@ class Module(metaclass=_Checked):
         own = self.state_dict()
         unknown = [name for name in state_dict if name not in own and not name.endswith("num_batches_tracked")]
         faults = {"missing": [name for name in own if name not in state_dict], "unknown": unknown}
-        problems = [f"{adjective} entries: {', '.join(names)}" for adjective, names in faults.items() if names]
+        problems = [f"{adjective} entries: {listed(names)}" for adjective, names in faults.items() if names]
         if problems and strict:
             raise ValueError(f"{type(self).__name__} cannot be loaded, with {'; '.join(problems)}.")
         new = {name: _like(name, state_dict[name], old) for name, old in own.items() if name in state_dict}
@@ -207,7 +215,10 @@ def _bracketed(opening: str, items: list[str], closing: str) -> str:
 def _like(name: str, value: Any, old: Any) -> Array:
     if (shape := tuple(np.shape(value))) != np.shape(old):
         raise ValueError(f"The entry {name} has the shape {shape}, but {np.shape(old)} is needed.")
-    return device_put(jnp.asarray(value, getattr(old, "dtype", None)), placement_of(old))
+    value, dtype = value if isinstance(value, Array | np.ndarray) else np.asarray(value), getattr(old, "dtype", None)
+    if dtype is not None and not fits(value, dtype):
+        raise ValueError(f"The entry {name} holds values that do not fit in {dtype}.")
+    return device_put(jnp.asarray(value, dtype), placement_of(old))
 
 
 def placement_of(x: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ofx import nn, tree
 from ofx import numpy as jnp
-from ofx.nn.module import check_sharing
+from ofx.nn.module import check_sharing, map_fixed
 
 
 class GradientTransformation(NamedTuple):
@@ -25,7 +25,10 @@ class GradientTransformation(NamedTuple):
 
 
 def for_modules(init: Callable[[Any], Any], update: Callable[..., tuple[Any, Any]]) -> GradientTransformation:
-    """An optimizer whose state outlives `train`, `eval`, `freeze` and other changes to a module's settings."""
+    """An optimizer whose state outlives `train`, `eval`, `freeze` and other changes to a module's settings.
+
+    It sees no gradient for buffers and frozen weights, and gives them updates of zero.
+    """
 
     def checked_init(params: Any) -> Any:
         for module in _modules(params):
@@ -33,7 +36,8 @@ def for_modules(init: Callable[[Any], Any], update: Callable[..., tuple[Any, Any
         return init(params)
 
     def renewing_update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        return update(grads, _with_settings_of(grads, state), params)
+        updates, state = update(_zero_where_fixed(grads), _with_settings_of(grads, state), params)
+        return _zero_where_fixed(updates), state
 
     return GradientTransformation(checked_init, renewing_update)
 
@@ -44,6 +48,10 @@ def _is_module(value: Any) -> bool:
 
 def _modules(values: Any) -> list[nn.Module]:
     return list(filter(_is_module, tree.leaves(values, _is_module)))
+
+
+def _zero_where_fixed(values: Any) -> Any:
+    return map_fixed(jnp.zeros_like, values) if _modules(values) else values
 
 
 def _with_settings_of(grads: Any, state: Any) -> Any:

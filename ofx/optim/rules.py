@@ -146,7 +146,7 @@ def global_norm(values: Any) -> Array:
 
 
 def _stateless(function: Callable[[Any], Any]) -> GradientTransformation:
-    return GradientTransformation(lambda _: (), lambda grads, state, params=None: (function(grads), state))
+    return for_modules(lambda _: (), lambda grads, state, params=None: (function(grads), state))
 
 
 def clip(max_delta: float) -> GradientTransformation:

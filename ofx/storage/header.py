@@ -1,17 +1,18 @@
 """The header of a safetensors file, with what ofx adds to it.
 
-The safetensors library wants every tensor in memory at once, and under NumPy has no bfloat16. Checkpoints are written
-an array at a time and read a piece at a time, so they use the format directly.
+The safetensors library parses and checks the header. But it writes only from all tensors in memory at once, and under
+NumPy reads neither bfloat16 nor float8, so the data goes an array or a piece at a time by its place in the file.
 """
 
 import json
 import math
-import os
 import struct
+from collections.abc import Mapping
 from typing import Any, BinaryIO, NamedTuple
 
 import ml_dtypes  # noqa: F401  (it teaches NumPy the names of its dtypes)
 import numpy as np
+import safetensors
 
 from ofx import tree, tree_util
 from ofx.errors import CheckpointError
@@ -30,12 +31,22 @@ _NEWER_CODES = {
     "complex64": "C64", "float8_e8m0fnu": "F8_E8M0", "float8_e4m3fnuz": "F8_E4M3FNUZ", "float8_e5m2fnuz": "F8_E5M2FNUZ",
 }  # fmt: skip
 _DTYPES = {code: name for name, code in (_CODES | _NEWER_CODES).items()}
+_PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
+_TENSOR_KINDS = ("array", "weak", "numpy", "scalar", "key")
+# By a phrase in the library's complaint.
+_CAUSES = {
+    "header too large": "is not a safetensors file. ofx never loads pickles, which can run code",
+    "header too small": "is truncated: it ends within its header",
+    "invalid header length": "is truncated: it ends within its header",
+    "not fully covered": "is truncated, or has had bytes added: its length is not what its header says",
+    "unknown variant": "has a dtype that this release of the safetensors library does not know",
+}
 
 
 class Entry(NamedTuple):
     """A leaf. `kind` is "array", "weak" (weakly typed), "numpy", "scalar" (NumPy's) or "key", whose data is stored.
 
-    Or it is "python", and `value` is the leaf.
+    Or it is "python", and `value` is the leaf; or "packed", and `value` names a dtype that ofx cannot read.
     """
 
     kind: str
@@ -60,7 +71,7 @@ def named_leaves(values: Any) -> dict[str, Any]:
     return found
 
 
-def encode(entries: dict[str, Entry]) -> bytes:
+def encode(entries: dict[str, Entry], metadata: Mapping[str, str] | None = None) -> bytes:
     """The start of a file in which the data of `entries` follows, in order."""
     tensors, notes, end = {}, {}, 0
     for name, entry in entries.items():
@@ -76,7 +87,8 @@ def encode(entries: dict[str, Entry]) -> bytes:
             tensors[name] = {"dtype": code, "shape": shape, "data_offsets": (end, end := end + entry.nbytes)}
         if note:
             notes[name] = note
-    text = json.dumps({_METADATA: {_VERSION_KEY: str(VERSION), _NOTES_KEY: json.dumps(notes)}, **tensors}).encode()
+    metadata = {**(metadata or {}), _VERSION_KEY: str(VERSION), _NOTES_KEY: json.dumps(notes)}
+    text = json.dumps({_METADATA: metadata, **tensors}, ensure_ascii=False).encode()
     if len(text) > _MAX_HEADER_BYTES:
         raise CheckpointError(f"The names and Python values take {len(text):,} bytes, and {_MAX_HEADER_BYTES:,} fit.")
     text += b" " * (-len(text) % 8)
@@ -84,23 +96,24 @@ def encode(entries: dict[str, Entry]) -> bytes:
 
 
 def read(file: BinaryIO) -> dict[str, Entry]:
-    """The entries of an open file, each checked to lie within it."""
-    size, length = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
-    if length > _MAX_HEADER_BYTES or file.read(1) not in (b"{", b""):
-        raise CheckpointError(f"{file.name} is not a safetensors file. ofx never loads pickles, which can run code.")
-    if size < 8 + max(length, 2):
-        raise CheckpointError(f"{file.name} is truncated: it ends within its header, at {size:,} bytes.")
-    name = "the header"
+    """The entries of an open file."""
     try:
-        tensors = json.loads(b"{" + file.read(length - 1))
-        metadata = tensors.pop(_METADATA, None) or {}
-        if int(metadata.get(_VERSION_KEY, VERSION)) > VERSION:
-            raise CheckpointError(f"{file.name} has format version {metadata[_VERSION_KEY]}, so it needs a newer ofx.")
-        notes, entries = json.loads(metadata.get(_NOTES_KEY, "{}")), {}
+        # By its descriptor, since a save may have given the name to another file by now.
+        with safetensors.safe_open(f"/dev/fd/{file.fileno()}", "numpy") as parsed:
+            metadata, slices = parsed.metadata() or {}, {name: parsed.get_slice(name) for name in parsed.offset_keys()}
+            tensors = {name: (each.get_dtype(), tuple(each.get_shape())) for name, each in slices.items()}
+    except safetensors.SafetensorError as error:
+        cause = next((cause for phrase, cause in _CAUSES.items() if phrase in str(error)), "is damaged")
+        raise CheckpointError(f"{file.name} {cause}. ({error})") from None
+    file.seek(0)
+    # The library has checked that the tensors follow one another without a gap.
+    start, entries, name = 8 + int.from_bytes(file.read(8), "little"), {}, _METADATA
+    try:
+        notes = _notes(file, metadata)
         for name in tensors | notes:
-            entries[name] = entry = _entry(tensors.get(name), notes.get(name, {}), 8 + length)
-            if (end := entry.start + entry.nbytes) > size:
-                raise CheckpointError(f"{file.name} is truncated: the entry {name!r} ends at byte {end:,} of {size:,}.")
+            note = notes.get(name, {})
+            entries[name] = _tensor_entry(*tensors[name], note, start) if name in tensors else _python_entry(note)
+            start += entries[name].nbytes if name in tensors else 0
     except CheckpointError:
         raise
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
@@ -108,13 +121,31 @@ def read(file: BinaryIO) -> dict[str, Entry]:
     return entries
 
 
-def _entry(tensor: Any, note: Any, data_start: int) -> Entry:
-    if (kind := note.get("kind", "array")) == "python":
-        return Entry(kind, value=complex(*note["complex"]) if "complex" in note else note["value"])
-    (start, end), shape, dtype = tensor["data_offsets"], tuple(tensor["shape"]), np.dtype(_DTYPES[tensor["dtype"]])
+def _notes(file: BinaryIO, metadata: dict[str, str]) -> dict[str, Any]:
+    if _VERSION_KEY not in metadata and _NOTES_KEY not in metadata:
+        return {}
+    if int(metadata[_VERSION_KEY]) > VERSION:
+        raise CheckpointError(f"{file.name} has format version {metadata[_VERSION_KEY]}, so it needs a newer ofx.")
+    return json.loads(metadata[_NOTES_KEY])
+
+
+def _python_entry(note: dict[str, Any]) -> Entry:
+    match note:
+        case {"kind": "python", "complex": [real, imaginary]}:
+            return Entry("python", value=complex(real, imaginary))
+        case {"kind": "python", "value": int() | float() | str() as value}:
+            return Entry("python", value=value)
+    raise ValueError(f"{note} describes no Python value, and has no tensor")
+
+
+def _tensor_entry(code: str, shape: tuple[int, ...], note: dict[str, Any], start: int) -> Entry:
+    if code in _PACKED_BITS:
+        return Entry("packed", shape=(math.prod(shape) * _PACKED_BITS[code] // 8,), start=start, value=code)
+    kind, dtype = note.get("kind", "array"), np.dtype(_DTYPES[code])
+    is_sound = kind in _TENSOR_KINDS and note.keys() <= {"kind", "dtype"}
     if "dtype" in note:
-        shape, dtype = shape[:-1], np.dtype(note["dtype"])
-    entry = Entry(kind, dtype, shape, data_start + start)
-    if dtype.hasobject or any(type(n) is not int or n < 0 for n in (start, *shape)) or end - start != entry.nbytes:
-        raise ValueError(f"{dtype}{list(shape)} does not fit the bytes from {start} to {end}")
-    return entry
+        dtype = np.dtype(note["dtype"])
+        is_sound &= (code, shape[-1:]) == ("U8", (dtype.itemsize,)) and not dtype.hasobject
+    if not is_sound or (kind == "key" and (code, shape[-1:]) != ("U32", (2,))):
+        raise ValueError(f"{note} does not describe a tensor of {code}{list(shape)}")
+    return Entry(kind, dtype, shape[:-1] if "dtype" in note else shape, start)

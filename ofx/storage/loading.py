@@ -10,11 +10,11 @@ import ofx
 import ofx.numpy as jnp
 from ofx import dtypes
 from ofx.errors import CheckpointError
-from ofx.nn.module import placement_of
+from ofx.nn.conversion import fits
+from ofx.nn.module import listed, placement_of
 from ofx.storage import header
 from ofx.storage.header import Entry
 
-_NAMES_SHOWN = 20
 _FAMILIES: dict[str, Any] = {
     "keys": dtypes.prng_key,
     "floats": jnp.floating,
@@ -27,9 +27,15 @@ _FAMILIES: dict[str, Any] = {
 def load(path: str | os.PathLike[str], like: Any = None, strict: bool = True) -> Any:
     """The contents of a safetensors file, whoever wrote it. Loading never runs code.
 
-    Without `like`, that is a flat dict by path. With it, it is a pytree with the structure, layouts and float dtypes
+    Without `like`, that is a flat dict by path. With it, it is a pytree with the structure, layouts and dtypes
     of `like`, whose leaves may be `ShapeDtypeStruct`s. Entries that `like` lacks are not read. A leaf that the file
     lacks is an error, unless `strict` is false: then it is kept, with a warning.
+
+    A damaged file, a wrong shape, or a value that is too large for its new dtype raises `CheckpointError`.
+
+    >>> ofx.save(path := folder / "state.safetensors", {"weights": [jnp.ones(2)], "step": 7})
+    >>> ofx.load(path, like={"weights": [jnp.zeros(2, "bfloat16")]})
+    {'weights': [Array([1, 1], dtype=bfloat16)]}
     """
     with open(os.path.expanduser(path), "rb") as file:
         entries = header.read(file)
@@ -38,17 +44,12 @@ def load(path: str | os.PathLike[str], like: Any = None, strict: bool = True) ->
         leaves = header.named_leaves(like)
         if missing := [name for name in leaves if name not in entries]:
             if strict:
-                others = _listed([name for name in entries if name not in leaves] or ["no others"])
+                others = listed([name for name in entries if name not in leaves] or ["no others"])
                 advice = "strict=False keeps the values of `like` where the file has none."
-                raise CheckpointError(f"{path} lacks {_listed(missing)}. It has {others}. {advice}")
-            warnings.warn(f"{path} lacks {', '.join(missing)}, so those keep their values.", stacklevel=2)
+                raise CheckpointError(f"{path} lacks {listed(missing)}. It has {others}. {advice}")
+            warnings.warn(f"{path} lacks {listed(missing)}, so those keep their values.", stacklevel=2)
         values = [_restored(file, name, entries[name], x) if name in entries else x for name, x in leaves.items()]
     return ofx.tree.structure(like).unflatten(values)
-
-
-def _listed(names: list[str]) -> str:
-    shown, left = ", ".join(names[:_NAMES_SHOWN]), len(names) - _NAMES_SHOWN
-    return f"{shown} and {left} more" if left > 0 else shown
 
 
 def _family(dtype: Any) -> str:
@@ -56,18 +57,28 @@ def _family(dtype: Any) -> str:
 
 
 def _restored(file: BinaryIO, name: str, entry: Entry, like: Any) -> Any:
+    subject = f"In {file.name}, {name!r}"
+    if entry.kind == "packed":
+        raise CheckpointError(
+            f"{subject} has the packed dtype {entry.value}, which ofx cannot read. Leave it out of `like`."
+        )
     if entry.kind == "python" and not hasattr(like, "dtype"):
         return entry.value
     stored = np.asarray(entry.value) if entry.kind == "python" else _mapped(file, entry)
-    dtype = stored.dtype if like is None else _fitting_dtype(f"In {file.name}, {name!r}", stored, entry.kind, like)
+    dtype = stored.dtype if like is None else _fitting_dtype(subject, stored, entry.kind, like)
+
+    def piece(at: Any = ...) -> np.ndarray:
+        if not fits(stored[at], dtype):
+            raise CheckpointError(f"{subject} holds {_family(stored.dtype)} that do not fit in {dtype}.")
+        return np.asarray(stored[at], dtype)
+
     # NumPy values stay so unless they were, or are to be, an array: a jitted step makes arrays of a fresh state.
     was_array, is_for_array = entry.kind in ("array", "weak", "key"), isinstance(like, ofx.Array | ofx.ShapeDtypeStruct)
     if not (was_array or is_for_array):
-        value = np.array(stored, dtype)
-        return value if entry.kind == "numpy" else value[()]
+        return np.array(piece()) if entry.kind == "numpy" else np.array(piece())[()]
     if isinstance(sharding := placement_of(like), ofx.NamedSharding) and entry.kind not in ("key", "weak"):
-        return ofx.make_array_from_callback(stored.shape, sharding, lambda at: np.asarray(stored[at], dtype), dtype)
-    return ofx.device_put(_as_array(np.asarray(stored, dtype), entry.kind), sharding)
+        return ofx.make_array_from_callback(stored.shape, sharding, piece, dtype)
+    return ofx.device_put(_as_array(piece(), entry.kind), sharding)
 
 
 def _fitting_dtype(subject: str, stored: np.ndarray, kind: str, like: Any) -> Any:
@@ -82,19 +93,7 @@ def _fitting_dtype(subject: str, stored: np.ndarray, kind: str, like: Any) -> An
     # NumPy's float64 stands for float32, as it does everywhere.
     if kind == "key" or (isinstance(like, np.ndarray | np.generic) and ofx.typeof(like).dtype == stored.dtype):
         return stored.dtype
-    if needed == "integers" and like.dtype != stored.dtype and (stored.astype(like.dtype) != stored).any():
-        raise CheckpointError(f"{subject} holds integers that do not fit in {like.dtype}.")
-    if family in ("floats", "complex numbers") and _overflows(stored, like.dtype):
-        raise CheckpointError(f"{subject} holds {family} that do not fit in {like.dtype}.")
     return like.dtype
-
-
-def _overflows(stored: np.ndarray, dtype: Any) -> bool:
-    if np.iscomplexobj(stored):
-        return _overflows(stored.real, dtype) or _overflows(stored.imag, dtype)
-    most = float(jnp.finfo(dtype).max)
-    # Halving lets bfloat16, whose range is all but float32's, go unread.
-    return most < float(jnp.finfo(stored.dtype).max) / 2 and bool((np.isfinite(stored) & (abs(stored) > most)).any())
 
 
 def _mapped(file: BinaryIO, entry: Entry) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +25,15 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     >>> ofx.load(path)
     {'weights.0': Array([1., 1.], dtype=float32), 'step': 7}
     """
+    save_with_metadata(path, tree, {})
+
+
+def save_with_metadata(path: str | os.PathLike[str], tree: Any, metadata: Mapping[str, str]) -> None:
     leaves = header.named_leaves(tree)
     entries = {name: _entry(name, leaf) for name, leaf in leaves.items()}
     # The widest first, so that each is aligned.
     entries = dict(sorted(entries.items(), key=lambda pair: -pair[1].dtype.itemsize))
-    start = header.encode(entries)
+    start = header.encode(entries, metadata)
     data = (_bytes_of(leaves[name], entry) for name, entry in entries.items() if entry.kind != "python")
     if all(getattr(leaf, "is_fully_addressable", True) for leaf in leaves.values()):
         return _write(Path(path), start, data)

@@ -75,3 +75,21 @@ def test_warm_up_meets_decay_without_a_jump(decay):
     rates = np.asarray(optim.with_warmup(decay, 100)(jnp.arange(1001)))
     np.testing.assert_allclose(rates[[0, 50, 100, 1000]], [0, 1, 2, 0.2], rtol=1e-5)
     assert abs(np.diff(rates)).max() < 0.0201
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optim.adamw(0.1, weight_decay=0.5),
+        optim.lamb(0.1, weight_decay=0.5),
+        optim.with_master_weights(optim.sgd(0.1, 0.9, weight_decay=0.5)),
+        optim.clip_by_global_norm(1.0),
+    ],
+)
+def test_weights_frozen_midway_get_updates_of_zero_and_do_not_count(optimizer):
+    model = ofx.nn.Linear(2, 2, key=ofx.random.key(0))
+    state = optimizer.update(model, optimizer.init(model), model)[1]
+    model.freeze("weight")
+    small, large = (ofx.tree.map(lambda x, by=by: x * (by if x.ndim == 2 else 1), model) for by in (1, 100))
+    first, second = (optimizer.update(grads, state, model)[0] for grads in (small, large))
+    assert not first.weight.any() and first.bias.all() and (first.bias == second.bias).all()

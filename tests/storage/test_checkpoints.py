@@ -1,6 +1,7 @@
 """`ofx.save` and `ofx.load`."""
 
 import collections
+import json
 import os
 import pickle
 import subprocess
@@ -73,11 +74,15 @@ def test_part_of_a_file_loads_into_shapes_alone(path):
 @pytest.mark.parametrize(
     ("damage", "like", "message"),
     [
-        (lambda data: data[:-1], None, "truncated: the entry 'b'"),
+        (lambda data: data[:-1], None, "truncated, or has had bytes added"),
+        (lambda data: data[:-12] + bytes(4) + data[-12:], None, "has had bytes added"),
+        (lambda data: data.replace(b"[8, 20]", b"[4, 16]"), None, "damaged.*invalid offset for tensor `b`"),
+        (lambda data: data.replace(b"F32", b"F33"), None, "has a dtype that .* does not know"),
+        (lambda data: data.replace(b"leaves", b"leaver"), None, "damaged"),
         (lambda data: data[:20], None, "truncated: it ends within its header"),
         (lambda data: b"", None, "truncated"),
         (lambda data: pickle.dumps([1.0] * 9), None, "not a safetensors file"),
-        (lambda data: data.replace(b"[3]", b"[4]"), None, "damaged at 'b'"),
+        (lambda data: data.replace(b"[3]", b"[4]"), None, "damaged.*invalid shape"),
         (lambda data: data.replace(b'version": "1', b'version": "9'), None, "needs a newer ofx"),
         (lambda data: data, {"b": np.zeros(4)}, r"'b' has the shape \(3,\), but \(4,\)"),
         (lambda data: data, {"a": jnp.zeros(2)}, "'a' holds integers, but floats"),
@@ -195,3 +200,56 @@ def test_complex_numbers_that_would_become_infinite_are_refused(tmp_path):
     ofx.save(tmp_path / "file", np.complex128([1, 1e300j]))
     with pytest.raises(ofx.errors.CheckpointError, match="complex numbers that do not fit in complex64"):
         ofx.load(tmp_path / "file", like=ofx.ShapeDtypeStruct((2,), np.complex64))
+
+
+def test_no_flipped_bit_in_the_header_changes_what_a_leaf_is(path):
+    values = {"seed": ofx.random.key(3), "weak": jnp.asarray(2.5), "pair": jnp.array([1j])}
+    ofx.save(path, values)
+    data = path.read_bytes()
+    for place in range(8 + int.from_bytes(data[:8], "little")):
+        path.write_bytes(data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :])
+        try:
+            loaded = ofx.load(path, like=values)
+        except CheckpointError:
+            continue
+        assert_same(loaded, values)
+
+
+def test_a_packed_dtype_is_named_and_the_other_entries_load(path):
+    packed = {"dtype": "F6_E2M3", "shape": [4], "data_offsets": [0, 3]}
+    text = json.dumps({"packed": packed, "plain": {"dtype": "U8", "shape": [1], "data_offsets": [3, 4]}}).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + b"\1\2\3\4")
+    assert ofx.load(path, like={"plain": jnp.zeros(1, "u1")})["plain"].tolist() == [4]
+    with pytest.raises(CheckpointError, match="'packed' has the packed dtype F6_E2M3"):
+        ofx.load(path)
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [
+        (np.float32([np.nan, 3.4e38]), "bfloat16"),
+        (np.array([1, 65536], jnp.bfloat16), "float16"),
+        (np.float32([1, np.inf]), "float8_e4m3fn"),
+        (np.float32([1, -7]), "float4_e2m1fn"),
+        (np.float64([1, 1e39]), "float32"),
+        (np.int64([1, 2**40]), "int32"),
+        (np.int32([1, -1]), "uint32"),
+        (70000, "float16"),
+    ],
+)
+def test_no_load_takes_a_value_out_of_range(path, value, dtype):
+    model = nn.Module.__new__(nn.Linear)
+    model.weight = jnp.zeros(np.shape(value), dtype)
+    ofx.save(path, {"weight": value})
+    with pytest.raises(CheckpointError, match=f"do not fit in {dtype}"):
+        ofx.load(path, like=model)
+    for given in value, jnp.asarray(value, np.asarray(value).dtype):
+        with pytest.raises(ValueError, match=f"weight holds values that do not fit in {dtype}"):
+            model.load_state_dict({"weight": given})
+
+
+def test_a_warning_about_a_large_model_is_short(path):
+    ofx.save(path, {})
+    with pytest.warns(UserWarning, match="and 992 more") as caught:
+        ofx.load(path, like=[0] * 1000, strict=False)
+    assert len(str(caught[0].message)) < 300
