@@ -9,6 +9,7 @@ import numpy as np
 from ofx.callbacks import result_types
 from ofx.core import tree
 from ofx.core.debug.errors import ShapeError
+from ofx.core.ir.program import Equation, Program
 from ofx.core.ir.types import ArrayType
 from ofx.core.tracing import primitive
 from ofx.core.tracing.array import Array, ArrayLike, as_array
@@ -40,7 +41,7 @@ class Primitive(primitive.Primitive):
 
     def compute(self, *operands: Array, **params: Any) -> Any:
         """The result from other operations, which are compiled and fused as usual."""
-        if type(self).evaluate is primitive.Primitive.evaluate:
+        if not self._has_evaluate:
             raise NotImplementedError(f"The primitive {self.name} needs a `compute` or an `evaluate` method.")
 
         def flat(*values: np.ndarray) -> Sequence[Any]:
@@ -52,14 +53,25 @@ class Primitive(primitive.Primitive):
         return results if self.multiple_results else results[0]
 
     def expand(self, *operands: Array, **params: Any) -> Any:
-        def flat(*values: Array) -> Sequence[Array]:
-            return self._listed(self.compute(*values, **params))
+        results = self._staged([x.type for x in operands], params)(*operands)
+        return self._checked(results if self.multiple_results else results[0], operands, params)
 
-        program, captured = stage(flat, [x.type for x in operands])
+    def interpret(self, equation: Equation, operands: Sequence[np.ndarray]) -> Any:
+        if self._has_evaluate:
+            return super().interpret(equation, operands)
+        program = self._staged([x.type for x in equation.inputs], equation.params)
+        results = program.without_effects.interpret(*operands)
+        return results if self.multiple_results else results[0]
+
+    @property
+    def _has_evaluate(self) -> bool:
+        return type(self).evaluate is not primitive.Primitive.evaluate
+
+    def _staged(self, types: Sequence[ArrayType], params: dict[str, Any]) -> Program:
+        program, captured = stage(lambda *values: self._listed(self.compute(*values, **params)), types)
         if captured:
             raise ShapeError(f"{self.name} computes with a {captured[0].type} from outside. Pass that as an operand.")
-        results = program(*operands)
-        return self._checked(results if self.multiple_results else results[0], operands, params)
+        return program
 
     def _listed(self, result: Any) -> Sequence[Any]:
         return result if self.multiple_results else [result]

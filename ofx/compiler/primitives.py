@@ -14,6 +14,9 @@ from ofx.core.tracing.primitive import Primitive
 class Uninitialized(Primitive):
     """An array that is empty, or that will be overwritten before it is read."""
 
+    allows_cse = False  # It is made to be overwritten.
+    is_opaque = True
+
     def infer(self, *, type: ArrayType) -> ArrayType:
         return type
 
@@ -24,6 +27,8 @@ class Uninitialized(Primitive):
 class Spill(Primitive):
     """A literal as a variable, for steps that need their operands in memory."""
 
+    allows_cse = False  # It is made to be overwritten.
+
     def infer(self, x: ArrayType) -> ArrayType:
         return x
 
@@ -33,6 +38,9 @@ class Spill(Primitive):
 
 class Matmul(Primitive):
     """`[batch, m, k] @ [batch, k, n]`, by the target's library."""
+
+    is_contraction = True
+    is_opaque = True
 
     def infer(self, left: ArrayType, right: ArrayType, *, dtype: DType, exact: bool) -> ArrayType:
         return ArrayType((*left.shape[:2], right.shape[2]), dtype)
@@ -53,6 +61,8 @@ class Repeat(Primitive):
     """
 
     multiple_results = True
+    holds_programs = True
+    is_loop = True
 
     def infer(
         self, *operands: ArrayType, body: Program, count: int | None, num_consts: int, stacked: int
@@ -64,6 +74,7 @@ class Switch(Primitive):
     """Applies the branch that the first operand names, which is in range, to the other operands."""
 
     multiple_results = True
+    holds_programs = True
 
     def infer(self, *operands: ArrayType, branches: tuple[Program, ...]) -> Sequence[ArrayType]:
         return branches[0].output_types

@@ -13,8 +13,6 @@ from ofx.core.sharding.layout import Layout
 from ofx.core.sharding.mesh import AbstractMesh, AxisNames
 from ofx.core.tracing.subprograms import cached
 from ofx.lax.control.cond import cond_p
-from ofx.lax.control.loops import while_p
-from ofx.lax.control.scan import scan_p
 from ofx.lax.primitives.constraint import constrain_p
 
 # The guess at how often a loop of unknown length runs.
@@ -136,11 +134,11 @@ class Graph:
 
     def _add_equations(self, program: Program, times: float) -> None:
         for equation in program.equations:
-            if equation.primitive in (scan_p, while_p):
+            if equation.primitive.is_loop:
                 self._add_loop(equation, times)
             elif equation.primitive is cond_p:
                 self._add_cond(equation, times)
-            elif equation.primitive.multiple_results and not equation.primitive.is_routine:  # A barrier.
+            elif equation.primitive.is_barrier:
                 for operand, result in zip(equation.inputs, equation.outputs, strict=True):
                     self._link([(operand, times)], [(result, times)])
             else:

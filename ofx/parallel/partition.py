@@ -15,8 +15,6 @@ from ofx.core.tracing.array import Array, constant
 from ofx.core.tracing.staging import stage_closed
 from ofx.core.tracing.subprograms import cut
 from ofx.lax.control.cond import cond_p
-from ofx.lax.control.loops import while_p
-from ofx.lax.control.scan import scan_p
 from ofx.lax.primitives.collectives import permute_p
 from ofx.lax.primitives.constraint import constrain_p
 from ofx.lax.primitives.indexing import index_dtype
@@ -151,13 +149,13 @@ class _Frame:
 
     def apply(self, equation: Equation) -> None:
         self.time += 1
-        if equation.primitive in (scan_p, while_p):
+        if equation.primitive.is_loop:
             results = self._loop(equation)
         elif equation.primitive is cond_p:
             results = self._cond(equation)
         elif equation.primitive.multiple_results and equation.primitive.is_routine:
             results = self._routine(equation, self.graph.source[equation.outputs[0]])
-        elif equation.primitive.multiple_results:
+        elif equation.primitive.is_barrier:
             pieces = [
                 self.read(value, self.graph.made_in(var)) for value, var in zip(equation.inputs, equation.outputs)
             ]

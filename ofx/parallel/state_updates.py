@@ -21,9 +21,9 @@ def updated_arguments(program: Program) -> dict[int, Update]:
     origins: dict[Value, list[int]] = {var: [place] for place, var in enumerate(program.inputs)}
     for equation in program.equations:
         for place, result in enumerate(equation.outputs):
-            if "num_consts" in equation.params:
+            if equation.primitive.is_loop:
                 sources = equation.inputs[equation.params["num_consts"] + place :][:1]
-            elif equation.primitive.role is Role.ELEMENTWISE or equation.primitive.multiple_results:
+            elif equation.primitive.role is Role.ELEMENTWISE or equation.primitive.is_opaque:
                 sources = equation.inputs
             else:
                 sources = equation.inputs[:1]

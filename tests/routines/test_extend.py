@@ -52,3 +52,28 @@ def test_a_faulty_primitive_is_explained(compute, message):
     rules = {"infer": lambda self, x: x} | ({"compute": compute} if compute else {})
     with pytest.raises((ValueError, NotImplementedError), match=message):
         ofx.jit(type("Faulty", (Primitive,), rules)("faulty").bind)(X)
+
+
+class Share(Primitive):
+    def infer(self, x, total):
+        return x
+
+    def compute(self, x, total):
+        return x / total
+
+
+@pytest.mark.parametrize("switch", [ofx.debug_nans, ofx.debug_compiler])
+def test_a_primitive_with_only_compute_works_under_the_debugging_switches(switch):
+    share, x = Share("share"), jnp.asarray(X, jnp.bfloat16)
+
+    def twice(x):
+        return ofx.lax.fori_loop(0, 2, lambda _, x: share.bind(x, 2.0), x)
+
+    with switch():
+        for f in (twice, ofx.jit(twice)):
+            np.testing.assert_array_equal(f(x), x / 4)
+
+
+def test_a_nan_is_traced_to_a_primitive_with_only_compute():
+    with ofx.debug_nans(), pytest.raises(FloatingPointError, match=r"share\(.*made a NaN"):
+        ofx.jit(lambda x: Share("share").bind(x, 0.0) + 1)(X)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ofx.compiler.passes import matrices
 from ofx.compiler.passes.reductions import UNROLLED_EXTENT
-from ofx.compiler.primitives import matmul_p, partial_sums_p, uninitialized_p
+from ofx.compiler.primitives import matmul_p, partial_sums_p
 from ofx.compiler.target import Target
 from ofx.core.ir import scalar
 from ofx.core.ir.index import ZERO
@@ -19,7 +19,6 @@ from ofx.core.ir.scalar import Apply, Load
 from ofx.core.ir.types import ArrayType
 from ofx.core.tracing.basics import Reduction, transpose_p
 from ofx.core.tracing.primitive import Primitive, Role
-from ofx.lax.primitives.collectives import Collective
 from ofx.lax.primitives.indexing import dynamic_update_slice_p, scatter_p
 from ofx.lax.primitives.windows import windows_p
 
@@ -126,10 +125,7 @@ class Storage:
 
 def is_opaque(equation: Equation) -> bool:
     """Whether the equation is a step of its own, with all its operands and results in memory."""
-    primitive = equation.primitive
-    if primitive.multiple_results or primitive.is_routine:
-        return True
-    return primitive in (matmul_p, uninitialized_p) or isinstance(primitive, Collective)
+    return equation.primitive.is_opaque
 
 
 def updates_in_place(equation: Equation) -> bool:

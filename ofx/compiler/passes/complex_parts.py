@@ -31,7 +31,7 @@ class _OnInterleaved(Primitive):
 
     def __init__(self, routine: Primitive) -> None:
         super().__init__(routine.name)
-        self.has_effects = routine.has_effects
+        self.has_effects, self.is_foreign = routine.has_effects, routine.is_foreign
 
     def infer(self, *operands: ArrayType, written: tuple[Sequence[ArrayType], ...], **_: Any) -> list[ArrayType]:
         return list(map(_interleaved_type, written[1]))
@@ -95,7 +95,7 @@ def _apply(equation: Equation, operands: list[Parts]) -> Any:
         return equation.primitive.bind(*_flatten(operands), **equation.params)
     if equation.primitive.is_routine:
         return _apply_routine(equation, operands)
-    if equation.primitive.multiple_results:  # Only control flow is left: the rest has been expanded.
+    if equation.primitive.holds_programs or equation.primitive.is_barrier:
         return _apply_control_flow(equation, operands)
     result = equation.primitive.expand_complex(*operands, **equation.params)
     return result if isinstance(result, Array) else tuple(result)

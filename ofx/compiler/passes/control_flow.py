@@ -11,7 +11,6 @@ from ofx.core.ir.types import ArrayType
 from ofx.core.tracing.array import Array, constant
 from ofx.core.tracing.basics import select
 from ofx.lax.control.scan import scan_tree
-from ofx.lax.primitives.collectives import Collective
 from ofx.lax.primitives.elementwise import max_p, min_p, sub_p
 from ofx.lax.primitives.indexing import dynamic_slice_p, dynamic_update_slice_p
 
@@ -76,8 +75,7 @@ def lower_while(
 def _is_cheap_to_overrun(program: Program) -> bool:
     """Whether running it a few times too often, and dropping the results, is harmless and quicker than a wait."""
     equations = program.equations
-    primitives = [equation.primitive for equation in equations]
-    if any(each.multiple_results or each.is_routine or isinstance(each, Collective) for each in primitives):
+    if any(equation.primitive.is_opaque for equation in equations):
         return False
     arrays = (*program.inputs, *(equation.outputs[0] for equation in equations))
     return len(equations) <= _CHUNKED_EQUATIONS and max((x.type.nbytes for x in arrays), default=0) <= _CHUNKED_BYTES

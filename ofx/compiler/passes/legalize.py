@@ -14,11 +14,9 @@ from ofx.core.tracing.array import Array
 from ofx.core.tracing.basics import Reduction, broadcast_in_dim_p
 from ofx.core.tracing.primitive import Params, Primitive, Role, under
 from ofx.core.tracing.staging import StagedTracer
-from ofx.lax.control.checkpoint import barrier_p
 from ofx.lax.control.cond import cond_p
 from ofx.lax.control.loops import while_p
 from ofx.lax.control.scan import scan_p
-from ofx.lax.primitives.collectives import Collective
 from ofx.lax.primitives.indexing import dynamic_update_slice_p, scatter_p
 from ofx.lax.primitives.products import dot_general_p
 
@@ -68,7 +66,7 @@ class Legalizer(Simplifier):
             return control_flow.lower_while(self, operands, **params)
         if primitive is cond_p:
             return control_flow.lower_cond(self, operands, **params)
-        if primitive is barrier_p:
+        if primitive.is_barrier:
             return self.record(primitive, self.in_memory(operands), params)
         if not primitive.multiple_results and primitive is not uninitialized_p:
             type = primitive.infer(*[operand.type for operand in operands], **params)
@@ -76,7 +74,7 @@ class Legalizer(Simplifier):
                 return uninitialized_p.bind(type=type)
         if primitive.is_routine:
             return self.record(primitive, self.in_memory(operands), params)
-        if isinstance(primitive, Collective):
+        if primitive.is_collective:
             return collectives.lower_collective(self, primitive, operands[0], params)
         if primitive is dot_general_p:
             return products.lower_product(self.target, *operands, **params, in_loop=self.in_loop)
@@ -90,9 +88,11 @@ class Legalizer(Simplifier):
 
     def _is_invariant(self, primitive: Primitive, operands: Sequence[Array]) -> bool:
         """Whether to compute this once before the loop. Movement stays, since it is free where it is read."""
-        if primitive.role is Role.MOVEMENT or primitive.multiple_results or primitive.has_effects:
+        if primitive.role is Role.MOVEMENT or primitive.holds_programs or primitive.is_barrier:
             return False
-        if isinstance(primitive, Collective):  # The partitioner put it here, to save memory.
+        if primitive.has_effects or primitive.is_foreign:  # The loop may run no times.
+            return False
+        if primitive.is_collective:  # The partitioner put it here, to save memory.
             return False
         owners = [operand.owner for operand in operands if isinstance(operand, StagedTracer)]
         return bool(owners) and self not in owners

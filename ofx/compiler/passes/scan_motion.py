@@ -16,7 +16,6 @@ from ofx.core.tracing.primitive import Batched, Role
 from ofx.core.tracing.subprograms import cut
 from ofx.lax.control.scan import scan_p
 from ofx.lax.primitives.callback import calls_foreign_code
-from ofx.lax.primitives.collectives import Collective
 from ofx.lax.primitives.products import dot_general_p
 
 # A product with more multiplications than this fills a device by itself.
@@ -33,14 +32,14 @@ def move_work(
     """The scan's results with work moved out of its steps, or None if there is none to move."""
     if body.has_effects or length < 4 or not any(map(_is_costly, body.equations)) or calls_foreign_code(body):
         return None
-    if any(isinstance(equation.primitive, Collective) for equation in body.equations):
+    if any(equation.primitive.is_collective for equation in body.equations):
         return None
     scan = _Scan(operands, body, length, num_consts, num_carry, reverse)
     return scan.with_repeats_carried() or scan.with_products_before() or scan.with_products_after()
 
 
 def _is_costly(equation: Equation) -> bool:
-    return equation.primitive is dot_general_p or isinstance(equation.primitive, basics.Reduction)
+    return equation.primitive is dot_general_p or equation.primitive.is_reduction
 
 
 def _is_small_product(equation: Equation) -> bool:
@@ -202,7 +201,7 @@ class _Scan:
         moved: set[Value] = set()
         for equation in self.body.equations:
             ready = all(value in at_hand or not isinstance(value, Var) for value in equation.inputs)
-            if ready and not equation.primitive.multiple_results:
+            if ready and not equation.primitive.is_opaque:
                 at_hand.update(equation.outputs)
                 moved.update(var for var in equation.outputs if var not in staying and var not in stacked)
         return stacked, moved

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from ofx.compiler.passes.movement import reshape
-from ofx.compiler.primitives import spill_p, uninitialized_p
 from ofx.core.ir import dtypes
 from ofx.core.ir.program import Equation, Literal, Program, programs_among, with_programs
 from ofx.core.ir.types import Axes, Shape
@@ -18,10 +17,6 @@ from ofx.core.tracing.staging import StagedTracer, StagingTrace
 from ofx.lax.primitives.elementwise import div_p, lt_p, mul_p
 from ofx.lax.primitives.indexing import gather_p, scatter_p
 from ofx.lax.primitives.movement import iota_p, reshape_p
-from ofx.lax.primitives.windows import windows_p
-
-# The first two are made to be overwritten. A convolution's patches are far cheaper to cut again than to keep.
-_NEVER_SHARED = (uninitialized_p, spill_p, windows_p)
 
 
 def simplify(program: Program) -> Program:
@@ -49,8 +44,8 @@ class Simplifier(StagingTrace):
         result = self.rewrite(primitive, operands, params)
         if result is NotImplemented:
             result = self.record(primitive, operands, params)
-        has_effects = primitive.multiple_results and any(inner.has_effects for inner in programs_among(params))
-        if not (has_effects or primitive.has_effects or primitive in _NEVER_SHARED):
+        has_effects = primitive.holds_programs and any(inner.has_effects for inner in programs_among(params))
+        if primitive.allows_cse and not (has_effects or primitive.has_effects):
             self._recorded[key] = result
         return result
 
@@ -72,7 +67,7 @@ class Simplifier(StagingTrace):
         """An equivalent result, or NotImplemented to record the primitive."""
         if (expanded := primitive.expand(*operands, **params)) is not NotImplemented:
             return expanded
-        if primitive.multiple_results:
+        if primitive.holds_programs:
             return self.record(primitive, operands, with_programs(params, simplify))
         if primitive.role is Role.ELEMENTWISE:
             return self._rewrite_elementwise(primitive, operands, params)

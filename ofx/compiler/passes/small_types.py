@@ -73,7 +73,7 @@ def _has_small(program: Program) -> bool:
 def _involves_small(equation: Equation) -> bool:
     if any(value.type.dtype in dtypes.SMALL for value in (*equation.inputs, *equation.outputs)):
         return True
-    return equation.primitive.multiple_results and any(map(_has_small, equation.subprograms()))
+    return equation.primitive.holds_programs and any(map(_has_small, equation.subprograms()))
 
 
 def _literal(literal: Literal) -> Array:

@@ -24,6 +24,6 @@ def tile(program: Program, target: Target) -> Program:
 
 
 def _with_tiled_bodies(equation: Equation, target: Target) -> Equation:
-    if equation.primitive.is_routine or not equation.primitive.multiple_results:
+    if not equation.primitive.holds_programs:
         return equation
     return equation._replace(params=with_programs(equation.params, lambda body: tile(body, target)))

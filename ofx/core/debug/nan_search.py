@@ -70,10 +70,10 @@ class _Tagging(Program):
         return min(list(self.births).index(key) + 1, _LAST_TAG)
 
     def _apply(self, equation: Equation, operands: list[np.ndarray]) -> Any:
-        result = equation.primitive.evaluate(*operands, **equation.params)
+        result = equation.primitive.interpret(equation, operands)
         if equation.primitive.multiple_results:
-            return [self._with_tags(np.asarray(x), equation, operands) for x in result]
-        return self._with_tags(np.asarray(result), equation, operands)
+            return [self._with_tags(x, equation, operands) for x in result]
+        return self._with_tags(result, equation, operands)
 
     def _with_tags(self, result: np.ndarray, equation: Equation, operands: Sequence[np.ndarray]) -> np.ndarray:
         if not has_nan(result) or (tags := _tags(result)).all():

@@ -108,7 +108,7 @@ class Program:
     def meshes(self) -> frozenset[Any]:
         """The meshes that equations state layouts on. None stands for whichever one the program runs on."""
         own = {equation.params["mesh"] for equation in self.equations if "mesh" in equation.params}
-        nested = (equation.subprograms() for equation in self.equations if equation.primitive.multiple_results)
+        nested = (equation.subprograms() for equation in self.equations if equation.primitive.holds_programs)
         return frozenset(own).union(*(program.meshes for programs in nested for program in programs))
 
     def __call__(self, *arguments: Array) -> list[Array]:
@@ -123,8 +123,7 @@ class Program:
         """The reference result, from each primitive's NumPy implementation."""
 
         def apply(equation: Equation, operands: list[np.ndarray]) -> Any:
-            result = equation.primitive.evaluate(*operands, **equation.params)
-            return list(map(np.asarray, result)) if equation.primitive.multiple_results else np.asarray(result)
+            return equation.primitive.interpret(equation, operands)
 
         with np.errstate(all="ignore"):
             return self.run(arguments, apply, lambda literal: literal.value)

@@ -270,6 +270,8 @@ class Transpose(LinearPrimitive):
 class Reduction(Primitive):
     """Combines the elements along `axes`, which are sorted, by the scalar `operation`, in 32 bits or more."""
 
+    is_reduction = True
+
     def __init__(self, name: str, operation: str, accepts: str, reference: np.ufunc) -> None:
         super().__init__(name)
         self.operation = operation

@@ -24,6 +24,7 @@ class Inlined(Primitive):
     """A primitive that computes its parameter `body`, and is replaced by it in the compiler."""
 
     multiple_results = True
+    holds_programs = True
     eager_limit = -1
 
     def infer(self, *operands: ArrayType, body: Program, **_: Any) -> list[ArrayType]:

@@ -42,12 +42,12 @@ def run(primitive: "Primitive", operands: Sequence[Any], params: "Params", is_ch
     if (config.debug_nans or config.debug_compiler) and not (is_checked or primitive.role.name == "MOVEMENT"):
         return _run_checked(primitive, require_stored(operands), params)
     inputs = tuple([operand.type for operand in operands if type(operand) is ConcreteArray])
-    if len(inputs) < len(operands) or "mesh" in params or (primitive.multiple_results and _states_layouts(params)):
+    if len(inputs) < len(operands) or "mesh" in params or (primitive.holds_programs and _states_layouts(params)):
         program = _as_program(primitive, tuple([operand.type for operand in operands]), tuple(params.items()))
         results = run_on_mesh(program, require_stored(operands))  # noqa: F821
         return results if primitive.multiple_results else results[0]
     device, committed = placement(operands)
-    prepare = _prepare_large if primitive.multiple_results else _prepare_small
+    prepare = _prepare_large if primitive.holds_programs or primitive.is_foreign else _prepare_small
     types, execute = prepare(primitive, inputs, tuple(params.items()), device, config.deterministic)
     memories = execute(*[operand.memory_on(device) for operand in operands])
     if primitive.multiple_results:
@@ -100,7 +100,7 @@ def _prepare(
     return outputs, device.backend.compile(program, device, eager=not programs_among(params))
 
 
-# Loops and callbacks have several results. They are new each time that a cell runs, and may hold much memory.
+# Loops and callbacks are new each time that a cell runs, and may hold much memory.
 _prepare_small, _prepare_large = lru_cache(maxsize=2048)(_prepare), lru_cache(maxsize=128)(_prepare)
 
 

@@ -5,6 +5,8 @@ from contextvars import ContextVar
 from enum import Enum
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from ofx.core.debug import errors
 from ofx.core.debug.tracebacks import fold_interrupt
 from ofx.core.ir.types import ArrayType, Axes, Shape
@@ -56,15 +58,32 @@ class Primitive:
     """An operation of the IR, with all of its rules.
 
     Each rule takes the operands in order, then the parameters by keyword. Parameters are hashable, and
-    their `repr` identifies them. With `multiple_results`, every result and cotangent below is a list.
+    their `repr` identifies them. The attributes say what a primitive can do, so that no pass need list primitives.
     """
 
     role = Role.OTHER
+    # Every result and cotangent in the rules is a list. It says nothing else about the primitive.
     multiple_results = False
     has_effects = False
+    # Some parameter is a `Program`, or a tuple of them.
+    holds_programs = False
+    # Runs its parameter `body` again and again, on `num_consts` constants and then a carry.
+    is_loop = False
+    # Combines the elements along its parameter `axes`.
+    is_reduction = False
+    # Sums products of its two operands' elements, as a matrix product or a convolution does.
+    is_contraction = False
+    # Exchanges data among the devices of its parameter `group`.
+    is_collective = False
+    # Returns its operands. The compiler neither merges work nor moves it across.
+    is_barrier = False
+    # Runs the user's own code, which ofx cannot look into.
+    is_foreign = False
+    # Two equations that are alike may be merged into one.
+    allows_cse = True
     # The result is the operand's bytes unchanged, so it may share the operand's memory.
     keeps_bytes = False
-    # Never fused: compiled code runs it as a step of its own, on whole arrays in memory.
+    # Compiled code hands it to a library, to Python or to a ready-made kernel, on whole arrays in memory.
     is_routine = False
     # `transpose` takes and returns `Masked` cotangents as well as arrays.
     passes_masks = False
@@ -73,6 +92,11 @@ class Primitive:
 
     def __init__(self, name: str) -> None:
         self.name = name
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether compiled code runs it as a step of its own, with all its operands and results in memory."""
+        return self.is_routine or self.holds_programs or self.is_collective or self.is_barrier
 
     def bind(self, *operands: Array, **params: Any) -> Any:
         """Applies the primitive under the current trace."""
@@ -85,6 +109,11 @@ class Primitive:
     def evaluate(self, *operands: Any, **params: Any) -> Any:
         """The result in NumPy, of exactly the inferred dtype. It may be a view of an operand, never a change to one."""
         raise NotImplementedError
+
+    def interpret(self, equation: "Equation", operands: Sequence[np.ndarray]) -> Any:
+        """The reference result of one of its equations, as NumPy arrays."""
+        result = self.evaluate(*operands, **equation.params)
+        return list(map(np.asarray, result)) if self.multiple_results else np.asarray(result)
 
     def scratch_size(self, *operands: Any, **params: Any) -> int:
         """How many elements `evaluate` holds on the side, from the operands' types, if that may far exceed them."""

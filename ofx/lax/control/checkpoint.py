@@ -19,6 +19,7 @@ class Barrier(Primitive):
     """Returns its operands. The compiler neither merges work nor moves it across."""
 
     multiple_results = True
+    is_barrier = True
 
     def bind(self, *operands: Array, **params: Any) -> list[Array]:
         return list(operands) if current_trace() is EAGER or not operands else super().bind(*operands)

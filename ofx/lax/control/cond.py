@@ -45,6 +45,7 @@ class Cond(Primitive):
     """Each of `branches` takes all the operands after the index."""
 
     multiple_results = True
+    holds_programs = True
     eager_limit = -1
 
     def bind(self, *operands: Array, **params: Any) -> list[Array]:

@@ -39,6 +39,8 @@ class While(Primitive):
     """Under `vmap`, a mapped carry has its mapped axis first. Examples that have finished keep their carry."""
 
     multiple_results = True
+    holds_programs = True
+    is_loop = True
     eager_limit = -1
 
     def infer(self, *operands: ArrayType, body: Program, **_: Any) -> list[ArrayType]:

@@ -38,6 +38,8 @@ class Scan(Primitive):
     """Under `vmap`, a mapped carry has its mapped axis first, and xs and ys have theirs after the loop's own."""
 
     multiple_results = True
+    holds_programs = True
+    is_loop = True
     eager_limit = -1
 
     def infer(self, *operands: ArrayType, body: Program, length: int, num_carry: int, **_: Any) -> list[ArrayType]:

@@ -57,6 +57,7 @@ class Foreign(Routine):
     """
 
     multiple_results = True
+    is_foreign = True
 
     def infer(self, *operands: ArrayType, types: Types, **_: Any) -> list[ArrayType]:
         return list(types)
@@ -137,7 +138,7 @@ class Kernel(Foreign):
 
 def calls_foreign_code(program: Program) -> bool:
     return any(
-        isinstance(equation.primitive, Foreign) or any(map(calls_foreign_code, equation.subprograms()))
+        equation.primitive.is_foreign or any(map(calls_foreign_code, equation.subprograms()))
         for equation in program.equations
     )
 

@@ -20,6 +20,8 @@ class Site(int):
 class Collective(Primitive):
     """An exchange within `group`. `site` tells apart exchanges that must not be merged into one."""
 
+    is_collective = True
+
     def infer(self, x: ArrayType, *, group: Group, site: int, **_: Any) -> ArrayType:
         return x
 

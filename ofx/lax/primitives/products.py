@@ -57,6 +57,8 @@ def is_exact(precision: PrecisionLike) -> bool:
 class Bilinear(Primitive):
     """A product of two operands of one dtype, whose result has the parameter `dtype`."""
 
+    is_contraction = True
+
     def result_type(self, shape: Sequence[int], x: ArrayType, y: ArrayType, dtype: DType) -> ArrayType:
         if x.dtype != y.dtype or dtypes.kind(x.dtype) not in "iufc":
             raise DTypeError(f"{self.name} needs numbers of one dtype, but got {x} and {y}.")

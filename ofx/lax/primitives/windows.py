@@ -40,6 +40,7 @@ def window_count(length: int, size: int, stride: int, dilation: int = 1) -> int:
 class Windows(LinearPrimitive):
     """Replaces `axis` by two: windows that start `stride` apart, and their `size` elements, `dilation` apart."""
 
+    allows_cse = False  # A convolution's patches are far cheaper to cut again than to keep.
     role = Role.MOVEMENT
 
     def infer(self, x: ArrayType, *, axis: int, size: int, stride: int, dilation: int) -> ArrayType:

@@ -58,7 +58,7 @@ class Writer(Trace):
         results: Any = NotImplemented
         if foreign := {x.dtype for x in (*operands, *types) if dtypes.kind(x.dtype) in "ck" or x.dtype in dtypes.SMALL}:
             self.problems.update(f"type {dtypes.short_name(dtype)}" for dtype in foreign)
-            if primitive.name not in RULES and not primitive.multiple_results:
+            if primitive.name not in RULES and not primitive.holds_programs:
                 self.problems.add(f"primitive {primitive.name}")
         elif not primitive.multiple_results and 0 in inferred.shape:
             results = constant(np.zeros(inferred.shape), inferred.dtype)

@@ -10,7 +10,6 @@ from ofx.core.runtime import devices
 from ofx.core.runtime.backend import Backend, KernelReport
 from ofx.core.runtime.memory import size_text
 from ofx.core.sharding.mesh import Mesh
-from ofx.lax.primitives.collectives import Collective as CollectivePrimitive
 from ofx.parallel.launch import plan_for
 from ofx.transforms.arguments import name_of
 from ofx.transforms.jit.jitted import Jitted, jit
@@ -42,7 +41,7 @@ class Collective:
 
 def _collectives(program: Program, count: int | None) -> Iterator[Collective]:
     for equation in program.equations:
-        if isinstance(equation.primitive, CollectivePrimitive):
+        if equation.primitive.is_collective:
             group, size = equation.params["group"], equation.inputs[0].type.nbytes
             senders = len(equation.params.get("pairs", range(group.size)))
             details = count, equation.line, senders, equation.params["site"].reason
