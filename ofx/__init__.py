@@ -7,7 +7,6 @@ from ofx import (
     checkpoint_policies,
     custom_derivatives,
     debug,
-    display,
     dtypes,
     errors,
     extend,
@@ -72,7 +71,7 @@ from ofx.transforms.jacobians import hessian, jacfwd, jacrev
 from ofx.transforms.jit.explain import explain
 from ofx.transforms.jit.jitted import clear_caches, jit
 from ofx.transforms.jit.profiling import profile
-from ofx.transforms.layouts import reshard, with_sharding_constraint
+from ofx.transforms.layouts import reshard
 from ofx.transforms.per_device import pmap, shard_map
 from ofx.transforms.pipeline import pipeline, pipeline_value_and_grad
 from ofx.transforms.scopes import ensure_compile_time_eval, named_call, named_scope
@@ -83,8 +82,6 @@ from ofx.transforms.vmap import vmap
 
 jacobian = jacrev
 remat = checkpoint
-display.attach()
-lax.with_sharding_constraint = with_sharding_constraint
 
 __all__ = [
     "Array", "Device", "NamedSharding", "P", "ShapeDtypeStruct", "Shard", "__version__", "ad_checkpoint",

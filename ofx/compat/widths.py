@@ -15,6 +15,7 @@ from ofx.core.debug.source import is_own
 from ofx.core.ir import dtypes
 from ofx.core.runtime.config import config
 from ofx.core.tracing.array import Array
+from ofx.core.tracing.array_methods import ArrayMethods
 from ofx.numpy.datatypes import ScalarType, result_type
 
 PASSES_INDICES_ON = ("",)  # See `check_index`.
@@ -61,8 +62,8 @@ def narrowing(function: Any) -> Any:
 
 def narrow_methods() -> None:
     """Applies the rule to the methods of arrays, and to calls such as `float64(1)`."""
-    for name, member in list(vars(Array).items()):
+    for name, member in list(vars(ArrayMethods).items()):
         if not name.startswith("__") and name != "view":
-            setattr(Array, name, narrowing(member))
+            setattr(ArrayMethods, name, narrowing(member))
     make: Callable[..., Array] = ScalarType.__call__
     ScalarType.__call__ = lambda cls, value=0: make(cls, value).astype(dtypes.by_default(cls.dtype))  # type: ignore[method-assign,misc]

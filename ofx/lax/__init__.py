@@ -1,14 +1,11 @@
 """The primitive operations. Unlike `ofx.numpy`, they do not promote dtypes."""
 
-from collections.abc import Callable
-from typing import Any
-
 from ofx.lax import linalg
 from ofx.lax.control import cond, fori_loop, map, scan, switch, while_loop
 from ofx.lax.control.checkpoint import optimization_barrier
 from ofx.lax.control.solves import custom_linear_solve, custom_root
 from ofx.lax.operands import broadcast_shapes, dtype
-from ofx.lax.out_sharding import add_out_sharding
+from ofx.lax.out_sharding import with_out_sharding, with_sharding_constraint
 from ofx.lax.primitives import complex_parts  # noqa: F401
 from ofx.lax.primitives.axis_collectives import (
     all_gather,
@@ -220,9 +217,18 @@ __all__ = [
     "zeta",
 ]  # fmt: skip
 
-# `ofx` fills this in: it can move an array at once, so it lives with the transformations.
-with_sharding_constraint: Callable[[Any, Any], Any]
-
-add_out_sharding(globals(), "broadcast broadcast_in_dim broadcasted_iota conv_general_dilated dot dot_general")
-add_out_sharding(globals(), "empty ragged_dot ragged_dot_general reduce reduce_sum reshape")
-add_out_sharding(globals(), "full full_like", "sharding")
+# Only the public names take the keyword, so that calls within the package do not pay for it.
+broadcast = with_out_sharding(broadcast, __name__)
+broadcast_in_dim = with_out_sharding(broadcast_in_dim, __name__)
+broadcasted_iota = with_out_sharding(broadcasted_iota, __name__)
+conv_general_dilated = with_out_sharding(conv_general_dilated, __name__)
+dot = with_out_sharding(dot, __name__)
+dot_general = with_out_sharding(dot_general, __name__)
+empty = with_out_sharding(empty, __name__)
+ragged_dot = with_out_sharding(ragged_dot, __name__)
+ragged_dot_general = with_out_sharding(ragged_dot_general, __name__)
+reduce = with_out_sharding(reduce, __name__)
+reduce_sum = with_out_sharding(reduce_sum, __name__)
+reshape = with_out_sharding(reshape, __name__)
+full = with_out_sharding(full, __name__, "sharding")
+full_like = with_out_sharding(full_like, __name__, "sharding")

@@ -1,15 +1,19 @@
-"""Giving functions JAX's keyword `out_sharding`, which states the layout of the result."""
+"""JAX's ways to state the layout of a result: the keyword `out_sharding`, and `with_sharding_constraint`."""
 
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from ofx.core import tree
+from ofx.core.late import LateModule
 from ofx.core.sharding.layout import NamedSharding, Sbp, SingleDeviceSharding, Spec
 from ofx.core.sharding.mesh import current_mesh
 from ofx.core.tracing.array import as_array
 from ofx.lax.primitives.constraint import constrain
+
+_Result = TypeVar("_Result")
+_layouts = LateModule("ofx.transforms.layouts")
 
 
 def laid_out(value: Any, sharding: Any) -> Any:
@@ -27,7 +31,11 @@ def laid_out(value: Any, sharding: Any) -> Any:
     return constrain(x, mesh, spec.layout(x.type, mesh), mesh_order=isinstance(spec, Sbp))
 
 
-def with_out_sharding(function: Callable[..., Any], keyword: str = "out_sharding") -> Callable[..., Any]:
+def with_out_sharding(
+    function: Callable[..., _Result], module: str | None = None, keyword: str = "out_sharding"
+) -> Callable[..., _Result]:
+    """`function` with one more keyword. Unless this decorates it, `module` is where pickle will find the result."""
+
     @functools.wraps(function)
     def extended(*args: Any, **kwargs: Any) -> Any:
         if not kwargs or (sharding := kwargs.pop(keyword, None)) is None:
@@ -38,11 +46,10 @@ def with_out_sharding(function: Callable[..., Any], keyword: str = "out_sharding
     added = inspect.Parameter(keyword, inspect.Parameter.KEYWORD_ONLY, default=None)
     parameters = sorted([*signature.parameters.values(), added], key=lambda parameter: parameter.kind)
     extended.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    extended.__module__ = module or function.__module__
     return extended
 
 
-def add_out_sharding(namespace: dict[str, Any], names: str, keyword: str = "out_sharding") -> None:
-    """Extends the functions `names` of a package, whose globals are `namespace`."""
-    for name in names.split():
-        namespace[name] = with_out_sharding(namespace[name], keyword)
-        namespace[name].__module__ = namespace["__name__"]  # where pickle finds it
+def with_sharding_constraint(x: Any, shardings: Any) -> Any:
+    """JAX's name for `ofx.reshard`: the same values, in the layouts `shardings`."""
+    return _layouts.reshard(x, shardings)

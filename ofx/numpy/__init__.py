@@ -30,8 +30,8 @@ from numpy.exceptions import ComplexWarning
 
 from ofx.core.tracing.array import Array as ndarray
 from ofx.lax import broadcast_shapes
-from ofx.lax.out_sharding import add_out_sharding
-from ofx.numpy import fft, linalg, methods, standard  # noqa: F401  (`methods` gives Array its operators and methods)
+from ofx.lax.out_sharding import with_out_sharding
+from ofx.numpy import fft, linalg, standard
 from ofx.numpy.arithmetic import (
     abs,
     absolute,
@@ -450,5 +450,25 @@ __array_api_version__ = standard.VERSIONS[-1]
 __array_namespace_info__ = standard.NamespaceInfo
 globals().update(SMALL_TYPES)
 __all__ += SMALL_TYPES
-add_out_sharding(globals(), "arange array asarray bincount broadcast_to dot einsum empty full full_like matmul ones")
-add_out_sharding(globals(), "ones_like percentile ravel repeat reshape tensordot zeros zeros_like")
+
+# Only the public names take the keyword, so that calls within the package do not pay for it.
+arange = with_out_sharding(arange, __name__)
+array = with_out_sharding(array, __name__)
+asarray = with_out_sharding(asarray, __name__)
+bincount = with_out_sharding(bincount, __name__)
+broadcast_to = with_out_sharding(broadcast_to, __name__)
+dot = with_out_sharding(dot, __name__)
+einsum = with_out_sharding(einsum, __name__)
+empty = with_out_sharding(empty, __name__)
+full = with_out_sharding(full, __name__)
+full_like = with_out_sharding(full_like, __name__)
+matmul = with_out_sharding(matmul, __name__)
+ones = with_out_sharding(ones, __name__)
+ones_like = with_out_sharding(ones_like, __name__)
+percentile = with_out_sharding(percentile, __name__)
+ravel = with_out_sharding(ravel, __name__)
+repeat = with_out_sharding(repeat, __name__)
+reshape = with_out_sharding(reshape, __name__)
+tensordot = with_out_sharding(tensordot, __name__)
+zeros = with_out_sharding(zeros, __name__)
+zeros_like = with_out_sharding(zeros_like, __name__)

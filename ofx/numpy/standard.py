@@ -8,15 +8,13 @@ from ofx.core.ir import dtypes
 from ofx.core.ir.dtypes import DType
 from ofx.core.runtime import devices
 from ofx.core.runtime.backend import Device
-from ofx.core.tracing.array import Array
 from ofx.numpy.datatypes import isdtype
 
 VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
 _STANDARD = (dtypes.bool_, *dtypes.SIGNED, *dtypes.UNSIGNED, dtypes.float32, dtypes.float64, *dtypes.COMPLEX)
 
 
-def namespace(x: Array, /, *, api_version: str | None = None) -> ModuleType:
-    """The module of this array's functions, `ofx.numpy`."""
+def namespace(api_version: str | None) -> ModuleType:
     if api_version is not None and api_version not in VERSIONS:
         raise ValueError(f"ofx follows the array API standard from {VERSIONS[0]} to {VERSIONS[-1]}, not {api_version}.")
     return sys.modules["ofx.numpy"]

@@ -234,12 +234,7 @@ def getitem(x: Array, index: Any) -> Array:
 
 
 class Indexer:
-    """`x.at[index]`, whose methods return a changed copy of `x`. Under `jit` the change is made in place if it can be.
-
-    Repeated indices all take part, except in `set`, where one of them wins. An array index that is out of range
-    is clamped when reading and dropped when writing, unless `mode` says "clip", or "fill" or "drop". The other
-    options are `wrap_negative_indices`, `out_sharding`, and the hints `indices_are_sorted` and `unique_indices`.
-    """
+    """`x.at[index]`, which `Array.at` explains."""
 
     __slots__ = ("array", "index")
 

@@ -167,6 +167,3 @@ def to_layout(value: Any, mesh: Mesh, layout: Layout, type: ArrayType | None = N
 @lru_cache(maxsize=1024)
 def _resharder(type: ArrayType, mesh: Mesh, source: Layout, goal: Layout) -> Launcher:
     return Launcher(stage_closed(lambda x: [constrain(x, mesh, goal)], [type]), mesh, [source], frozenset())
-
-
-eager.run_on_mesh = lambda program, operands: launcher_for(program, operands)(operands)

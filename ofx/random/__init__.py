@@ -1,6 +1,5 @@
 """Random numbers as pure functions of a key. The same key gives the same bits as in JAX, on every device."""
 
-from ofx.lax.out_sharding import add_out_sharding
 from ofx.random.continuous import exponential, gumbel, normal, truncated_normal, uniform
 from ofx.random.counts import binomial, multinomial, poisson
 from ofx.random.discrete import bernoulli, categorical, choice, permutation, randint
@@ -31,8 +30,3 @@ __all__ = [
     "randint", "rayleigh", "split", "t", "triangular", "truncated_normal", "uniform", "wald", "weibull_min",
     "wrap_key_data",
 ]  # fmt: skip
-
-add_out_sharding(globals(), "ball bernoulli beta bits categorical cauchy chisquare dirichlet exponential f gamma")
-add_out_sharding(globals(), "generalized_normal geometric gumbel laplace loggamma logistic lognormal maxwell")
-add_out_sharding(globals(), "multivariate_normal normal orthogonal pareto permutation poisson rademacher randint")
-add_out_sharding(globals(), "rayleigh t triangular truncated_normal uniform wald")

@@ -13,12 +13,14 @@ from ofx.core.ir.types import Shape
 from ofx.core.tracing.array import Array, ArrayLike
 from ofx.core.tracing.basics import convert
 from ofx.lax.operands import cast
+from ofx.lax.out_sharding import with_out_sharding
 from ofx.lax.primitives.bits import bitcast
 from ofx.random.arguments import as_shape, float_dtype, is_fine, optional_shape, result_shape
 from ofx.random.keys import bits, one_key, split
 from ofx.transforms.jit.deferred import patient_jit
 
 
+@with_out_sharding
 def uniform(
     key: ArrayLike, shape: Any = (), dtype: Any = None, minval: ArrayLike = 0.0, maxval: ArrayLike = 1.0
 ) -> Array:
@@ -38,6 +40,7 @@ def _uniform(key: Array, minval: Array, maxval: Array, shape: Shape, dtype: DTyp
     return lax.max(low, fraction * (high - low) + low)
 
 
+@with_out_sharding
 def normal(key: ArrayLike, shape: Any = (), dtype: Any = None) -> Array:
     """Normally distributed numbers with mean 0 and variance 1."""
     return _normal(key, as_shape(shape), float_dtype("normal", dtype, "fc"))
@@ -52,6 +55,7 @@ def _normal(key: Array, shape: Shape, dtype: DType) -> Array:
     return math.sqrt(2) * lax.erf_inv(uniform(key, shape, dtype, above_minus_one, 1.0))
 
 
+@with_out_sharding
 def truncated_normal(key: ArrayLike, lower: ArrayLike, upper: ArrayLike, shape: Any = None, dtype: Any = None) -> Array:
     """Standard normal numbers, given that they lie strictly between `lower` and `upper`."""
     return _truncated_normal(key, lower, upper, optional_shape(shape), float_dtype("truncated_normal", dtype))
@@ -66,6 +70,7 @@ def _truncated_normal(key: Array, lower: Array, upper: Array, shape: Shape | Non
     return lax.min(lax.max(math.sqrt(2) * lax.erf_inv(within), low), high)
 
 
+@with_out_sharding
 def exponential(key: ArrayLike, shape: Any = (), dtype: Any = None) -> Array:
     """Exponentially distributed floats with mean 1."""
     return _exponential(key, as_shape(shape), float_dtype("exponential", dtype))
@@ -76,6 +81,7 @@ def _exponential(key: Array, shape: Shape, dtype: DType) -> Array:
     return -lax.log1p(-uniform(one_key(key, "exponential"), shape, dtype))
 
 
+@with_out_sharding
 def gumbel(key: ArrayLike, shape: Any = (), dtype: Any = None, mode: str | None = None) -> Array:
     """Floats from the standard Gumbel distribution. `mode="high"` reaches further into the tail, at twice the cost."""
     return _gumbel(key, as_shape(shape), float_dtype("gumbel", dtype), is_fine(mode))

@@ -10,6 +10,7 @@ from ofx.core.ir import dtypes
 from ofx.core.ir.dtypes import DType
 from ofx.core.ir.types import Shape
 from ofx.core.tracing.array import Array, ArrayLike
+from ofx.lax.out_sharding import with_out_sharding
 from ofx.lax.special.incomplete import log_rising
 from ofx.lax.special.series import cases
 from ofx.numpy.promotion import inexact, promote_inexact
@@ -46,6 +47,7 @@ def _rejection(key: Array, like: Array, propose: Callable[[Array, Array, Array],
     return lax.while_loop(lambda state: (state[1] < 0).any(), step, (key, jnp.full_like(like, -1)))[1]
 
 
+@with_out_sharding
 def poisson(key: ArrayLike, lam: ArrayLike, shape: Any = None, dtype: Any = None) -> Array:
     """The number of independent events, where `lam` are expected. A rate that is negative or NaN gives -1."""
     return _poisson(key, shape, dtypes.float32, lax.stop_gradient(lam)).astype(integer_dtype("poisson", dtype))

@@ -16,12 +16,14 @@ from ofx.core.ir.types import Shape
 from ofx.core.tracing.array import Array, ArrayLike, as_array, constant
 from ofx.core.tracing.basics import convert, move_axis
 from ofx.lax.operands import canonical_axis, inserted, replaced
+from ofx.lax.out_sharding import with_out_sharding
 from ofx.random.arguments import as_shape, is_fine, optional_shape, result_shape
 from ofx.random.continuous import gumbel, uniform
 from ofx.random.keys import bits, one_key, split
 from ofx.transforms.jit.deferred import patient_jit
 
 
+@with_out_sharding
 def bernoulli(key: ArrayLike, p: ArrayLike = 0.5, shape: Any = None, mode: str = "low") -> Array:
     """Booleans that are true with probability `p`. `mode="high"` resolves a very small `p`, at twice the cost."""
     return _bernoulli(key, p, optional_shape(shape), is_fine(mode))
@@ -38,6 +40,7 @@ def _bernoulli(key: Array, p: Array, shape: Shape | None, fine: bool) -> Array:
     return detail * float(ml_dtypes.finfo(p.dtype).eps) < p - coarse
 
 
+@with_out_sharding
 def randint(key: ArrayLike, shape: Any, minval: ArrayLike, maxval: ArrayLike, dtype: Any = None) -> Array:
     """Integers spread evenly from `minval` up to, but not including, `maxval`. An empty range gives `minval`."""
     dtype = dtypes.named(int if dtype is None else dtype)
@@ -70,6 +73,7 @@ def _randint(key: Array, minval: Array, maxval: Array, shape: Shape, dtype: DTyp
     return low + convert(offset, dtype)
 
 
+@with_out_sharding
 def categorical(
     key: ArrayLike, logits: ArrayLike, axis: int = -1, shape: Any = None, replace: bool = True, mode: str | None = None
 ) -> Array:
@@ -104,6 +108,7 @@ def _population(items: ArrayLike, name: str) -> Array:
     return array if array.shape else lax.iota(dtypes.named(int), max(operator.index(array), 0))
 
 
+@with_out_sharding
 def permutation(key: ArrayLike, x: ArrayLike, axis: int = 0, independent: bool = False) -> Array:
     """`x`, or `arange(x)` for an integer, shuffled along `axis`: each line on its own if `independent`."""
     items = _population(x, "permutation")

@@ -7,6 +7,7 @@ from ofx import lax
 from ofx.core.ir.dtypes import DType
 from ofx.core.ir.types import Shape
 from ofx.core.tracing.array import Array, ArrayLike
+from ofx.lax.out_sharding import with_out_sharding
 from ofx.lax.special.incomplete import log_quantile_slope_p
 from ofx.random.continuous import normal, uniform
 from ofx.random.keys import split
@@ -63,6 +64,7 @@ def _sample_and_log_factor(key: Array, a: Array) -> tuple[Array, Array]:
     return sample, log_factor + _follows_quantile(a, lax.log(sample) + log_factor)
 
 
+@with_out_sharding
 def gamma(key: ArrayLike, a: ArrayLike, shape: Any = None, dtype: Any = None) -> Array:
     """Positive floats with a density in proportion to `x ** (a - 1) * exp(-x)`."""
     return _gamma(key, shape, dtype, a)
@@ -74,6 +76,7 @@ def _gamma(key: Array, shape: Shape, dtype: DType, a: Array) -> Array:
     return sample * lax.exp(log_factor)
 
 
+@with_out_sharding
 def loggamma(key: ArrayLike, a: ArrayLike, shape: Any = None, dtype: Any = None) -> Array:
     """`log(gamma(key, a))`, which does not underflow for small `a`."""
     return _loggamma(key, shape, dtype, a)
@@ -85,6 +88,7 @@ def _loggamma(key: Array, shape: Shape, dtype: DType, a: Array) -> Array:
     return lax.log(sample) + log_factor
 
 
+@with_out_sharding
 def beta(key: ArrayLike, a: ArrayLike, b: ArrayLike, shape: Any = None, dtype: Any = None) -> Array:
     """Floats between zero and one, with a density in proportion to `x ** (a - 1) * (1 - x) ** (b - 1)`."""
     return _beta(key, shape, dtype, a, b)
@@ -96,6 +100,7 @@ def _beta(key: Array, shape: Shape, dtype: DType, a: Array, b: Array) -> Array:
     return lax.logistic(first - second)
 
 
+@with_out_sharding
 def chisquare(key: ArrayLike, df: ArrayLike, shape: Any = None, dtype: Any = None) -> Array:
     """Floats from the chi-squared distribution with `df` degrees of freedom."""
     return _chisquare(key, shape, dtype, df)
@@ -106,6 +111,7 @@ def _chisquare(key: Array, shape: Shape, dtype: DType, df: Array) -> Array:
     return 2 * gamma(key, df / 2, shape, dtype)
 
 
+@with_out_sharding
 def f(key: ArrayLike, dfnum: ArrayLike, dfden: ArrayLike, shape: Any = None, dtype: Any = None) -> Array:
     """Floats from the F distribution, with these degrees of freedom above and below the line."""
     return _f(key, shape, dtype, dfnum, dfden)
@@ -117,6 +123,7 @@ def _f(key: Array, shape: Shape, dtype: DType, dfnum: Array, dfden: Array) -> Ar
     return above / below
 
 
+@with_out_sharding
 def t(key: ArrayLike, df: ArrayLike, shape: Any = None, dtype: Any = None) -> Array:
     """Floats from Student's t distribution with `df` degrees of freedom."""
     return _t(key, shape, dtype, df)
@@ -128,6 +135,7 @@ def _t(key: Array, shape: Shape, dtype: DType, df: Array) -> Array:
     return normal(above, shape, dtype) * lax.sqrt(df / chisquare(below, df, shape, dtype))
 
 
+@with_out_sharding
 def generalized_normal(key: ArrayLike, p: ArrayLike, shape: Any = (), dtype: Any = None) -> Array:
     """Floats with a density in proportion to `exp(-|x| ** p)`."""
     return _generalized_normal(key, shape, dtype, p)

@@ -13,6 +13,7 @@ from ofx.core.ir.types import Shape
 from ofx.core.runtime.config import config
 from ofx.core.tracing.array import Array, ArrayLike, as_array, constant
 from ofx.core.tracing.basics import convert
+from ofx.lax.out_sharding import with_out_sharding
 from ofx.lax.primitives.bits import bitcast
 from ofx.random.arguments import as_shape
 from ofx.random.threefry import threefry_p
@@ -135,6 +136,7 @@ def _fold_in(key: Array, data: Array) -> Array:
     return _in_form_of(key, threefry_p.bind(one_key(key, "fold_in"), convert(data, uint32), dtype=dtypes.key))
 
 
+@with_out_sharding
 def bits(key: ArrayLike, shape: Any = (), dtype: Any = None) -> Array:
     """Unsigned integers in which every bit is random."""
     dtype = dtypes.by_default(uint64) if dtype is None else dtypes.named(dtype)

@@ -7,6 +7,7 @@ import ofx.numpy as jnp
 from ofx import lax
 from ofx.core.debug.errors import ShapeError
 from ofx.core.tracing.array import Array, ArrayLike
+from ofx.lax.out_sharding import with_out_sharding
 from ofx.numpy.promotion import operand, promote_inexact
 from ofx.random.arguments import as_shape, optional_shape, result_shape
 from ofx.random.continuous import exponential, normal
@@ -14,6 +15,7 @@ from ofx.random.gammas import generalized_normal, loggamma
 from ofx.random.keys import split
 
 
+@with_out_sharding
 def dirichlet(key: ArrayLike, alpha: ArrayLike, shape: Any = None, dtype: Any = None) -> Array:
     """Vectors of shares that sum to one, with the concentrations along the last axis of `alpha`."""
     alpha = operand(alpha)
@@ -25,6 +27,7 @@ def dirichlet(key: ArrayLike, alpha: ArrayLike, shape: Any = None, dtype: Any = 
     return weights / weights.sum(-1, keepdims=True)
 
 
+@with_out_sharding
 def multivariate_normal(
     key: ArrayLike, mean: ArrayLike, cov: ArrayLike, shape: Any = None, dtype: Any = None, method: str = "cholesky"
 ) -> Array:
@@ -45,6 +48,7 @@ def multivariate_normal(
     return centre + jnp.einsum("...ij,...j->...i", root, normal(key, shape + centre.shape[-1:], dtype))
 
 
+@with_out_sharding
 def orthogonal(key: ArrayLike, n: int, shape: Any = (), dtype: Any = None, m: int | None = None) -> Array:
     """Matrices of `n` by `m`, by default square, spread evenly over those with orthonormal rows or columns."""
     rows, columns = operator.index(n), operator.index(n if m is None else m)
@@ -54,6 +58,7 @@ def orthogonal(key: ArrayLike, n: int, shape: Any = (), dtype: Any = None, m: in
     return tall.mT if rows < columns else tall
 
 
+@with_out_sharding
 def ball(key: ArrayLike, d: int, p: float = 2, shape: Any = (), dtype: Any = None) -> Array:
     """Points spread evenly over the unit ball of the `p`-norm in `d` dimensions (Barthe et al., 2005)."""
     for_point, for_slack = split(key)

@@ -10,6 +10,7 @@ from ofx import lax
 from ofx.core.ir.dtypes import DType
 from ofx.core.ir.types import Shape
 from ofx.core.tracing.array import Array, ArrayLike
+from ofx.lax.out_sharding import with_out_sharding
 from ofx.numpy.promotion import inexact
 from ofx.random.arguments import as_shape, integer_dtype
 from ofx.random.continuous import exponential, normal, uniform
@@ -18,6 +19,7 @@ from ofx.random.keys import split
 from ofx.random.parameters import sampler
 
 
+@with_out_sharding
 def cauchy(key: ArrayLike, shape: Any = (), dtype: Any = None) -> Array:
     """Floats from the standard Cauchy distribution."""
     return _cauchy(key, shape, dtype)
@@ -28,6 +30,7 @@ def _cauchy(key: Array, shape: Shape, dtype: DType) -> Array:
     return lax.tan(math.pi * (uniform(key, shape, dtype, float(ml_dtypes.finfo(dtype).eps)) - 0.5))
 
 
+@with_out_sharding
 def laplace(key: ArrayLike, shape: Any = (), dtype: Any = None) -> Array:
     """Floats with the density `exp(-|x|) / 2`."""
     return _laplace(key, shape, dtype)
@@ -39,6 +42,7 @@ def _laplace(key: Array, shape: Shape, dtype: DType) -> Array:
     return lax.sign(signed) * lax.log1p(-abs(signed))
 
 
+@with_out_sharding
 def logistic(key: ArrayLike, shape: Any = (), dtype: Any = None) -> Array:
     """Floats from the standard logistic distribution."""
     return _logistic(key, shape, dtype)
@@ -50,6 +54,7 @@ def _logistic(key: Array, shape: Shape, dtype: DType) -> Array:
     return lax.log(share) - lax.log1p(-share)
 
 
+@with_out_sharding
 def lognormal(key: ArrayLike, sigma: ArrayLike = 1.0, shape: Any = None, dtype: Any = None) -> Array:
     """Floats whose logarithms are normal, with mean 0 and standard deviation `sigma`."""
     return _lognormal(key, shape, dtype, sigma)
@@ -60,6 +65,7 @@ def _lognormal(key: Array, shape: Shape, dtype: DType, sigma: Array) -> Array:
     return lax.exp(sigma * normal(key, shape, dtype))
 
 
+@with_out_sharding
 def pareto(key: ArrayLike, b: ArrayLike, shape: Any = None, dtype: Any = None) -> Array:
     """Floats from one upwards, with the density `b / x ** (b + 1)`."""
     return _pareto(key, shape, dtype, b)
@@ -70,6 +76,7 @@ def _pareto(key: Array, shape: Shape, dtype: DType, b: Array) -> Array:
     return lax.exp(exponential(key, shape, dtype) / b)
 
 
+@with_out_sharding
 def rayleigh(key: ArrayLike, scale: ArrayLike, shape: Any = None, dtype: Any = None) -> Array:
     """The lengths of normal vectors in two dimensions, with standard deviation `scale`."""
     return _rayleigh(key, shape, dtype, scale)
@@ -85,6 +92,7 @@ def _positive_uniform(key: ArrayLike, shape: Shape, dtype: DType) -> Array:
     return lax.select(share == 0, 1, share)
 
 
+@with_out_sharding
 def maxwell(key: ArrayLike, shape: Any = (), dtype: Any = None) -> Array:
     """The lengths of standard normal vectors in three dimensions."""
     return _maxwell(key, shape, dtype)
@@ -114,6 +122,7 @@ def weibull_min(
     return jnp.multiply(scale, exponential(key, shape, dtype) ** jnp.reciprocal(concentration))
 
 
+@with_out_sharding
 def triangular(
     key: ArrayLike, left: ArrayLike, mode: ArrayLike, right: ArrayLike, shape: Any = None, dtype: Any = None
 ) -> Array:
@@ -128,6 +137,7 @@ def _triangular(key: Array, shape: Shape, dtype: DType, left: Array, mode: Array
     return lax.select(share * width < mode - left, left + rising, right - falling)
 
 
+@with_out_sharding
 def wald(key: ArrayLike, mean: ArrayLike, shape: Any = None, dtype: Any = None) -> Array:
     """Floats from the inverse Gaussian distribution with this `mean` and a shape parameter of 1."""
     return _wald(key, shape, dtype, mean)
@@ -142,11 +152,13 @@ def _wald(key: Array, shape: Shape, dtype: DType, mean: Array) -> Array:
     return lax.select(uniform(for_choice, shape, dtype) <= ratio / (ratio + 1), mean / ratio, mean * ratio)
 
 
+@with_out_sharding
 def rademacher(key: ArrayLike, shape: Any = (), dtype: Any = None) -> Array:
     """Minus one or one, with equal probability."""
     return 2 * bernoulli(key, 0.5, shape).astype(int if dtype is None else dtype) - 1
 
 
+@with_out_sharding
 def geometric(key: ArrayLike, p: ArrayLike, shape: Any = None, dtype: Any = None) -> Array:
     """The number of trials up to and including the first success, where each succeeds with probability `p`."""
     return _geometric(key, shape, inexact(p).dtype, p).astype(integer_dtype("geometric", dtype))

@@ -25,11 +25,6 @@ def reshard(xs: Any, out_shardings: Any) -> Any:
     return _lay_out(xs, out_shardings, None, "the array")
 
 
-def with_sharding_constraint(x: Any, shardings: Any) -> Any:
-    """JAX's name for `reshard`."""
-    return reshard(x, shardings)
-
-
 def with_layouts(
     function: Callable[..., Any], mesh: AbstractMesh | None, inputs: Any, outputs: Any, static: Collection[int] = ()
 ) -> Callable[..., Any]:

@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 from ofx.core.debug.errors import ArgumentTypeError, ArgumentValueError, ShapeError
 from ofx.core.ir import dtypes
 from ofx.core.ir.types import ArrayType, Shape
+from ofx.core.late import LateModule
 from ofx.core.sharding.mesh import AbstractMesh, AxisNames
+
+_display = LateModule("ofx.display.layouts")
 
 
 @dataclass(frozen=True, repr=False)
@@ -313,6 +316,9 @@ class NamedSharding(Sharding):
 
     def __hash__(self) -> int:
         return hash((self.mesh, self.spec))
+
+    def _repr_html_(self) -> str | None:
+        return _display.sharding_html(self)
 
     def __repr__(self) -> str:
         return f"NamedSharding({self.mesh}, {self.spec})"

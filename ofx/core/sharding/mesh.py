@@ -11,9 +11,11 @@ import numpy as np
 
 from ofx.core.debug.errors import ArgumentTypeError, ArgumentValueError
 from ofx.core.ir.types import Shape
+from ofx.core.late import LateModule
 from ofx.core.runtime import devices as all_devices
 from ofx.core.runtime.backend import Device
 
+_display = LateModule("ofx.display.layouts")
 AxisNames = tuple[str, ...]
 
 
@@ -105,6 +107,9 @@ class AbstractMesh:
 
     def __hash__(self) -> int:
         return hash(self._identity)
+
+    def _repr_html_(self) -> str | None:
+        return _display.mesh_html(self)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name!r}: {size}' for name, size in self.shape.items())})"

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -10,13 +10,23 @@ from ofx.core.debug import errors
 from ofx.core.ir import dtypes
 from ofx.core.ir.dtypes import DType
 from ofx.core.ir.types import ArrayType, Shape
+from ofx.core.late import LateModule
 from ofx.core.runtime import devices
 from ofx.core.runtime.backend import Device, Memory
 from ofx.core.sharding.layout import SingleDeviceSharding
+from ofx.core.tracing.array_methods import ArrayMethods
+
+_display = LateModule("ofx.display.arrays")
 
 
-class Array:
-    """An immutable n-dimensional array, concrete or traced. `ofx.numpy` attaches its operators and methods."""
+class Array(ArrayMethods):
+    """An immutable n-dimensional array, concrete or traced, with NumPy's operators and methods.
+
+    `ofx.numpy.array` and its relatives make one. In place of assignment, `at` gives a changed copy.
+
+    >>> jnp.arange(4).reshape(2, 2).at[0, 0].set(9).sum(axis=0)
+    Array([11,  4], dtype=int32)
+    """
 
     __slots__ = ("type", "__weakref__")  # noqa: RUF023
     __array_priority__ = 100
@@ -98,20 +108,37 @@ class Array:
             raise errors.ArgumentTypeError(f"{use} takes a 0-d array, not {self.type}.")
         return self.concrete(errors.ConcretizationTypeError, use).item()
 
+    if not TYPE_CHECKING:  # So that a type checker refuses the assignment too.
+
+        def __setitem__(self, index: Any, value: Any) -> None:
+            raise errors.ImmutableArrayError(
+                f"Cannot assign to part of a {self.type}: arrays are immutable. "
+                "In place of `x[index] = y`, write `x = x.at[index].set(y)`."
+            )
+
+    # Only a `StoredArray` has these. Users have no way to tell a type checker that an array is not traced.
     if TYPE_CHECKING:
+        committed: bool
 
-        def __getattr__(self, name: str) -> Any: ...
-        def __getitem__(self, index: Any) -> "Array": ...
-        def __iter__(self) -> Any: ...
-        def _unary(self) -> "Array": ...
-        def _binary(self, other: Any) -> "Array": ...
-
-        __neg__ = __pos__ = __abs__ = __invert__ = _unary
-        __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __matmul__ = __rmatmul__ = _binary
-        __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __pow__ = __rpow__ = _binary
-        __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __lshift__ = __rshift__ = _binary
-        __lt__ = __le__ = __gt__ = __ge__ = _binary
-        __eq__ = __ne__ = _binary  # type: ignore[assignment]
+        @property
+        def is_fully_addressable(self) -> bool: ...
+        @property
+        def is_fully_replicated(self) -> bool: ...
+        @property
+        def device(self) -> Any: ...
+        @property
+        def sharding(self) -> Any: ...
+        @property
+        def addressable_shards(self) -> list["Piece"]: ...
+        def addressable_data(self, index: int) -> "Array": ...
+        def block_until_ready(self) -> Self: ...
+        def copy_to_host_async(self) -> None: ...
+        def delete(self) -> None: ...
+        def devices(self) -> set[Device]: ...
+        def is_deleted(self) -> bool: ...
+        def to_numpy(self) -> np.ndarray: ...
+        def tobytes(self, order: Any = "C") -> bytes: ...
+        def __copy__(self) -> Self: ...
 
 
 ArrayLike = Array | np.ndarray | np.generic | bool | int | float | complex
@@ -151,6 +178,34 @@ class StoredArray(Array):
     def copy_to_host_async(self) -> None:
         """A hint that changes nothing: the copy is made when it is needed."""
 
+    @property
+    def device(self) -> Any:
+        """The device, or the layout of an array on several."""
+        return self.sharding
+
+    def platform(self) -> str:
+        """Where the array is: "cpu" or "gpu"."""
+        return next(iter(self.devices())).platform
+
+    def on_device_size_in_bytes(self) -> int:
+        """The size of the pieces that this process's devices hold."""
+        return sum(shard.data.nbytes for shard in self.addressable_shards)
+
+    def tobytes(self, order: Any = "C") -> bytes:
+        """The elements' bytes, as NumPy gives them."""
+        return self.to_numpy().tobytes(order)
+
+    def byteswap(self) -> Array:
+        """The array with the bytes of each element in reverse order."""
+        return _restore(self.to_numpy().byteswap(), False)
+
+    def clone(self) -> Array:
+        """An equal array that outlives the deletion of this one."""
+        return self.__copy__()
+
+    def _repr_html_(self) -> str | None:
+        return _display.array_html(self)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self.to_numpy(), self.weak_type)
 
@@ -170,7 +225,8 @@ class StoredArray(Array):
             return f"Array({self.shape}, dtype=key<fry>)"
         values = np.array2string(self.to_numpy(), separator=", ", prefix="Array(")
         shape = f", shape={self.shape}" if self.size == 0 else ""
-        return f"Array({values}{shape}, dtype={self.dtype.name}{', weak_type=True' * self.weak_type})"
+        weakness = ", weak_type=True" if self.weak_type else ""
+        return f"Array({values}{shape}, dtype={self.dtype.name}{weakness})"
 
 
 class ConcreteArray(StoredArray):
@@ -178,6 +234,8 @@ class ConcreteArray(StoredArray):
 
     __slots__ = ("committed", "device", "memory")
     is_fully_addressable = is_fully_replicated = True
+
+    device: Device
 
     def __init__(self, type: ArrayType, memory: Memory, device: Device, committed: bool = False) -> None:
         self.type = type
@@ -201,6 +259,11 @@ class ConcreteArray(StoredArray):
     @property
     def addressable_shards(self) -> list["Piece"]:
         return [Piece(self.device, (slice(None),) * self.ndim, self)]
+
+    def unsafe_buffer_pointer(self) -> int:
+        """The address of the first element, in the device's memory."""
+        memory = self.memory_on(self.device)
+        return memory.ctypes.data if self.device.platform == "cpu" else memory.address
 
     def block_until_ready(self) -> "ConcreteArray":
         self.device.backend.wait(self.memory_on(self.device))

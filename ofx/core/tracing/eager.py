@@ -1,7 +1,7 @@
 """Running one primitive at once: in NumPy for small arrays on a CPU, and otherwise as a compiled program."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ from ofx.core.debug.source import user_line
 from ofx.core.ir import dtypes
 from ofx.core.ir.program import Equation, Program, Var, programs_among
 from ofx.core.ir.types import ArrayType
+from ofx.core.late import LateModule
 from ofx.core.runtime import limits
 from ofx.core.runtime.backend import Device, Executable
 from ofx.core.runtime.config import config
@@ -24,11 +25,10 @@ if TYPE_CHECKING:
 # An operation that would take more elements than this on the side, in NumPy, is compiled.
 MOST_SCRATCH = 2**24
 
-# Runs a program whose operands or layouts are on a mesh. `ofx.parallel` sets it.
-run_on_mesh: Callable[[Program, Sequence[StoredArray]], list[Array]]
+_on_mesh = LateModule("ofx.parallel.launch")
 
 
-def require_stored(operands: Sequence[Array]) -> Sequence[Any]:
+def require_stored(operands: Sequence[Any]) -> Sequence[Any]:
     for operand in operands:
         if not isinstance(operand, StoredArray):
             raise errors.UnexpectedTracerError(
@@ -44,7 +44,7 @@ def run(primitive: "Primitive", operands: Sequence[Any], params: "Params", is_ch
     inputs = tuple([operand.type for operand in operands if type(operand) is ConcreteArray])
     if len(inputs) < len(operands) or "mesh" in params or (primitive.holds_programs and _states_layouts(params)):
         program = _as_program(primitive, tuple([operand.type for operand in operands]), tuple(params.items()))
-        results = run_on_mesh(program, require_stored(operands))  # noqa: F821
+        results = _on_mesh.launcher_for(program, require_stored(operands))(operands)
         return results if primitive.multiple_results else results[0]
     device, committed = placement(operands)
     prepare = _prepare_large if primitive.holds_programs or primitive.is_foreign else _prepare_small

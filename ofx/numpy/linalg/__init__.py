@@ -1,6 +1,6 @@
 """Linear algebra on the matrices in the last two axes. A matrix that has no result gives NaN or infinity."""
 
-from ofx.lax.out_sharding import add_out_sharding
+from ofx.lax.out_sharding import with_out_sharding
 from ofx.numpy.linalg.decompositions import cholesky, eig, eigh, eigvals, eigvalsh, qr, svd, svdvals
 from ofx.numpy.linalg.norms import cond, matrix_norm, matrix_rank, norm, vector_norm
 from ofx.numpy.linalg.products import cross, diagonal, matrix_power, multi_dot, outer, trace
@@ -14,4 +14,5 @@ __all__ = [
     "slogdet", "solve", "svd", "svdvals", "tensordot", "tensorinv", "tensorsolve", "trace", "vecdot", "vector_norm",
 ]  # fmt: skip
 
-add_out_sharding(globals(), "tensordot")
+# Only the public names take the keyword, so that calls within the package do not pay for it.
+tensordot = with_out_sharding(tensordot, __name__)

@@ -6,6 +6,7 @@ from typing import Any
 
 from ofx.core.debug import errors
 from ofx.core.ir.program import Program
+from ofx.core.late import LateModule
 from ofx.core.runtime import devices
 from ofx.core.runtime.backend import Backend, KernelReport
 from ofx.core.runtime.memory import size_text
@@ -14,6 +15,7 @@ from ofx.parallel.launch import plan_for
 from ofx.transforms.arguments import name_of
 from ofx.transforms.jit.jitted import Jitted, jit
 
+_display = LateModule("ofx.display.reports")
 _LINES_SHOWN = 6
 
 
@@ -68,6 +70,9 @@ class Report:
         launches = "launches that depend on data" if self.launches is None else _count(self.launches, "launch", "es")
         kernels = _count(len(self.kernels), "kernel", "s")
         return f"{self.name} on {self.target}: {kernels}, {launches}, {size_text(self.peak_bytes)} at the peak"
+
+    def _repr_html_(self) -> str | None:
+        return _display.report_html(self)
 
     def __repr__(self) -> str:
         lines = [self.summary]

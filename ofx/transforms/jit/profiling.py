@@ -11,6 +11,7 @@ from typing import Any
 
 from ofx.core.debug import errors
 from ofx.core.ir.program import Program
+from ofx.core.late import LateModule
 from ofx.core.runtime.backend import Device, KernelReport, Memory, Timed, Timings
 from ofx.core.runtime.memory import size_text
 from ofx.core.runtime.progress import showing_progress
@@ -19,6 +20,7 @@ from ofx.transforms.arguments import ShapeDtypeStruct, name_of
 from ofx.transforms.jit.jitted import Jitted, jit
 from ofx.transforms.jit.launch import memory_of
 
+_display = LateModule("ofx.display.profiles")
 _CALLS, _ENOUGH_SECONDS = 6, 1.0
 _KERNELS_SHOWN, _LINES_SHOWN = 30, 3
 HEADINGS = ("Time", "Share", "Launches", "Touches", "GB/s", "Of peak")
@@ -86,6 +88,9 @@ class Profile:
             events.append({"ph": "X", **label, **track, "ts": start / 1000, "dur": taken / 1000})
             start += taken + 1
         Path(path).write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ns"}))
+
+    def _repr_html_(self) -> str | None:
+        return _display.profile_html(self)
 
     def __repr__(self) -> str:
         def row(cells: Sequence[str], name: str) -> str:
