@@ -22,10 +22,10 @@ test-mpi: .venv/has-test-mpi
 	$(BIN)/python -m pytest -q tests/mpi $(ARGS)
 
 test-compat: .venv/has-test-compat
-	$(BIN)/python -m pytest -q tests/compat $(ARGS)
+	$(BIN)/python -m pytest -q tests/compat/libraries $(ARGS)
 
 test-routines: .venv/has-test
-	OFX_TEST_EVERYTHING=1 $(BIN)/python -m pytest -q -n 2 tests/routines tests/scipy tests/random $(ARGS)
+	OFX_TEST_EVERYTHING=1 $(BIN)/python -m pytest -q -n 2 tests/lax/linalg tests/scipy tests/random $(ARGS)
 
 test-soak: .venv/has-test
 	$(BIN)/python -m pytest -q -n 2 -rP tests/soak $(ARGS)

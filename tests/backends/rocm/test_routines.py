@@ -6,7 +6,7 @@ import pytest
 
 
 def test_routines_run(emulate):
-    files = [f"tests/routines/test_{name}.py" for name in ("libraries", "callbacks")]
+    files = ["tests/lax/linalg/test_libraries.py", "tests/test_callbacks.py"]
     # The emulated hipSOLVER has no Xgeev. Two dtypes leave out no function's signature.
     chosen = "not (eigenvectors or looped or few-float or few-complex128 or many-complex or many-float64 or printing)"
     process = emulate(["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *files, "-k", chosen])

@@ -10,7 +10,11 @@ MACHINES = [("gfx942", True, 6), ("gfx1100", False, 6), ("gfx906", False, 7), ("
 # The paths of each suite, which of their tests are quick enough to sample, and the share that a machine takes.
 SUITES = {
     "primitives": ("lax/primitives/test_primitives.py", "compile", 0.2),
-    "transforms": ("transforms lax/control numpy/test_functions.py random/test_random.py", "not jax", 0.03),
+    "transforms": (
+        "transforms lax/control numpy/test_functions.py random/test_random.py",
+        "not (jax or test_solves or test_profiling)",
+        0.03,
+    ),
     "random_programs": ("compiler/test_random_programs.py compiler/test_exact_programs.py", "", 0.05),
     "schedules": (
         "backends/gpu/test_schedules.py",

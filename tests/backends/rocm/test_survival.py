@@ -9,7 +9,8 @@ from ofx import lax
 
 def test_the_general_tests_pass(emulate):
     quick = "not (in_memory or ordered_scatters or exits or nesting or division)"
-    command = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "tests/survival", "-k", quick]
+    paths = ["tests/survival", "tests/transforms/jit/test_profiling.py"]
+    command = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *paths, "-k", quick]
     emulate(command, cards="gfx942,gfx942")
 
 

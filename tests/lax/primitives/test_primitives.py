@@ -145,7 +145,7 @@ CASES = {
     "grouped conv": (conv((2,), "SAME", feature_group_count=2), real(2, 4, 7), real(6, 2, 3)),
     "depthwise conv": (conv((1,), "VALID", feature_group_count=3), real(2, 3, 5), real(6, 1, 2)),
 }
-# Control flow holds programs, and the next three need a mesh or a named axis. The rest are in tests/routines.
+# Control flow holds programs, and the next three need a mesh or a named axis. The rest have their own tests.
 TESTED_ELSEWHERE = {"collectives", "constraint", "axis_collectives", "callback", "fourier"}
 TESTED_ELSEWHERE |= {"bessel", "incomplete"}  # In tests/scipy.
 cases = pytest.mark.parametrize("name", CASES)
