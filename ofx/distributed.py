@@ -47,11 +47,11 @@ def initialize(
         raise RuntimeError("ofx.distributed.initialize() was called already.")
     if timeout is not None:
         set_timeout(timeout)
-    patience = processes.as_seconds(initialization_timeout, "initialization_timeout")
+    timeout = processes.as_seconds(initialization_timeout, "initialization_timeout")
     machine = devices.local_devices()
     named = None if local_device_ids is None else _named(machine, local_device_ids)
     # MPI's start cannot be interrupted, and may hold the interpreter's lock. This timer needs neither.
-    faulthandler.dump_traceback_later(patience, exit=True, file=sys.__stderr__ or 2)
+    faulthandler.dump_traceback_later(timeout, exit=True, file=sys.__stderr__ or 2)
     try:
         world, neighbours, place = _wait_for_every_process_to_start()
         own = {"cpu": devices.local_devices(backend="cpu")}

@@ -176,8 +176,10 @@ def _describe(node: tuple[type, Any, int], children: Sequence[str]) -> str:
     inside = ", ".join(children)
     if cls is dict:
         return "{" + ", ".join(f"{key!r}: {child}" for key, child in zip(rest, children)) + "}"
-    if cls in (tuple, list, type(None)):
-        return f"({inside}{',' * (count == 1)})" if cls is tuple else f"[{inside}]" if cls is list else "None"
+    if cls is tuple:
+        return f"({inside},)" if count == 1 else f"({inside})"
+    if cls in (list, type(None)):
+        return f"[{inside}]" if cls is list else "None"
     name = f"{cls.__name__}[{rest!r}]" if cls in registry else f"namedtuple[{cls.__name__}]"
     return f"CustomNode({name}, [{inside}])"
 

@@ -22,7 +22,7 @@ def _label(mesh: AbstractMesh, position: int) -> str:
 
 def _grid(mesh: AbstractMesh, rows: Sequence[Sequence[Cell]], caption: str, joint: str = " ") -> Markup:
     def cell(place: str, positions: list[int]) -> Markup:
-        names = joint.join(_label(mesh, position) for position in positions[:8]) + " …" * (len(positions) > 8)
+        names = joint.join(_label(mesh, position) for position in positions[:8]) + (" …" if len(positions) > 8 else "")
         colour = f"background:hsl({positions[0] * 137.5 % 360:.0f},60%,85%);color:#111;border:2px solid #fff"
         style = f"{CODE};{colour};padding:8px 10px;text-align:center;max-width:16em;white-space:normal"
         return element("td", element("div", names), element("div", place, style=FAINT), style=style)

@@ -43,7 +43,7 @@ def examine() -> bool:
 
     chosen = wanted or next(iter(usable), None)
     if chosen in usable:
-        print(f"\nPrograms run on {chosen}{', as OFX_BACKEND says' * bool(wanted)}.", end=" ")
+        print(f"\nPrograms run on {chosen}{', as OFX_BACKEND says' if wanted else ''}.", end=" ")
     elif wanted:
         print(
             f"\nOFX_BACKEND={wanted} names no usable backend. Unset it, or choose from: {', '.join(usable)}.", end=" "
@@ -87,6 +87,9 @@ def _passes(check: checks.Check, backend: str) -> bool:
     if status == 0:
         _say(check.name, lines[-1])
     else:
-        ending = f"no answer in {check.seconds:g} s" if status is None else f"signal {-status}" * (status < 0)
-        _say(check.name, "\n".join([f"FAILED{': ' * bool(ending)}{ending}", *lines, check.advice.get(backend, "")]))
+        if status is None:
+            verdict = f"FAILED: no answer in {check.seconds:g} s"
+        else:
+            verdict = f"FAILED: signal {-status}" if status < 0 else "FAILED"
+        _say(check.name, "\n".join([verdict, *lines, check.advice.get(backend, "")]))
     return status == 0

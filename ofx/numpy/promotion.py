@@ -34,7 +34,7 @@ def common_type(*values: Any) -> tuple[DType, bool]:
     if config.numpy_dtype_promotion == "strict" and len(set(types)) > 1 and is_called_by_user():
         strong = {dtype for dtype, weak_type in types if not weak_type}
         if strong - {common[0]}:
-            names = " and ".join(dict.fromkeys(f"{'weak ' * weak}{dtype}" for dtype, weak in types))
+            names = " and ".join(dict.fromkeys(f"weak {dtype}" if weak else str(dtype) for dtype, weak in types))
             raise TypePromotionError(f'{names} do not mix while numpy_dtype_promotion is "strict". Convert one.')
     return common
 

@@ -32,7 +32,8 @@ def result_shape(name: str, shape: Shape | None, *parameters: Shape) -> Shape:
 def float_dtype(name: str, dtype: Any, kinds: str = "f") -> DType:
     found = dtypes.named(float if dtype is None else dtype)
     if dtypes.kind(found) not in kinds:
-        raise ValueError(f"The dtype of {name} must be a float{' or complex' * ('c' in kinds)} dtype, not {found}.")
+        wanted = "float or complex" if "c" in kinds else "float"
+        raise ValueError(f"The dtype of {name} must be a {wanted} dtype, not {found}.")
     return found
 
 

@@ -17,7 +17,7 @@ from ofx.lax.out_sharding import with_out_sharding
 from ofx.lax.primitives.bits import bitcast
 from ofx.random.arguments import as_shape, float_dtype, is_fine, optional_shape, result_shape
 from ofx.random.keys import bits, one_key, split
-from ofx.transforms.jit.deferred import patient_jit
+from ofx.transforms.jit.deferred import deferred_jit
 
 
 @with_out_sharding
@@ -28,7 +28,7 @@ def uniform(
     return _uniform(key, minval, maxval, as_shape(shape), float_dtype("uniform", dtype))
 
 
-@patient_jit(static_argnums=(3, 4))
+@deferred_jit(static_argnums=(3, 4))
 def _uniform(key: Array, minval: Array, maxval: Array, shape: Shape, dtype: DType) -> Array:
     result_shape("uniform", shape, minval.shape, maxval.shape)
     low, high = convert(minval, dtype), convert(maxval, dtype)
@@ -46,7 +46,7 @@ def normal(key: ArrayLike, shape: Any = (), dtype: Any = None) -> Array:
     return _normal(key, as_shape(shape), float_dtype("normal", dtype, "fc"))
 
 
-@patient_jit(static_argnums=(1, 2))
+@deferred_jit(static_argnums=(1, 2))
 def _normal(key: Array, shape: Shape, dtype: DType) -> Array:
     key = one_key(key, "normal")
     if dtype in dtypes.COMPLEX:
@@ -61,7 +61,7 @@ def truncated_normal(key: ArrayLike, lower: ArrayLike, upper: ArrayLike, shape: 
     return _truncated_normal(key, lower, upper, optional_shape(shape), float_dtype("truncated_normal", dtype))
 
 
-@patient_jit(static_argnums=(3, 4))
+@deferred_jit(static_argnums=(3, 4))
 def _truncated_normal(key: Array, lower: Array, upper: Array, shape: Shape | None, dtype: DType) -> Array:
     shape = result_shape("truncated_normal", shape, lower.shape, upper.shape)
     bounds = convert(lower, dtype), convert(upper, dtype)
@@ -76,7 +76,7 @@ def exponential(key: ArrayLike, shape: Any = (), dtype: Any = None) -> Array:
     return _exponential(key, as_shape(shape), float_dtype("exponential", dtype))
 
 
-@patient_jit(static_argnums=(1, 2))
+@deferred_jit(static_argnums=(1, 2))
 def _exponential(key: Array, shape: Shape, dtype: DType) -> Array:
     return -lax.log1p(-uniform(one_key(key, "exponential"), shape, dtype))
 
@@ -87,7 +87,7 @@ def gumbel(key: ArrayLike, shape: Any = (), dtype: Any = None, mode: str | None 
     return _gumbel(key, as_shape(shape), float_dtype("gumbel", dtype), is_fine(mode))
 
 
-@patient_jit(static_argnums=(1, 2, 3))
+@deferred_jit(static_argnums=(1, 2, 3))
 def _gumbel(key: Array, shape: Shape, dtype: DType, fine: bool) -> Array:
     key, limits = one_key(key, "gumbel"), ml_dtypes.finfo(dtype)
     if not fine:

@@ -18,7 +18,7 @@ from ofx.random.arguments import as_shape, float_dtype, integer_dtype
 from ofx.random.continuous import uniform
 from ofx.random.keys import one_key, split
 from ofx.random.parameters import sampler
-from ofx.transforms.jit.deferred import patient_jit
+from ofx.transforms.jit.deferred import deferred_jit
 
 
 def _events_within(key: Array, limit: Array, wait: Callable[[Array], tuple[Array, Array]]) -> Array:
@@ -127,7 +127,7 @@ def multinomial(
     return counts.astype(float if dtype is None else dtype)
 
 
-@patient_jit(static_argnums=3)
+@deferred_jit(static_argnums=3)
 def _multinomial(key: Array, n: Array, p: Array, shape: Shape) -> Array:
     n, p = promote_inexact(n, p)
     chances = jnp.moveaxis(jnp.broadcast_to(p, shape), -1, 0)

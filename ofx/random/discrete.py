@@ -20,7 +20,7 @@ from ofx.lax.out_sharding import with_out_sharding
 from ofx.random.arguments import as_shape, is_fine, optional_shape, result_shape
 from ofx.random.continuous import gumbel, uniform
 from ofx.random.keys import bits, one_key, split
-from ofx.transforms.jit.deferred import patient_jit
+from ofx.transforms.jit.deferred import deferred_jit
 
 
 @with_out_sharding
@@ -29,7 +29,7 @@ def bernoulli(key: ArrayLike, p: ArrayLike = 0.5, shape: Any = None, mode: str =
     return _bernoulli(key, p, optional_shape(shape), is_fine(mode))
 
 
-@patient_jit(static_argnums=(2, 3))
+@deferred_jit(static_argnums=(2, 3))
 def _bernoulli(key: Array, p: Array, shape: Shape | None, fine: bool) -> Array:
     if dtypes.kind(p.dtype) != "f":
         raise DTypeError(f"The probability of bernoulli must be a float, not {p.type}.")
@@ -59,7 +59,7 @@ def _saturated(bound: Array, dtype: DType) -> tuple[Array, Array]:
     return convert(lax.clamp(low, bound, high), dtype), bound > high
 
 
-@patient_jit(static_argnums=(3, 4))
+@deferred_jit(static_argnums=(3, 4))
 def _randint(key: Array, minval: Array, maxval: Array, shape: Shape, dtype: DType) -> Array:
     result_shape("randint", shape, minval.shape, maxval.shape)
     (low, _), (high, includes_high) = _saturated(minval, dtype), _saturated(maxval, dtype)
@@ -84,7 +84,7 @@ def categorical(
     return _categorical(key, logits, operator.index(axis), optional_shape(shape), replace, mode)
 
 
-@patient_jit(static_argnums=(2, 3, 4, 5))
+@deferred_jit(static_argnums=(2, 3, 4, 5))
 def _categorical(key: Array, logits: Array, axis: int, shape: Shape | None, replace: bool, mode: str | None) -> Array:
     key, axis = one_key(key, "categorical"), canonical_axis(axis, logits.ndim)
     others = replaced(logits.shape, axis)
@@ -115,7 +115,7 @@ def permutation(key: ArrayLike, x: ArrayLike, axis: int = 0, independent: bool =
     return _permutation(key, items, canonical_axis(axis, items.ndim), bool(independent))
 
 
-@patient_jit(static_argnums=(2, 3))
+@deferred_jit(static_argnums=(2, 3))
 def _permutation(key: Array, items: Array, axis: int, independent: bool) -> Array:
     key = one_key(key, "permutation")
     if items.ndim > 1 and not independent:
@@ -145,7 +145,7 @@ def choice(
     return _choice(key, array if array.shape else None, p, count, shape, bool(replace), axis, mode)
 
 
-@patient_jit(static_argnums=(3, 4, 5, 6, 7))
+@deferred_jit(static_argnums=(3, 4, 5, 6, 7))
 def _choice(
     key: Array,
     items: Array | None,

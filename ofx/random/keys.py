@@ -17,7 +17,7 @@ from ofx.lax.out_sharding import with_out_sharding
 from ofx.lax.primitives.bits import bitcast
 from ofx.random.arguments import as_shape
 from ofx.random.threefry import threefry_p
-from ofx.transforms.jit.deferred import patient_jit
+from ofx.transforms.jit.deferred import deferred_jit
 from ofx.transforms.jit.jitted import jit
 
 
@@ -119,7 +119,7 @@ def split(key: ArrayLike, num: int | Shape = 2) -> Array:
     return _split(key, as_shape(num))
 
 
-@patient_jit(static_argnums=1)
+@deferred_jit(static_argnums=1)
 def _split(key: Array, shape: Shape) -> Array:
     return _in_form_of(key, _blocks(one_key(key, "split"), shape, dtypes.key))
 
@@ -145,6 +145,6 @@ def bits(key: ArrayLike, shape: Any = (), dtype: Any = None) -> Array:
     return _bits(key, as_shape(shape), dtype)
 
 
-@patient_jit(static_argnums=(1, 2))
+@deferred_jit(static_argnums=(1, 2))
 def _bits(key: Array, shape: Shape, dtype: DType) -> Array:
     return convert(_blocks(one_key(key, "bits"), shape, uint64 if dtype == uint64 else uint32), dtype)

@@ -10,14 +10,14 @@ from ofx.core.tracing.array import Array
 from ofx.core.tracing.basics import broadcast_to, convert
 from ofx.random.arguments import float_dtype, optional_shape, result_shape
 from ofx.random.keys import one_key
-from ofx.transforms.jit.deferred import patient_jit
+from ofx.transforms.jit.deferred import deferred_jit
 
 
 def sampler(draw: Callable[..., Array]) -> Callable[..., Array]:
     """From `draw(key, shape, dtype, *parameters)`, the function of the same arguments as users give them."""
     name = draw.__name__.lstrip("_")
 
-    @patient_jit(static_argnums=(1, 2))
+    @deferred_jit(static_argnums=(1, 2))
     @functools.wraps(draw)
     def compiled(key: Array, shape: Shape | None, dtype: DType, *parameters: Array) -> Array:
         shape = result_shape(name, shape, *[x.shape for x in parameters])

@@ -66,7 +66,8 @@ class ShapeDtypeStruct:
         return hash(self.type)
 
     def __repr__(self) -> str:
-        return f"ShapeDtypeStruct(shape={self.shape}, dtype={self.dtype.name}{', weak_type=True' * self.weak_type})"
+        weakness = ", weak_type=True" if self.weak_type else ""
+        return f"ShapeDtypeStruct(shape={self.shape}, dtype={self.dtype.name}{weakness})"
 
 
 def describe(type: ArrayType) -> ShapeDtypeStruct:

@@ -18,7 +18,7 @@ def _load(kind: str) -> Library:
 
     name, prefix = _NAMES[kind]
     try:
-        return Library(str(pathfinder.load_nvidia_dynamic_lib(name).abs_path), prefix, "_v2" * (kind == "blas"))
+        return Library(str(pathfinder.load_nvidia_dynamic_lib(name).abs_path), prefix, "_v2" if kind == "blas" else "")
     except pathfinder.DynamicLibNotFoundError as error:
         raise DeviceError(f"This needs NVIDIA's {name}, which comes with ofx's `cuda` extra.") from error
 

@@ -44,7 +44,7 @@ def capability(architecture: str) -> int:
 def compile(source: str, architecture: str) -> Binary:
     api = _api()
     # wgmma is only in this variant of Hopper's instruction set.
-    architecture += "a" * (architecture == "sm_90")
+    architecture = "sm_90a" if architecture == "sm_90" else architecture
     options = [option.encode() for option in (f"--gpu-architecture={architecture}", *_OPTIONS)]
     program = _checked(api.nvrtcCreateProgram(source.encode(), b"ofx.cu", 0, [], []))
     try:

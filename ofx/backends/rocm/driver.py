@@ -98,7 +98,7 @@ class HipDriver(Driver):
         try:
             _compiler().wavefront(cards[0].hardware.architecture)
         except (BackendUnavailable, DeviceError, ValueError) as reason:
-            others = " HIP_VISIBLE_DEVICES chooses among the cards." * (count > 1)
+            others = " HIP_VISIBLE_DEVICES chooses among the cards." if count > 1 else ""
             raise BackendUnavailable(f"{reason}{others}", has_hardware=True) from None
         return cards
 

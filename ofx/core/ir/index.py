@@ -52,7 +52,8 @@ class Digit(Atom):
         return self.modulus or self.number.high // self.divisor + 1
 
     def __repr__(self) -> str:
-        return f"(({self.number}){f'//{self.divisor}' * (self.divisor > 1)}{f'%{self.modulus}' * bool(self.modulus)})"
+        quotient = f"({self.number})//{self.divisor}" if self.divisor > 1 else f"({self.number})"
+        return f"({quotient}%{self.modulus})" if self.modulus else f"({quotient})"
 
 
 class Dynamic(Atom):

@@ -37,7 +37,8 @@ def preferred_backend() -> Backend:
             load_backend(name).devices()
             break
         except BackendUnavailable as reason:
-            reasons += [str(reason)] * reason.has_hardware
+            if reason.has_hardware:
+                reasons.append(str(reason))
     if reasons:
         warnings.warn(
             f"ofx found a GPU that it cannot use, and runs on {name} instead. {' '.join(reasons)} "

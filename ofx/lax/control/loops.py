@@ -169,7 +169,7 @@ while_p = While("while")
 
 
 def _halves(condition: Program, body: Program, consts: Flags, carry: Flags) -> tuple[Flags, Halves, Halves]:
-    """Which carries come to be unknown, if these consts and carries are at first, and both programs split so."""
+    """Which carries come to be unknown, if these are at first, and the halves of both programs."""
     carry = fixpoint(carry, lambda flags: partial_eval_program(body, consts + flags, flags).deferred)
     return carry, partial_eval_program(condition, consts + carry), partial_eval_program(body, consts + carry, carry)
 

@@ -22,7 +22,7 @@ def matrices(name: str, value: ArrayLike, *, square: bool = False) -> Array:
     """`value` as an array that the libraries can factorise."""
     x = as_array(value)
     if x.ndim < 2 or (square and x.shape[-1] != x.shape[-2]):
-        raise ShapeError(f"{name} takes {'square ' * square}matrices in the last two axes, but got {x.type}.")
+        raise ShapeError(f"{name} takes {'square ' if square else ''}matrices in the last two axes, but got {x.type}.")
     if x.dtype not in LAPACK_DTYPES:
         raise DTypeError(f"{name} takes float32, float64 or complex matrices, but got {x.type}. Convert it first.")
     return basics.convert(x, x.dtype)

@@ -284,7 +284,7 @@ def _dealt(name: str, x: Any, axis: int, count: int, tiled: bool) -> Array:
     x = as_array(x)
     axis = canonical_axis(axis, x.ndim)
     if x.shape[axis] % count or not (tiled or x.shape[axis] == count):
-        wanted = "a multiple of " * tiled
+        wanted = "a multiple of " if tiled else ""
         raise ShapeError(
             f"{name} needs dimension {axis} of {x.type} to be {wanted}{count}, the size of the named axis."
         )

@@ -20,7 +20,7 @@ _MOST_BYTES = 2**28
 _inlined = cached(inline_calls)
 
 
-class _Patient(Jitted):
+class _Deferred(Jitted):
     """On a GPU it starts with eager operations, whose kernels serve every shape. They give the same bits."""
 
     def _run(
@@ -39,5 +39,5 @@ class _Patient(Jitted):
         return super()._run(staged, leaves, donated, to_dispatch)
 
 
-def patient_jit(static_argnums: Numbers) -> Callable[[Callable[..., Any]], Any]:
-    return lambda f: _Patient(f, Chosen(f, "static", static_argnums, None), Chosen(f, "donate", None, None))
+def deferred_jit(static_argnums: Numbers) -> Callable[[Callable[..., Any]], Any]:
+    return lambda f: _Deferred(f, Chosen(f, "static", static_argnums, None), Chosen(f, "donate", None, None))

@@ -66,7 +66,7 @@ class _Writer:
             self.miss_if(
                 f"type({variable}) is not Concrete or {variable}.type != {self.refer(leaf.type)}"
                 f" or {variable}.device is not {self.refer(leaf.device)} or {variable}.memory is None"
-                f" or {'not ' * leaf.committed}{variable}.committed"
+                f" or {'not ' if leaf.committed else ''}{variable}.committed"
             )
             if leaf.device is device:
                 return f"{variable}.memory"

@@ -90,7 +90,7 @@ class Report:
 
 
 def _count(number: int, noun: str, plural: str) -> str:
-    return f"{number:,} {noun}{plural * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}{plural}"
 
 
 def _backend_for(target: str) -> Backend:

@@ -58,7 +58,7 @@ class Profile:
     @property
     def summary(self) -> str:
         launches = sum(kernel.launches for kernel in self.kernels)
-        spent = f"{_time_text(self.seconds)} in {launches:,} launch{'es' * (launches != 1)}"
+        spent = f"{_time_text(self.seconds)} in {launches:,} {'launch' if launches == 1 else 'launches'}"
         return f"{self.name} on {self.device}: {spent}; the device copies {self.bandwidth / 1e9:,.0f} GB/s at its peak"
 
     def rows(self) -> list[tuple[KernelProfile, list[str]]]:

@@ -103,7 +103,7 @@ def _type_text(type: ArrayType) -> str:
     if type.weak_type and not type.shape:
         kind = "int" if dtypes.is_integer(type.dtype) else "complex" if type.dtype in dtypes.COMPLEX else "float"
         return f"a Python {kind}"
-    return f"{type}{' (weakly typed)' * type.weak_type}"
+    return f"{type} (weakly typed)" if type.weak_type else str(type)
 
 
 def _closure(function: Any) -> Iterator[tuple[str, str]]:

@@ -297,7 +297,7 @@ class Function:
         with self.within(inner):
             yield
             self.do(f"br label %{head}.end")
-        weights = ', !prof !{!"branch_weights", i32 1, i32 1000}' * rarely
+        weights = ', !prof !{!"branch_weights", i32 1, i32 1000}' if rarely else ""
         self.do(f"br {condition}, label %{head}, label %{head}.end{weights}")
         self.scope.lines.append(f"{head}:")
         self._close(inner, f"{head}.end")

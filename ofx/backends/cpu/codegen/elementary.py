@@ -285,7 +285,7 @@ def evaluate(name: str, *operands: Value) -> Value:
 def _library_call(name: str, *operands: Value) -> str:
     first = operands[0]
     code, element, vector = first.code, first.element, first.type
-    symbol = name + "f" * (element == "float")
+    symbol = f"{name}f" if element == "float" else name
     if not hasattr(llvm.libc(), symbol):
         raise RuntimeError(f"This system's C library has no {symbol}.")
     if first.lanes == 1:

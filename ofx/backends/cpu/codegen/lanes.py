@@ -173,7 +173,7 @@ def _widened(lanes: Lanes, cost: float) -> Lanes:
     if kernel.loops and lanes.width * 2 <= min(axis.extent, _LINE_LANES):
         # A loop waits on its own results, and threads with half a cache line each would wait on each other too.
         return Lanes(kernel, axis, lanes.width * 2) if body <= _LONGEST_WIDE_LOOP else lanes
-    reductions = max([len(sweep.reductions) for sweep in kernel.passes], default=0)
+    reductions = max([len(column_pass.reductions) for column_pass in kernel.passes], default=0)
     steps = lanes.steps_over(kernel.rows + kernel.columns)
     # Walking down columns, each step should use up the cache lines that it touches.
     walks_down = axis in kernel.rows and reductions > 0

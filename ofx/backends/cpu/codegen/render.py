@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from ofx.backends.cpu.codegen import operations
 from ofx.backends.cpu.codegen.access import Access
 from ofx.backends.cpu.codegen.builder import BITS, Function, Looping, Value
-from ofx.backends.cpu.codegen.schedule import SHORT_SUM, Interior, Schedule, Sweep
+from ofx.backends.cpu.codegen.schedule import SHORT_SUM, Interior, LoopNest, Schedule
 from ofx.core.ir import dtypes
 from ofx.core.ir.index import Axis, Digit, Dynamic, Index
 from ofx.core.ir.interning import Node, in_order
@@ -60,15 +60,15 @@ class _Renderer:
             with self.code.loop(begin, end) as shares:
                 self.share(shares.counter)
         elif schedule.serial_first:
-            with self.sweep(schedule.serial), self.sweep(schedule.shared, begin, end):
+            with self.loops(schedule.serial), self.loops(schedule.shared, begin, end):
                 self.row()
         else:
-            with self.sweep(schedule.shared, begin, end), self.sweep(schedule.serial):
+            with self.loops(schedule.shared, begin, end), self.loops(schedule.serial):
                 self.row()
 
     def row(self) -> None:
-        for sweep, kept in zip(self.kernel.passes, self.schedule.kept):
-            self.run_pass(sweep, kept)
+        for column_pass, kept in zip(self.kernel.passes, self.schedule.kept):
+            self.run_pass(column_pass, kept)
         for loop in self.kernel.loops:
             self.run_loop(loop)
         if self.schedule.interior:
@@ -97,30 +97,30 @@ class _Renderer:
                 yield looping
 
     @contextmanager
-    def sweep(self, sweep: Sweep, begin: Value | int = 0, end: Value | None = None) -> Iterator[Value]:
+    def loops(self, nest: LoopNest, begin: Value | int = 0, end: Value | None = None) -> Iterator[Value]:
         """Visits the points of some units, or of all, and gives the number of the step."""
-        bounds = (0, 1) if sweep.units == 1 else (begin, end or sweep.units)
-        with self.counted(*bounds) as outer, self.unit(sweep, outer.counter) as (_, step):
+        bounds = (0, 1) if nest.units == 1 else (begin, end or nest.units)
+        with self.counted(*bounds) as outer, self.unit(nest, outer.counter) as (_, step):
             yield step
 
     @contextmanager
-    def unit(self, sweep: Sweep, unit: Value, initial: Sequence[Value] = ()) -> Iterator[tuple[Looping, Value]]:
-        """The inner loop of a sweep."""
-        if not sweep.axes:
+    def unit(self, nest: LoopNest, unit: Value, initial: Sequence[Value] = ()) -> Iterator[tuple[Looping, Value]]:
+        """The inner loop of a nest."""
+        if not nest.axes:
             yield Looping(unit, list(initial)), unit
             return
-        line = rest = unit // sweep.chunks
-        for position in reversed(range(len(sweep.axes) - 1)):
-            self.bind(sweep.axes[position], rest % sweep.steps[position] if position else rest)
-            rest = rest // sweep.steps[position] if position else rest
-        length = sweep.steps[-1]
-        if len(sweep.axes) == 1:
+        line = rest = unit // nest.chunks
+        for position in reversed(range(len(nest.axes) - 1)):
+            self.bind(nest.axes[position], rest % nest.steps[position] if position else rest)
+            rest = rest // nest.steps[position] if position else rest
+        length = nest.steps[-1]
+        if len(nest.axes) == 1:
             line = self.code.constant(0, "i64")
-        first = (unit - line * sweep.chunks) * sweep.chunk if sweep.chunks > 1 else self.code.constant(0, "i64")
-        count = self.code.intrinsic("smin", length - first, sweep.chunk) if length % sweep.chunk else sweep.chunk
+        first = (unit - line * nest.chunks) * nest.chunk if nest.chunks > 1 else self.code.constant(0, "i64")
+        count = self.code.intrinsic("smin", length - first, nest.chunk) if length % nest.chunk else nest.chunk
         with self.counted(0, count, initial) as inner:
             step = first + inner.counter
-            self.bind(sweep.axes[-1], step)
+            self.bind(nest.axes[-1], step)
             yield inner, line * length + step
 
     def bind(self, axis: Axis, step: Value) -> None:
@@ -136,10 +136,10 @@ class _Renderer:
 
     # Passes.
 
-    def run_pass(self, sweep: Pass, kept: Sequence[Scalar]) -> None:
+    def run_pass(self, column_pass: Pass, kept: Sequence[Scalar]) -> None:
         code, columns = self.code, self.schedule.columns
         across = self.lanes.axis in self.kernel.columns
-        reductions = sweep.reductions
+        reductions = column_pass.reductions
         starts = [self.starting_value(node) for node in reductions]
         is_long = self.lanes.steps_over(columns.axes) > SHORT_SUM
         widened = [is_long and node.operation == "add" and node.dtype == dtypes.float32 for node in reductions]
@@ -147,15 +147,15 @@ class _Renderer:
         with self.counted(0, columns.units, outer_starts) as outer:
             inner_starts = [start if wide else total for start, total, wide in zip(starts, outer.carries, widened)]
             with self.unit(columns, outer.counter, inner_starts) as (inner, step):
-                self.recall_kept(sweep, step)
+                self.recall_kept(column_pass, step)
                 inner.updated = [self.accumulate(node, total, across) for node, total in zip(reductions, inner.carries)]
-                if sweep is self.schedule.longest_pass:
+                if column_pass is self.schedule.longest_pass:
                     for load, distance in self.schedule.prefetches:
                         self.access.prefetch(load, distance)
                 for node in kept:
                     self.keep(node, step)
-                self.store_all(sweep.stores)
-                for total in sweep.totals:
+                self.store_all(column_pass.stores)
+                for total in column_pass.totals:
                     self.add_to_total(total, step)
             outer.updated = [
                 total + part.cast("fpext", "double") if wide else part
@@ -187,8 +187,8 @@ class _Renderer:
         value = operations.to_memory(self.value(node))
         self.code.store(self.scratch_at(node, value.element, step), value.spread(self.lanes.width))
 
-    def recall_kept(self, sweep: Pass, step: Value) -> None:
-        roots = [node.value if isinstance(node, Reduce) else node for node in sweep.inputs]
+    def recall_kept(self, column_pass: Pass, step: Value) -> None:
+        roots = [node.value if isinstance(node, Reduce) else node for node in column_pass.inputs]
         for node in in_order(roots, lambda node: self.is_known(node) or self.is_kept(node)):
             if isinstance(node, Scalar) and self.is_kept(node) and not self.is_known(node):
                 element = operations.stored_element_of(node.dtype)
@@ -202,15 +202,15 @@ class _Renderer:
 
     def share(self, share: Value) -> None:
         code, schedule, shares = self.code, self.schedule, self.kernel.shares
-        totals = [total for sweep in self.kernel.passes for total in sweep.totals]
+        totals = [total for column_pass in self.kernel.passes for total in column_pass.totals]
         with code.loop(0, self.lanes.steps_over(self.kernel.columns)) as clearing:
             for total in totals:
                 zeros = code.constant(0, self.total_element(total), self.lanes.width)
                 code.store(self.scratch_at(total, zeros.element, clearing.counter), zeros)
         begin, end = (edge * schedule.shared.units // shares for edge in (share, share + 1))
-        with code.when(begin < end), self.sweep(schedule.shared, begin, end):
+        with code.when(begin < end), self.loops(schedule.shared, begin, end):
             self.row()
-        with self.sweep(schedule.columns) as step:
+        with self.loops(schedule.columns) as step:
             for total in totals:
                 self.write_total(total, share, step)
 

@@ -23,7 +23,7 @@ _LONGEST_PREFETCHED_ROW = 2**16
 
 
 @dataclass(frozen=True)
-class Sweep:
+class LoopNest:
     """Two loops over `axes`. The inner takes up to `chunk` steps along the last axis; the outer counts `units`."""
 
     axes: tuple[Axis, ...]
@@ -53,10 +53,10 @@ class Schedule:
 
     lanes: Lanes
     cost: float
-    shared: Sweep
-    serial: Sweep
+    shared: LoopNest
+    serial: LoopNest
     serial_first: bool
-    columns: Sweep
+    columns: LoopNest
     # For each pass, the values that it leaves in scratch memory.
     kept: tuple[tuple[Scalar, ...], ...]
     interior: Interior | None
@@ -82,10 +82,10 @@ def schedule(kernel: Kernel) -> Schedule:
     return Schedule(
         lanes,
         cost,
-        _sweep(shared, lanes, chunk),
-        _sweep(serial, lanes, kernel.row_count),
+        _loop_nest(shared, lanes, chunk),
+        _loop_nest(serial, lanes, kernel.row_count),
         serial_first,
-        _sweep(_ordered(kernel.columns, lanes), lanes, SHORT_SUM),
+        _loop_nest(_ordered(kernel.columns, lanes), lanes, SHORT_SUM),
         _kept_values(lanes),
         _interior(lanes),
         _longest_pass(lanes),
@@ -93,11 +93,11 @@ def schedule(kernel: Kernel) -> Schedule:
     )
 
 
-def _sweep(axes: list[Axis], lanes: Lanes, chunk: int) -> Sweep:
+def _loop_nest(axes: list[Axis], lanes: Lanes, chunk: int) -> LoopNest:
     steps = tuple(lanes.steps(axis) for axis in axes)
     last = steps[-1] if steps else 1
     chunks = ceil_div(last, max(chunk, 1))
-    return Sweep(tuple(axes), steps, ceil_div(last, chunks))
+    return LoopNest(tuple(axes), steps, ceil_div(last, chunks))
 
 
 def _ordered(axes: tuple[Axis, ...], lanes: Lanes) -> list[Axis]:
@@ -144,9 +144,9 @@ def _interior(lanes: Lanes) -> Interior | None:
 def _longest_pass(lanes: Lanes) -> Pass | None:
     seen: set[Node] = set()
     costs = {}
-    for sweep in lanes.kernel.passes:
-        nodes = in_order(sweep.inputs, seen.__contains__)
-        costs[sweep] = sum(lanes.cost(node) for node in nodes if node not in seen)
+    for column_pass in lanes.kernel.passes:
+        nodes = in_order(column_pass.inputs, seen.__contains__)
+        costs[column_pass] = sum(lanes.cost(node) for node in nodes if node not in seen)
         seen.update(nodes)
     return max(costs, key=costs.__getitem__, default=None)
 
@@ -176,8 +176,8 @@ def _kept_values(lanes: Lanes) -> tuple[tuple[Scalar, ...], ...]:
     def can_keep(node: Node) -> bool:
         return node in first_pass and isinstance(node, Scalar) and node.axes <= nest
 
-    for number, sweep in enumerate(kernel.passes):
-        roots = [node.value if isinstance(node, Reduce) else node for node in sweep.inputs]
+    for number, column_pass in enumerate(kernel.passes):
+        roots = [node.value if isinstance(node, Reduce) else node for node in column_pass.inputs]
         for node in in_order(roots, lambda node: is_at_hand(node) or can_keep(node)):
             if isinstance(node, Scalar) and can_keep(node) and (lanes.axis is None or lanes.stride(node) != 0):
                 nbytes = lanes.steps_over(kernel.columns) * lanes.width * node.dtype.itemsize

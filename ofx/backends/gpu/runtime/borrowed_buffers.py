@@ -40,7 +40,7 @@ class _Borrowed(Memory):
 
 def lend(memory: Memory, type: ArrayType, stream: int) -> np.ndarray:
     with memory.pool.context as context:
-        context.take_back_loans()
+        context.reclaim_lent_buffers()
         if stream != -1:
             context.order(context.stream, stream)
     return np.asarray(_Lent(memory, type, stream))

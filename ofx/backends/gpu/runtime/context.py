@@ -150,14 +150,14 @@ class Context:
     def _ordering(self) -> Event:
         return self.driver.create_event()
 
-    def take_back_loans(self) -> None:
+    def reclaim_lent_buffers(self) -> None:
         while self.returned:
             stream, _memory = self.returned.pop()
             self.order(stream, self.stream)
 
     def wait(self) -> None:
         if self.returned:
-            self.take_back_loans()
+            self.reclaim_lent_buffers()
         _wait_until(self.driver.is_idle, self.stream)
         self.borrowed.clear()
         if self.failure:

@@ -20,7 +20,7 @@ Addresses = list[int]
 _WORTH_A_GRAPH = 3
 _MAX_GRAPHS = 16
 # After this many new sets of addresses in a row, some buffer is evidently never in the same place twice.
-_PATIENCE = 8
+_MOST_MISSES = 8
 
 
 class Work(ABC):
@@ -92,10 +92,10 @@ class _Replayed(Work):
         """Takes the launches that use an ever-moving buffer, such as a loss that is kept, out of the graph."""
         self._seen_once = [*self._seen_once[-_MAX_GRAPHS:], key]
         self._misses += 1
-        if self._misses == _PATIENCE:
+        if self._misses == _MOST_MISSES:
             self._misses = 0
-            histories = list(zip(*self._seen_once[-_PATIENCE:]))[1:]
-            moving = frozenset(at for at, seen in zip(self._order, histories) if len(set(seen)) > _PATIENCE // 2)
+            histories = list(zip(*self._seen_once[-_MOST_MISSES:]))[1:]
+            moving = frozenset(at for at, seen in zip(self._order, histories) if len(set(seen)) > _MOST_MISSES // 2)
             if moving:
                 self._parts = with_graphs(self._context, self._works, moving)
 
