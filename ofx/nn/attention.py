@@ -28,9 +28,16 @@ def dot_product_attention(
 ) -> Any:
     """`softmax(scale * query @ key.T + bias) @ value`, on arrays of shape `[batch, length, heads, width]`.
 
-    The batch axis may be left out, and groups of query heads may share one head of `key` and `value`. `bias` and
-    `mask` broadcast to `[batch, heads, queries, keys]`. `return_residual` adds each query's log-sum-exp.
-    The compiler chooses the kernel, whichever `implementation` is named.
+    The batch axis may be left out, and groups of query heads may share one head of `key` and `value`. `bias` and `mask`
+    broadcast to `[batch, heads, queries, keys]`. `return_residual` adds each query's log-sum-exp. The compiler chooses
+    the kernel, whichever `implementation` is named. `scale` is by default `1 / sqrt(width)`. A query sees the keys
+    where `mask` is true, and with `is_causal` none after its own position. `local_window_size` is how far it sees to
+    the left and to the right.
+
+    >>> q = k = jnp.zeros((3, 1, 1))
+    >>> v = jnp.array([2.0, 4.0, 6.0]).reshape(3, 1, 1)
+    >>> ofx.nn.dot_product_attention(q, k, v, is_causal=True).ravel().round(1)
+    Array([2., 3., 4.], dtype=float32)
     """
     if implementation not in (None, "xla", "cudnn"):
         raise ValueError(f'implementation is None, "xla" or "cudnn", not {implementation!r}.')

@@ -71,31 +71,61 @@ def cross_entropy(
 def binary_cross_entropy_with_logits(
     logits: ArrayLike, target: ArrayLike, *, pos_weight: ArrayLike = 1.0, reduction: str = "mean"
 ) -> Array:
-    """The surprise at `target`, a probability, where `sigmoid(logits)` was predicted."""
+    """The surprise at `target`, a probability, where `sigmoid(logits)` was predicted.
+
+    `pos_weight` scales the loss of positive targets. `reduction` is "mean", "sum" or "none".
+
+    >>> ofx.nn.binary_cross_entropy_with_logits(jnp.array([0.0, 9.0]), jnp.ones(2), reduction="none").round(2)
+    Array([0.69, 0.  ], dtype=float32)
+    """
     logits, target = _alike("binary_cross_entropy_with_logits", logits, target)
     return _reduced(target * pos_weight * softplus(-logits) + (1 - target) * softplus(logits), reduction)
 
 
 def mse_loss(prediction: ArrayLike, target: ArrayLike, *, reduction: str = "mean") -> Array:
-    """The squared difference."""
+    """The squared difference.
+
+    `reduction` is "mean", "sum" or "none".
+
+    >>> float(ofx.nn.mse_loss(jnp.array([1.0, -3.0]), jnp.zeros(2)))
+    5.0
+    """
     return _reduced(jnp.subtract(*_alike("mse_loss", prediction, target)) ** 2, reduction)
 
 
 def l1_loss(prediction: ArrayLike, target: ArrayLike, *, reduction: str = "mean") -> Array:
-    """The absolute difference."""
+    """The absolute difference.
+
+    `reduction` is "mean", "sum" or "none".
+
+    >>> float(ofx.nn.l1_loss(jnp.array([1.0, -3.0]), jnp.zeros(2)))
+    2.0
+    """
     difference = jnp.subtract(*_alike("l1_loss", prediction, target))
     # The slope of `abs` at zero is one, which would push an exact prediction away.
     return _reduced(jnp.where(difference == 0, 0, abs(difference)), reduction)
 
 
 def huber_loss(prediction: ArrayLike, target: ArrayLike, *, delta: float = 1.0, reduction: str = "mean") -> Array:
-    """Half the squared difference up to `delta`, and linear past it."""
+    """Half the squared difference up to `delta`, and linear past it.
+
+    `reduction` is "mean", "sum" or "none".
+
+    >>> ofx.nn.huber_loss(jnp.array([0.5, 3.0]), jnp.zeros(2), reduction="none")
+    Array([0.125, 2.5  ], dtype=float32)
+    """
     distance = abs(jnp.subtract(*_alike("huber_loss", prediction, target)))
     return _reduced(jnp.where(distance < delta, distance**2 / 2, delta * (distance - delta / 2)), reduction)
 
 
 def kl_div(log_prediction: ArrayLike, target: ArrayLike, *, reduction: str = "mean") -> Array:
-    """The Kullback-Leibler divergence of each distribution along the last axis from the probabilities `target`."""
+    """The Kullback-Leibler divergence of each distribution along the last axis from the probabilities `target`.
+
+    `log_prediction` holds logarithms, as `log_softmax` gives them. `reduction` is "mean", "sum" or "none".
+
+    >>> round(float(ofx.nn.kl_div(jnp.log(jnp.array([0.5, 0.5])), jnp.array([1.0, 0.0]))), 3)
+    0.693
+    """
     log_prediction, target = _alike("kl_div", log_prediction, target)
     return _reduced(jnp.where(target == 0, 0, target * (jnp.log(target) - log_prediction)).sum(-1), reduction)
 
@@ -113,6 +143,10 @@ def ctc_loss(
 
     A target that cannot be aligned costs infinity, or with `zero_infinity` nothing, and has no gradient. A length
     that is out of range gives NaN. The mean divides each loss by its target's length first.
+
+    >>> log_probs = jnp.log(jnp.full((2, 1, 2), 0.5))  # Three of the four paths spell the target.
+    >>> round(float(jnp.exp(-ofx.nn.ctc_loss(log_probs, jnp.array([[1]]), jnp.array([2]), jnp.array([1])))), 3)
+    0.75
     """
     log_probs, targets = wide(log_probs), jnp.asarray(targets, int)
     input_lengths, target_lengths = jnp.asarray(input_lengths, int), jnp.asarray(target_lengths, int)

@@ -24,7 +24,11 @@ def _masked(x: Array, where: Any) -> Array:
 
 
 def softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Array:
-    """`exp(x)`, scaled to sum to one along `axis`. Elements that `where` leaves out are zero."""
+    """`exp(x)`, scaled to sum to one along `axis`. Elements that `where` leaves out are zero.
+
+    >>> ofx.nn.softmax(jnp.array([1.0, 1.0, 5.0]), where=jnp.array([True, True, False]))
+    Array([0.5, 0.5, 0. ], dtype=float32)
+    """
     x = _masked(inexact(x), where)
     weights = lax.exp(x - _peak(x, axis))
     result = weights / jnp.sum(weights, axis, keepdims=True)
@@ -32,7 +36,13 @@ def softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Ar
 
 
 def log_softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Array:
-    """`log(softmax(x))`, without underflow."""
+    """`log(softmax(x))`, without underflow.
+
+    It normalizes along `axis`, over the elements where `where` is true.
+
+    >>> ofx.nn.log_softmax(jnp.array([0.0, 1000.0]))
+    Array([-1000.,     0.], dtype=float32)
+    """
     x = _masked(inexact(x), where)
     shifted = x - _peak(x, axis)
     return _masked(shifted - lax.log(jnp.sum(lax.exp(shifted), axis, keepdims=True)), where)
@@ -46,7 +56,13 @@ def logsumexp(
     return_sign: bool = False,
     where: ArrayLike | None = None,
 ) -> Any:
-    """`log(sum(b * exp(a)))`, without overflow. With `return_sign`, the logarithm of its size, and its sign."""
+    """`log(sum(b * exp(a)))`, without overflow. With `return_sign`, the logarithm of its size, and its sign.
+
+    `axis`, `where` and `keepdims` are as in `ofx.numpy.sum`. The weights `b` broadcast against `a`.
+
+    >>> round(float(ofx.nn.logsumexp(jnp.array([1000.0, 1000.0]))), 2)
+    1000.69
+    """
     x, scale = (inexact(a), None) if b is None else promote_inexact(a, b)
     if scale is not None:
         scale = scale if where is None else jnp.where(where, scale, 0)
@@ -61,7 +77,13 @@ def logsumexp(
 
 
 def logmeanexp(x: ArrayLike, axis: Axis = None, where: ArrayLike | None = None, keepdims: bool = False) -> Array:
-    """`log(mean(exp(x)))`, without overflow."""
+    """`log(mean(exp(x)))`, without overflow.
+
+    `axis`, `where` and `keepdims` are as in `ofx.numpy.mean`.
+
+    >>> round(float(ofx.nn.logmeanexp(jnp.array([1000.0, 1000.0]))), 2)
+    1000.0
+    """
     total = logsumexp(x, axis, keepdims=keepdims, where=where)
     count = jnp.sum(jnp.ones(jnp.shape(x), int), axis, keepdims=keepdims, where=where)
     return total - jnp.log(count).astype(total.dtype)
@@ -81,6 +103,9 @@ def standardize(
 
     About a `mean` that is given, the variance is `mean(x ** 2) - mean ** 2` by the `algorithm` "fast", and
     `mean((x - mean) ** 2)` by "stable". About the true mean the two are equal, and the stable one is used.
+
+    >>> ofx.nn.standardize(jnp.array([10.0, 30.0])).round(2)
+    Array([-1.,  1.], dtype=float32)
     """
     if algorithm not in ("fast", "stable"):
         raise ValueError(f'algorithm is "fast" or "stable", not {algorithm!r}.')
@@ -97,7 +122,14 @@ def standardize(
 
 
 def one_hot(x: Any, num_classes: int, *, dtype: Any = None, axis: int = -1) -> Array:
-    """A new axis of `num_classes` zeros, with a one at position `x`. An `x` out of range gives only zeros."""
+    """A new axis of `num_classes` zeros, with a one at position `x`. An `x` out of range gives only zeros.
+
+    The new axis goes at `axis`, and `dtype` is by default a float.
+
+    >>> ofx.nn.one_hot(jnp.array([2, 0]), 3)
+    Array([[0., 0., 1.],
+           [1., 0., 0.]], dtype=float32)
+    """
     labels = jnp.asarray(x) if isinstance(x, list | tuple) else operand(x)
     axis = canonical_axis(axis, labels.ndim + 1)
     classes = lax.broadcasted_iota(jnp.int32, inserted(labels.shape, axis, num_classes), axis)

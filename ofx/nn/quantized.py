@@ -35,7 +35,12 @@ def get_scaled_dot_general_config(mode: str, global_scale: Array | None = None) 
 def scaled_matmul(
     lhs: Array, rhs: Array, lhs_scales: Array, rhs_scales: Array, preferred_element_type: Any = jnp.float32
 ) -> Array:
-    """The product [b,m,n] of [b,m,k] and [b,n,k], with a scale for each block along the last axes."""
+    """The product [b,m,n] of [b,m,k] and [b,n,k], with a scale for each block along the last axes.
+
+    >>> x, scales = jnp.ones((1, 1, 4)), jnp.array([[[1.0, 2.0]]])
+    >>> ofx.nn.scaled_matmul(x, x, scales, scales).tolist()
+    [[[10.0]]]
+    """
     options = {"dimension_numbers": (((2,), (2,)), ((0,), (0,))), "preferred_element_type": preferred_element_type}
     return lax.scaled_dot(lhs, rhs, lhs_scale=lhs_scales, rhs_scale=rhs_scales, **options)
 

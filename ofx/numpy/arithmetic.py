@@ -52,8 +52,24 @@ subtract = binary("subtract", elementwise.sub_p, "`x - y`.")
 multiply = binary("multiply", elementwise.mul_p, "`x * y`.")
 true_divide = divide = binary("true_divide", elementwise.div_p, "`x / y`, which is never an integer.", promote_inexact)
 fmod = binary("fmod", elementwise.rem_p, "The remainder of `x / y` that has the sign of `x`.", promote_numeric)
-maximum = binary("maximum", elementwise.max_p, "The larger of `x` and `y`, or NaN if either is NaN.")
-minimum = binary("minimum", elementwise.min_p, "The smaller of `x` and `y`, or NaN if either is NaN.")
+maximum = binary(
+    "maximum",
+    elementwise.max_p,
+    """The larger of `x` and `y`, which broadcast together, or NaN if either is NaN.
+
+    >>> jnp.maximum(jnp.array([-2, 3]), 0)
+    Array([0, 3], dtype=int32)
+    """,
+)
+minimum = binary(
+    "minimum",
+    elementwise.min_p,
+    """The smaller of `x` and `y`, which broadcast together, or NaN if either is NaN.
+
+    >>> jnp.minimum(jnp.array([-2, 3]), 0)
+    Array([-2,  0], dtype=int32)
+    """,
+)
 equal = binary("equal", elementwise.eq_p, "`x == y`.")
 not_equal = binary("not_equal", elementwise.ne_p, "`x != y`.")
 less = _ordering("less", elementwise.lt_p, "`x < y`.")
@@ -101,7 +117,11 @@ def negative(x: ArrayLike, /) -> Array:
 
 
 def absolute(x: ArrayLike, /) -> Array:
-    """The absolute value, which is real for a complex number."""
+    """The absolute value, which is real for a complex number.
+
+    >>> jnp.abs(jnp.array([-2, 3 + 4j]))
+    Array([2., 5.], dtype=float32)
+    """
     x = operand(x)
     return x if x.dtype.kind in "bu" else lax.abs(x)
 
@@ -130,7 +150,11 @@ def copysign(x1: ArrayLike, x2: ArrayLike, /) -> Array:
 
 
 def square(x: ArrayLike, /) -> Array:
-    """`x * x`."""
+    """`x * x`.
+
+    >>> jnp.square(jnp.array([-2, 3]))
+    Array([4, 9], dtype=int32)
+    """
     return lax.square(*promote_numeric(x))
 
 
@@ -140,7 +164,13 @@ def reciprocal(x: ArrayLike, /) -> Array:
 
 
 def power(x1: ArrayLike, x2: ArrayLike, /) -> Array:
-    """`x1 ** x2`. A Python integer exponent becomes multiplications."""
+    """`x1 ** x2`. A Python integer exponent becomes multiplications.
+
+    The two broadcast together.
+
+    >>> jnp.power(jnp.array([2.0, 3.0]), 3)
+    Array([ 8., 27.], dtype=float32)
+    """
     if isinstance(x2, int | np.integer):
         x = x1 if isinstance(x1, Array) and x1.type.dtype != dtypes.bool_ else promote_numeric(x1)[0]
         return lax.integer_pow(x, x2)  # type: ignore[arg-type]
@@ -203,13 +233,26 @@ def fmin(x1: ArrayLike, x2: ArrayLike) -> Array:
 
 
 def clip(arr: ArrayLike, /, min: ArrayLike | None = None, max: ArrayLike | None = None) -> Array:
-    """`arr` limited to the range from `min` to `max`. None leaves that side open."""
+    """`arr` limited to the range from `min` to `max`. None leaves that side open.
+
+    The limits may be arrays that broadcast against `arr`.
+
+    >>> jnp.clip(jnp.array([-5, 2, 9]), 0, 6)
+    Array([0, 2, 6], dtype=int32)
+    """
     x = operand(arr) if min is None else maximum(min, arr)
     return x if max is None else minimum(max, x)
 
 
 def where(condition: Any, x: Any = None, y: Any = None, /, *, size: int | None = None, fill_value: Any = None) -> Any:
-    """`x` where `condition` holds and `y` elsewhere. With the condition alone, `nonzero`."""
+    """`x` where `condition` holds and `y` elsewhere. With the condition alone, `nonzero`.
+
+    The three broadcast together. A NaN in the branch that is not chosen reaches neither the result nor its gradient.
+
+    >>> x = jnp.array([-4.0, 9.0])
+    >>> jnp.where(x > 0, jnp.sqrt(x), 0)
+    Array([0., 3.], dtype=float32)
+    """
     if x is None and y is None:
         return operand(condition).nonzero(size=size, fill_value=fill_value)
     if x is None or y is None:
@@ -236,7 +279,13 @@ def rint(x: ArrayLike, /) -> Array:
 
 
 def round(a: ArrayLike, decimals: int = 0, out: None = None) -> Array:
-    """Rounds to `decimals` decimal places, and halves to the even digit."""
+    """Rounds to `decimals` decimal places, and halves to the even digit.
+
+    A negative `decimals` rounds to tens, hundreds and so on.
+
+    >>> jnp.round(jnp.array([0.5, 1.5, 2.6]))
+    Array([0., 2., 3.], dtype=float32)
+    """
     no_out("round", out)
     x = operand(a)
     if x.dtype in dtypes.COMPLEX:
@@ -282,7 +331,11 @@ def isreal(x: ArrayLike) -> Array:
 
 
 def isnan(x: ArrayLike, /) -> Array:
-    """Whether each element is NaN."""
+    """Whether each element is NaN.
+
+    >>> jnp.isnan(jnp.array([1.0, jnp.nan, jnp.inf]))
+    Array([False,  True, False], dtype=bool)
+    """
     x = operand(x)
     return lax.ne(x, x)
 

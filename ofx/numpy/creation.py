@@ -79,7 +79,14 @@ def _is_array(value: Any) -> bool:
 
 
 def asarray(a: Any, dtype: Any = None, order: str | None = None, *, copy: Any = None, device: Any = None) -> Array:
-    """An array from an array, a number, or nested sequences of them."""
+    """An array from an array, a number, or nested sequences of them.
+
+    An ofx array is returned as it is, unless `dtype` or `device` differs or `copy` is true. Without `dtype`, 64-bit
+    NumPy data becomes 32-bit, unless x64 is on.
+
+    >>> jnp.asarray(np.arange(3.0))
+    Array([0., 1., 2.], dtype=float32)
+    """
     dtype = None if dtype is None else dtypes.named(dtype)
     if _is_array(a):
         x = operand(a)
@@ -94,13 +101,24 @@ def asarray(a: Any, dtype: Any = None, order: str | None = None, *, copy: Any = 
 def array(
     object: Any, dtype: Any = None, copy: bool = True, order: str | None = "K", ndmin: int = 0, *, device: Any = None
 ) -> Array:
-    """As `asarray`, with at least `ndmin` axes. A copy outlives the donation of its original."""
+    """As `asarray`, with at least `ndmin` axes. A copy outlives the donation of its original.
+
+    `object` is an array, a number, or nested sequences of them. `dtype` is by default inferred, in 32 bits.
+
+    >>> jnp.array([[1, 2], [3, 4.5]])
+    Array([[1. , 2. ],
+           [3. , 4.5]], dtype=float32)
+    """
     x = asarray(object, dtype, copy=copy, device=device)
     return lax.broadcast_to_rank(x, ndmin) if ndmin > x.ndim else x
 
 
 def astype(x: ArrayLike, dtype: Any, /, *, copy: bool = False, device: Any = None) -> Array:
-    """`x` in another dtype. Floats are truncated to integers, and saturate at their limits."""
+    """`x` in another dtype. Floats are truncated to integers, and saturate at their limits.
+
+    >>> jnp.astype(jnp.array([-1.7, 2.7, 999.0]), "int8")
+    Array([ -1,   2, 127], dtype=int8)
+    """
     return asarray(x, float if dtype is None else dtype, copy=copy, device=device)
 
 
@@ -110,13 +128,27 @@ def copy(a: ArrayLike, order: str | None = None) -> Array:
 
 
 def full(shape: Any, fill_value: ArrayLike, dtype: Any = None, *, device: Any = None) -> Array:
-    """An array of `shape`, filled with a number or with an array that broadcasts to it."""
+    """An array of `shape`, filled with a number or with an array that broadcasts to it.
+
+    `dtype` is by default that of `fill_value`.
+
+    >>> jnp.full((2, 2), jnp.array([7, 8]))
+    Array([[7, 8],
+           [7, 8]], dtype=int32)
+    """
     value = asarray(fill_value) if isinstance(fill_value, list | tuple) else fill_value
     return _filled(shape, lax.full(np.shape(value), value, dtype), device)
 
 
 def zeros(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
-    """An array of zeros."""
+    """An array of zeros.
+
+    `shape` is a size or a tuple of sizes, and `dtype` is by default a float. `device` is a device or a sharding.
+
+    >>> jnp.zeros((2, 3), "int32")
+    Array([[0, 0, 0],
+           [0, 0, 0]], dtype=int32)
+    """
     type = ArrayType(integers(shape), _dtype_or_float(dtype))
     if device is None or type.dtype == dtypes.key:
         return _placed(basics.zeros(type), device)
@@ -124,12 +156,22 @@ def zeros(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
 
 
 def ones(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
-    """An array of ones."""
+    """An array of ones.
+
+    `shape` is a size or a tuple of sizes, and `dtype` is by default a float. `device` is a device or a sharding.
+
+    >>> jnp.ones(3)
+    Array([1., 1., 1.], dtype=float32)
+    """
     return full(shape, 1, _dtype_or_float(dtype), device=device)
 
 
 def full_like(a: Any, fill_value: ArrayLike, dtype: Any = None, shape: Any = None, *, device: Any = None) -> Array:
-    """`full` with the shape and dtype of `a`, unless they are given. The result is on the same devices."""
+    """`full` with the shape and dtype of `a`, unless they are given. The result is on the same devices.
+
+    >>> jnp.full_like(jnp.zeros(3), 7)
+    Array([7., 7., 7.], dtype=float32)
+    """
     like = a if hasattr(a, "shape") and hasattr(a, "dtype") else operand(a)
     if device is None and isinstance(a, ConcreteArray) and a.committed:
         device = a.device
@@ -140,14 +182,26 @@ def full_like(a: Any, fill_value: ArrayLike, dtype: Any = None, shape: Any = Non
 
 
 def zeros_like(a: Any, dtype: Any = None, shape: Any = None, *, device: Any = None) -> Array:
-    """Zeros with the shape and dtype of `a`."""
+    """Zeros with the shape and dtype of `a`.
+
+    `dtype` and `shape` override those of `a`.
+
+    >>> jnp.zeros_like(jnp.arange(3))
+    Array([0, 0, 0], dtype=int32)
+    """
     if isinstance(a, Array) and a.dtype == dtypes.key and dtype is None:
         return zeros(a.shape if shape is None else shape, a.dtype, device=device)
     return full_like(a, 0, dtype, shape, device=device)
 
 
 def ones_like(a: Any, dtype: Any = None, shape: Any = None, *, device: Any = None) -> Array:
-    """Ones with the shape and dtype of `a`."""
+    """Ones with the shape and dtype of `a`.
+
+    `dtype` and `shape` override those of `a`.
+
+    >>> jnp.ones_like(jnp.arange(3), "float32")
+    Array([1., 1., 1.], dtype=float32)
+    """
     return full_like(a, 1, dtype, shape, device=device)
 
 
@@ -160,7 +214,13 @@ empty = zeros
 
 
 def arange(start: Any, stop: Any = None, step: Any = None, dtype: Any = None, *, device: Any = None) -> Array:
-    """The numbers from `start` up to `stop`, `step` apart. They set the size, so they cannot be traced."""
+    """The numbers from `start` up to `stop`, `step` apart. They set the size, so they cannot be traced.
+
+    `stop` is left out of the result. A single number is taken for `stop`, with a `start` of 0.
+
+    >>> jnp.arange(2, 10, 3)
+    Array([2, 5, 8], dtype=int32)
+    """
     given = [value for value in (start, stop, step) if value is not None]
     dtype = common_type(*given)[0] if dtype is None else dtypes.named(dtype)
     bounds = (0, start) if stop is None else (start, stop)
@@ -186,7 +246,13 @@ def linspace(
     *,
     device: Any = None,
 ) -> Any:
-    """`num` evenly spaced values from `start` to `stop`, and with `retstep` also their spacing."""
+    """`num` evenly spaced values from `start` to `stop`, and with `retstep` also their spacing.
+
+    Without `endpoint`, `stop` is left out. If the ends are arrays, the values run along a new axis at `axis`.
+
+    >>> jnp.linspace(0, 1, 5)
+    Array([0.  , 0.25, 0.5 , 0.75, 1.  ], dtype=float32)
+    """
     if (num := operator.index(num)) < 0:
         raise ValueError(f"linspace needs a number of values that is not negative, but got {num}.")
     dtype = dtypes.to_inexact(common_type(start, stop)[0]) if dtype is None else dtypes.named(dtype)
@@ -236,7 +302,14 @@ def _diagonal_offsets(rows: int, columns: int | None) -> Array:
 
 
 def eye(N: int, M: int | None = None, k: ArrayLike = 0, dtype: Any = None, *, device: Any = None) -> Array:
-    """A matrix with ones on diagonal `k` and zeros elsewhere."""
+    """A matrix with ones on diagonal `k` and zeros elsewhere.
+
+    It has `N` rows and `M` columns, by default as many. A positive `k` is above the main diagonal.
+
+    >>> jnp.eye(2, 3, k=1)
+    Array([[0., 1., 0.],
+           [0., 0., 1.]], dtype=float32)
+    """
     return _placed(basics.convert(_diagonal_offsets(N, M) == k, _dtype_or_float(dtype)), device)
 
 
@@ -258,19 +331,39 @@ def _matrices(name: str, m: ArrayLike) -> Array:
 
 
 def tril(m: ArrayLike, k: int = 0) -> Array:
-    """The matrices in the last two axes, with zeros above diagonal `k`."""
+    """The matrices in the last two axes, with zeros above diagonal `k`.
+
+    >>> jnp.tril(jnp.ones((3, 3), "int32"))
+    Array([[1, 0, 0],
+           [1, 1, 0],
+           [1, 1, 1]], dtype=int32)
+    """
     x = _matrices("tril", m)
     return lax.select(_diagonal_offsets(*x.shape[-2:]) <= k, x, basics.zero_like(x))
 
 
 def triu(m: ArrayLike, k: int = 0) -> Array:
-    """The matrices in the last two axes, with zeros below diagonal `k`."""
+    """The matrices in the last two axes, with zeros below diagonal `k`.
+
+    >>> jnp.triu(jnp.ones((3, 3), "int32"), k=1)
+    Array([[0, 1, 1],
+           [0, 0, 1],
+           [0, 0, 0]], dtype=int32)
+    """
     x = _matrices("triu", m)
     return lax.select(_diagonal_offsets(*x.shape[-2:]) >= k, x, basics.zero_like(x))
 
 
 def meshgrid(*xi: ArrayLike, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> list[Array]:
-    """Each vector spread over the grid that all of them span. With "xy", the first two axes are swapped."""
+    """Each vector spread over the grid that all of them span. With "xy", the first two axes are swapped.
+
+    `indexing="ij"` keeps the axes in order. With `sparse`, each result has size one along the other axes.
+
+    >>> rows, columns = jnp.meshgrid(jnp.arange(2), jnp.arange(3), indexing="ij")
+    >>> 10 * rows + columns
+    Array([[ 0,  1,  2],
+           [10, 11, 12]], dtype=int32)
+    """
     if indexing not in ("xy", "ij"):
         raise ValueError(f'indexing is "xy" or "ij", not {indexing!r}.')
     vectors = list(map(operand, xi))

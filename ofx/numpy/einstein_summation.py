@@ -94,6 +94,9 @@ def einsum(
 ) -> Array:
     """Multiplies arrays whose axes are labelled, and sums over the labels that the result lacks.
 
+    The first argument labels the axes of each array that follows, and after `->` those of the result; `...` stands for
+    any others. `optimize` chooses the order of the products, and `precision` is as in `matmul`.
+
     >>> jnp.einsum("bqd,bkd->bqk", jnp.ones((2, 3, 8)), jnp.ones((2, 5, 8))).shape
     (2, 3, 5)
     """

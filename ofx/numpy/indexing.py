@@ -61,7 +61,13 @@ def take(
     indices_are_sorted: bool = False,
     fill_value: Any = None,
 ) -> Array:
-    """The elements at `indices` along `axis`. Out of range they are filled in, unless `mode` is "clip" or "wrap"."""
+    """The elements at `indices` along `axis`. Out of range they are filled in, unless `mode` is "clip" or "wrap".
+
+    Without `axis`, the array is flattened first. `fill_value` is by default NaN for floats.
+
+    >>> jnp.take(jnp.array([10.0, 20.0, 30.0]), jnp.array([2, 0, 7]))
+    Array([30., 10., nan], dtype=float32)
+    """
     no_out("take", out)
     (x, axis), index = flat_if_none(a, axis), _positions("take", indices)
     if mode is None:
@@ -91,7 +97,14 @@ def take_along_axis(
     *,
     wrap_negative_indices: bool | None = None,
 ) -> Array:
-    """From each line along `axis`, the elements that the same line of `indices` names."""
+    """From each line along `axis`, the elements that the same line of `indices` names.
+
+    `indices` has as many axes as `arr`, and the two broadcast along the others. `mode` is as in `Array.at`.
+
+    >>> jnp.take_along_axis(jnp.array([[1, 2], [3, 4]]), jnp.array([[1], [0]]), axis=1)
+    Array([[2],
+           [3]], dtype=int32)
+    """
     x, index, axis = _lined_up("take_along_axis", arr, indices, axis)
     if mode is None:
         check_index(index, -x.shape[axis], x.shape[axis] - 1, f"axis {axis} of {x.type}")
@@ -175,7 +188,13 @@ def flatnonzero(a: ArrayLike, *, size: int | None = None, fill_value: Any = None
 
 
 def nonzero(a: ArrayLike, *, size: int | None = None, fill_value: Any = None) -> tuple[Array, ...]:
-    """For each axis, the positions of the elements that are not zero. Under `jit`, `size` says how many to give."""
+    """For each axis, the positions of the elements that are not zero. Under `jit`, `size` says how many to give.
+
+    If there are fewer than `size`, the rest are `fill_value`, by default 0.
+
+    >>> jnp.nonzero(jnp.array([0, 5, 0, 7]), size=3, fill_value=-1)
+    (Array([ 1,  3, -1], dtype=int32),)
+    """
     flags = truth(a)
     if not flags.ndim:
         raise ShapeError("nonzero needs at least one axis; see atleast_1d.")
@@ -244,7 +263,13 @@ def insert(arr: ArrayLike, obj: Any, values: ArrayLike, axis: int | None = None)
 
 
 def repeat(a: ArrayLike, repeats: Any, axis: int | None = None, *, total_repeat_length: int | None = None) -> Array:
-    """Repeats each element along `axis`. Traced `repeats` need `total_repeat_length`, the size of the result."""
+    """Repeats each element along `axis`. Traced `repeats` need `total_repeat_length`, the size of the result.
+
+    `repeats` is one count for all, or a count for each. Without `axis`, the array is flattened first.
+
+    >>> jnp.repeat(jnp.array([7, 8]), jnp.array([1, 3]))
+    Array([7, 8, 8, 8], dtype=int32)
+    """
     x, axis = flat_if_none(a, axis)
     length = x.shape[axis]
     if total_repeat_length is None:
@@ -271,7 +296,14 @@ def trace(a: ArrayLike, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: 
 
 
 def diag(v: ArrayLike, k: int = 0) -> Array:
-    """Diagonal `k` of a matrix, or the matrix that has a vector as that diagonal."""
+    """Diagonal `k` of a matrix, or the matrix that has a vector as that diagonal.
+
+    A positive `k` is above the main diagonal.
+
+    >>> jnp.diag(jnp.array([1, 2]))
+    Array([[1, 0],
+           [0, 2]], dtype=int32)
+    """
     x = operand(v)
     if x.ndim not in (1, 2):
         raise ShapeError(f"diag takes a vector or a matrix, not {x.type}.")

@@ -30,7 +30,14 @@ def sort(
     stable: bool = True,
     descending: bool = False,
 ) -> Array:
-    """The elements in order along `axis`, with NaN as the largest."""
+    """The elements in order along `axis`, with NaN as the largest.
+
+    With `axis=None` the array is flattened first. `descending` puts the largest first.
+
+    >>> jnp.sort(jnp.array([[3, 1, 2], [0, 9, 5]]))
+    Array([[1, 2, 3],
+           [0, 5, 9]], dtype=int32)
+    """
     _refuse_numpy_options(kind, order)
     x, axis = flat_if_none(a, axis)
     result = lax.sort(x, axis)
@@ -47,7 +54,13 @@ def argsort(
     descending: bool = False,
     dtype: Any = None,
 ) -> Array:
-    """The positions that sort `a` along `axis`. Equal elements keep their order."""
+    """The positions that sort `a` along `axis`. Equal elements keep their order.
+
+    With `axis=None` the array is flattened first. `descending` puts the largest first.
+
+    >>> jnp.argsort(jnp.array([30, 10, 20]))
+    Array([1, 2, 0], dtype=int32)
+    """
     _refuse_numpy_options(kind, order)
     x, axis = flat_if_none(a, axis)
     positions = lax.broadcasted_iota(int if dtype is None else dtype, x.shape, axis)
@@ -85,7 +98,13 @@ def argpartition(a: ArrayLike, kth: int, axis: int = -1) -> Array:
 
 
 def searchsorted(a: ArrayLike, v: ArrayLike, side: str = "left", sorter: Any = None, *, method: str = "scan") -> Array:
-    """Where to insert `v` to keep the vector `a` sorted: to the "left" or "right" of equal elements."""
+    """Where to insert `v` to keep the vector `a` sorted: to the "left" or "right" of equal elements.
+
+    If `a` is not sorted, `sorter` gives the positions that sort it.
+
+    >>> jnp.searchsorted(jnp.array([10, 20, 30]), jnp.array([5, 20, 25]), side="right")
+    Array([0, 2, 2], dtype=int32)
+    """
     if side not in ("left", "right"):
         raise ValueError(f'side is "left" or "right", not {side!r}.')
     x, values = lax.stop_gradient(promote(a, v))
@@ -126,6 +145,9 @@ def unique(
     """The distinct elements, or slices along `axis`, in order. Under `jit`, `size` says how many to give.
 
     On request it adds the position at which each first occurs, the number of each element among them, and counts.
+
+    >>> jnp.unique(jnp.array([3, 1, 3]), return_counts=True)
+    (Array([1, 3], dtype=int32), Array([1, 2], dtype=int32))
     """
     whole = operand(ar)
     x, along = flat_if_none(whole, axis)

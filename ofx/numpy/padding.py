@@ -73,6 +73,10 @@ def pad(array: ArrayLike, pad_width: Any, mode: str | Callable[..., Array] = "co
     """Extends each axis by (before, after) elements, in any of NumPy's named modes.
 
     A function `mode(vector, widths, axis, kwargs)` gets each line padded with zeros, and returns it filled in.
+    `pad_width` is one width, one pair, or a pair for each axis. The default mode pads with `constant_values`, or zeros.
+
+    >>> jnp.pad(jnp.array([1, 2, 3]), (1, 2), mode="edge")
+    Array([1, 1, 2, 3, 3, 3], dtype=int32)
     """
     x = operand(array)
     widths = _per_side(known(pad_width, "The width to pad by"), x.ndim)

@@ -61,7 +61,14 @@ def contract(x: Labelled, y: Labelled, wanted: Sequence[Hashable], precision: Pr
 
 
 def matmul(a: ArrayLike, b: ArrayLike, *, precision: PrecisionLike = None, preferred_element_type: Any = None) -> Array:
-    """`a @ b`: the product of the matrices in the last two axes. The other axes broadcast."""
+    """`a @ b`: the product of the matrices in the last two axes. The other axes broadcast.
+
+    A vector is taken for a row on the left, and for a column on the right. `precision="highest"` keeps all of float32
+    on a GPU that would round its operands. `preferred_element_type` is the dtype of the result.
+
+    >>> jnp.matmul(jnp.array([[1, 2], [3, 4]]), jnp.array([1, 10]))
+    Array([21, 43], dtype=int32)
+    """
     x, y = float_pair(a, b) or promote(a, b)
     if not x.ndim or not y.ndim:
         raise ShapeError(f"matmul needs at least one axis in each operand, but got {x.type} and {y.type}.")
@@ -80,7 +87,13 @@ def matmul(a: ArrayLike, b: ArrayLike, *, precision: PrecisionLike = None, prefe
 def tensordot(
     a: ArrayLike, b: ArrayLike, axes: Any = 2, *, precision: PrecisionLike = None, preferred_element_type: Any = None
 ) -> Array:
-    """Sums products over pairs of axes: the last `axes` of `a` and the first of `b`, or two lists of them."""
+    """Sums products over pairs of axes: the last `axes` of `a` and the first of `b`, or two lists of them.
+
+    The result has the other axes of `a`, and then those of `b`.
+
+    >>> jnp.tensordot(jnp.ones((2, 3, 4)), jnp.ones((3, 5)), axes=([1], [0])).shape
+    (2, 4, 5)
+    """
     x, y = promote(a, b)
     left, right = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
     summed = canonical_axes(left, x.ndim), canonical_axes(right, y.ndim)
@@ -88,7 +101,13 @@ def tensordot(
 
 
 def dot(a: ArrayLike, b: ArrayLike, *, precision: PrecisionLike = None, preferred_element_type: Any = None) -> Array:
-    """Sums products over the last axis of `a` and the second last of `b`. A 0-d operand scales the other."""
+    """Sums products over the last axis of `a` and the second last of `b`. A 0-d operand scales the other.
+
+    `precision` and `preferred_element_type` are as in `matmul`.
+
+    >>> jnp.dot(jnp.array([1, 2, 3]), jnp.array([4, 5, 6]))
+    Array(32, dtype=int32)
+    """
     x, y = promote(a, b)
     if not x.ndim or not y.ndim:
         return asarray(x, preferred_element_type) * asarray(y, preferred_element_type)
@@ -125,7 +144,14 @@ def vecmat(x1: ArrayLike, x2: ArrayLike, /) -> Array:
 
 
 def outer(a: ArrayLike, b: ArrayLike, out: None = None) -> Array:
-    """The product of every element of `a` with every element of `b`."""
+    """The product of every element of `a` with every element of `b`.
+
+    Both are flattened first.
+
+    >>> jnp.outer(jnp.array([1, 2]), jnp.array([1, 10, 100]))
+    Array([[  1,  10, 100],
+           [  2,  20, 200]], dtype=int32)
+    """
     no_out("outer", out)
     return ravel(a)[:, None] * ravel(b)
 

@@ -93,7 +93,13 @@ nanpercentile = _quantile("nanpercentile", 100, "As `percentile`, leaving out Na
 def median(
     a: ArrayLike, axis: Axis = None, out: None = None, overwrite_input: bool = False, keepdims: bool = False
 ) -> Array:
-    """The middle value along `axis`."""
+    """The middle value along `axis`.
+
+    Of an even number, it is the mean of the middle two. `axis` and `keepdims` are as in `sum`.
+
+    >>> jnp.median(jnp.array([9, 1, 2, 3]))
+    Array(2.5, dtype=float32)
+    """
     return quantile(a, 0.5, axis, out, keepdims=keepdims)
 
 

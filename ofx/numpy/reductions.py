@@ -68,7 +68,15 @@ def sum(
     where: Any = None,
     promote_integers: bool = True,
 ) -> Array:
-    """The sum along `axis`, or of all elements. Narrow floats accumulate in float32."""
+    """The sum along `axis`, or of all elements. Narrow floats accumulate in float32.
+
+    `axis` is an axis or a tuple of them, and `keepdims` leaves those with size one. Only elements where `where` is true
+    count, and `initial` is added. Narrow integers are widened unless `dtype` or `promote_integers` says not to.
+
+    >>> jnp.sum(jnp.array([[1, 2], [3, 4]]), axis=1, keepdims=True)
+    Array([[3],
+           [7]], dtype=int32)
+    """
     return _reduce(basics.reduce_sum_p, _for_totals(a, dtype, promote_integers), axis, out, keepdims, initial, where)
 
 
@@ -82,7 +90,13 @@ def prod(
     where: Any = None,
     promote_integers: bool = True,
 ) -> Array:
-    """The product along `axis`, or of all elements."""
+    """The product along `axis`, or of all elements.
+
+    The arguments are as in `sum`.
+
+    >>> jnp.prod(jnp.array([[1, 2], [3, 4]]), axis=0)
+    Array([3, 8], dtype=int32)
+    """
     x = _for_totals(a, dtype, promote_integers)
     return _reduce(reductions.reduce_prod_p, x, axis, out, keepdims, initial, where)
 
@@ -90,14 +104,27 @@ def prod(
 def max(
     a: ArrayLike, axis: Axis = None, out: None = None, keepdims: bool = False, initial: Any = None, where: Any = None
 ) -> Array:
-    """The largest element along `axis`, or NaN if there is one."""
+    """The largest element along `axis`, or NaN if there is one.
+
+    `axis` is an axis, a tuple of them, or None for all, and `keepdims` leaves those with size one. `initial` counts as
+    one more element, and is needed if the array is empty or `where` leaves some out.
+
+    >>> jnp.max(jnp.array([[1, 7], [3, 4]]), axis=1)
+    Array([7, 4], dtype=int32)
+    """
     return _reduce(reductions.reduce_max_p, operand(a), axis, out, keepdims, initial, where)
 
 
 def min(
     a: ArrayLike, axis: Axis = None, out: None = None, keepdims: bool = False, initial: Any = None, where: Any = None
 ) -> Array:
-    """The smallest element along `axis`, or NaN if there is one."""
+    """The smallest element along `axis`, or NaN if there is one.
+
+    The arguments are as in `max`.
+
+    >>> jnp.min(jnp.array([[1, 7], [3, 4]]), axis=0)
+    Array([1, 4], dtype=int32)
+    """
     return _reduce(reductions.reduce_min_p, operand(a), axis, out, keepdims, initial, where)
 
 
@@ -105,12 +132,24 @@ amax, amin = max, min
 
 
 def all(a: ArrayLike, axis: Axis = None, out: None = None, keepdims: bool = False, *, where: Any = None) -> Array:
-    """Whether every element along `axis` is true."""
+    """Whether every element along `axis` is true.
+
+    `axis`, `keepdims` and `where` are as in `sum`.
+
+    >>> jnp.all(jnp.array([[1, 2], [0, 4]]) > 0, axis=1)
+    Array([ True, False], dtype=bool)
+    """
     return _reduce(reductions.reduce_and_p, truth(a), axis, out, keepdims, None, where)
 
 
 def any(a: ArrayLike, axis: Axis = None, out: None = None, keepdims: bool = False, *, where: Any = None) -> Array:
-    """Whether some element along `axis` is true."""
+    """Whether some element along `axis` is true.
+
+    `axis`, `keepdims` and `where` are as in `sum`.
+
+    >>> jnp.any(jnp.array([[1, 2], [0, 4]]) > 3, axis=1)
+    Array([False,  True], dtype=bool)
+    """
     return _reduce(reductions.reduce_or_p, truth(a), axis, out, keepdims, None, where)
 
 
@@ -143,7 +182,15 @@ def _for_moments(a: ArrayLike, dtype: Any) -> tuple[Array, DType]:
 def mean(
     a: ArrayLike, axis: Axis = None, dtype: Any = None, out: None = None, keepdims: bool = False, *, where: Any = None
 ) -> Array:
-    """The arithmetic mean along `axis`."""
+    """The arithmetic mean along `axis`.
+
+    `axis` is an axis, a tuple of them, or None for all, and `keepdims` leaves those with size one. Only elements where
+    `where` is true count. The mean of integers is a float.
+
+    >>> x = jnp.array([1, 2, -99])
+    >>> jnp.mean(x, where=x > 0)
+    Array(1.5, dtype=float32)
+    """
     x, result = _for_moments(a, dtype)
     total = _reduce(basics.reduce_sum_p, x, axis, out, keepdims, None, where)
     return basics.convert(arithmetic.divide(total, _count(x, axis, keepdims, where)), result)
@@ -179,7 +226,14 @@ def var(
     mean: Any = None,
     correction: Any = None,
 ) -> Array:
-    """The variance along `axis`: the squared distances from the mean, divided by their number less `ddof`."""
+    """The variance along `axis`: the squared distances from the mean, divided by their number less `ddof`.
+
+    `correction` is another name for `ddof`, and `mean` spares computing that again. The rest are as in
+    `ofx.numpy.mean`.
+
+    >>> jnp.var(jnp.array([1.0, 3.0]), ddof=1)
+    Array(2., dtype=float32)
+    """
     no_out("var", out)
     return basics.convert(*_spread(a, axis, dtype, ddof, keepdims, where, mean, correction))
 
@@ -196,7 +250,13 @@ def std(
     mean: Any = None,
     correction: Any = None,
 ) -> Array:
-    """The square root of `var`."""
+    """The square root of `var`.
+
+    The arguments are as in `var`: `ddof=1` gives the estimate from a sample.
+
+    >>> jnp.std(jnp.array([[1.0, 5.0], [2.0, 2.0]]), axis=1)
+    Array([2., 0.], dtype=float32)
+    """
     no_out("std", out)
     variance, result = _spread(a, axis, dtype, ddof, keepdims, where, mean, correction)
     return basics.convert(lax.sqrt(variance), result)
@@ -226,17 +286,35 @@ def _position(find: Callable[..., Array], a: ArrayLike, axis: int | None, out: N
 
 
 def argmax(a: ArrayLike, axis: int | None = None, out: None = None, keepdims: bool | None = None) -> Array:
-    """The position of the first maximum along `axis`, or in the flattened array."""
+    """The position of the first maximum along `axis`, or in the flattened array.
+
+    `keepdims` leaves the axis with size one, as `take_along_axis` wants it.
+
+    >>> jnp.argmax(jnp.array([[1, 7, 7], [9, 4, 0]]), axis=1)
+    Array([1, 0], dtype=int32)
+    """
     return _position(lax.argmax, a, axis, out, keepdims)
 
 
 def argmin(a: ArrayLike, axis: int | None = None, out: None = None, keepdims: bool | None = None) -> Array:
-    """The position of the first minimum along `axis`, or in the flattened array."""
+    """The position of the first minimum along `axis`, or in the flattened array.
+
+    `keepdims` leaves the axis with size one, as `take_along_axis` wants it.
+
+    >>> jnp.argmin(jnp.array([[1, 7, 7], [9, 4, 0]]), axis=1)
+    Array([0, 2], dtype=int32)
+    """
     return _position(lax.argmin, a, axis, out, keepdims)
 
 
 def cumsum(a: ArrayLike, axis: int | None = None, dtype: Any = None, out: None = None) -> Array:
-    """The running sum along `axis`, or of the flattened array."""
+    """The running sum along `axis`, or of the flattened array.
+
+    Each element of the result includes the one at its own position.
+
+    >>> jnp.cumsum(jnp.array([1, 2, 3]))
+    Array([1, 3, 6], dtype=int32)
+    """
     no_out("cumsum", out)
     return lax.cumsum(*flat_if_none(_for_totals(a, dtype, promote_integers=False), axis))
 
@@ -274,7 +352,13 @@ def cumulative_prod(
 def allclose(
     a: ArrayLike, b: ArrayLike, rtol: ArrayLike = 1e-05, atol: ArrayLike = 1e-08, equal_nan: bool = False
 ) -> Array:
-    """Whether `isclose` holds everywhere."""
+    """Whether `isclose` holds everywhere.
+
+    That is `abs(a - b) <= atol + rtol * abs(b)`. With `equal_nan`, a NaN is close to a NaN.
+
+    >>> bool(jnp.allclose(jnp.array([1.0, 100.0]), jnp.array([1.0, 100.5]), rtol=1e-2))
+    True
+    """
     return all(arithmetic.isclose(a, b, rtol, atol, equal_nan))
 
 

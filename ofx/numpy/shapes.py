@@ -36,7 +36,14 @@ def size(a: Any, axis: int | Sequence[int] | None = None) -> int:
 
 
 def reshape(a: ArrayLike, shape: Any, order: str = "C", *, copy: bool | None = None) -> Array:
-    """The same elements in another shape, in which one size may be -1 for whatever is left."""
+    """The same elements in another shape, in which one size may be -1 for whatever is left.
+
+    The last axis varies fastest, or with `order="F"` the first.
+
+    >>> jnp.reshape(jnp.arange(6), (2, -1))
+    Array([[0, 1, 2],
+           [3, 4, 5]], dtype=int32)
+    """
     x, sizes = operand(a), integers(shape)
     if sizes.count(-1) == 1 and (rest := -math.prod(sizes)) > 0 and x.size % rest == 0:
         sizes = replaced(sizes, sizes.index(-1), x.size // rest)
@@ -46,7 +53,13 @@ def reshape(a: ArrayLike, shape: Any, order: str = "C", *, copy: bool | None = N
 
 
 def ravel(a: ArrayLike, order: str = "C") -> Array:
-    """All the elements, as a vector."""
+    """All the elements, as a vector.
+
+    The last axis varies fastest, or with `order="F"` the first.
+
+    >>> jnp.ravel(jnp.array([[1, 2], [3, 4]]))
+    Array([1, 2, 3, 4], dtype=int32)
+    """
     return reshape(a, -1, order)
 
 
@@ -57,14 +70,24 @@ def flat_if_none(a: ArrayLike, axis: int | None) -> tuple[Array, int]:
 
 
 def transpose(a: ArrayLike, axes: Sequence[int] | None = None) -> Array:
-    """Puts the axes in the order `axes`, by default in reverse."""
+    """Puts the axes in the order `axes`, by default in reverse.
+
+    Axis `i` of the result is axis `axes[i]` of `a`.
+
+    >>> jnp.transpose(jnp.zeros((2, 3, 4)), (2, 0, 1)).shape
+    (4, 2, 3)
+    """
     x = operand(a)
     order = tuple(reversed(range(x.ndim))) if axes is None else canonical_axes(axes, x.ndim)
     return basics.transpose(x, order)
 
 
 def swapaxes(a: ArrayLike, axis1: int, axis2: int) -> Array:
-    """Exchanges two axes."""
+    """Exchanges two axes.
+
+    >>> jnp.swapaxes(jnp.zeros((2, 3, 4)), 0, -1).shape
+    (4, 3, 2)
+    """
     x = operand(a)
     one, other = canonical_axis(axis1, x.ndim), canonical_axis(axis2, x.ndim)
     return basics.transpose(x, tuple({one: other, other: one}.get(axis, axis) for axis in range(x.ndim)))
@@ -76,7 +99,13 @@ def matrix_transpose(x: ArrayLike, /) -> Array:
 
 
 def moveaxis(a: ArrayLike, source: int | Sequence[int], destination: int | Sequence[int]) -> Array:
-    """Moves axes to new positions. The others keep their order."""
+    """Moves axes to new positions. The others keep their order.
+
+    `source` and `destination` are each an axis, or sequences of as many axes.
+
+    >>> jnp.moveaxis(jnp.zeros((2, 3, 4)), 0, -1).shape
+    (3, 4, 2)
+    """
     x = operand(a)
     sources = canonical_axes(source, x.ndim)
     order = list(other_axes(x.ndim, sources))
@@ -92,12 +121,22 @@ def rollaxis(a: ArrayLike, axis: int, start: int = 0) -> Array:
 
 
 def expand_dims(a: ArrayLike, axis: int | Sequence[int]) -> Array:
-    """Inserts axes of size one."""
+    """Inserts axes of size one.
+
+    `axis` is the position, or a tuple of the positions, that they have in the result.
+
+    >>> jnp.expand_dims(jnp.zeros(3), (0, -1)).shape
+    (1, 3, 1)
+    """
     return lax.expand_dims(operand(a), integers(axis))
 
 
 def squeeze(a: ArrayLike, axis: int | Sequence[int] | None = None) -> Array:
-    """Removes the given axes of size one, or all of them."""
+    """Removes the given axes of size one, or all of them.
+
+    >>> jnp.squeeze(jnp.zeros((1, 3, 1)), axis=0).shape
+    (3, 1)
+    """
     x = operand(a)
     return lax.squeeze(x, [i for i, size in enumerate(x.shape) if size == 1] if axis is None else integers(axis))
 
@@ -123,7 +162,14 @@ def atleast_3d(*arys: ArrayLike) -> Any:
 
 
 def broadcast_to(array: ArrayLike, shape: Any) -> Array:
-    """Repeats `array` to fill `shape`, matching the last axes."""
+    """Repeats `array` to fill `shape`, matching the last axes.
+
+    Each axis of `array` has the size that `shape` gives it, or size one.
+
+    >>> jnp.broadcast_to(jnp.arange(3), (2, 3))
+    Array([[0, 1, 2],
+           [0, 1, 2]], dtype=int32)
+    """
     return basics.broadcast_to(operand(array), integers(shape))
 
 
@@ -141,13 +187,27 @@ def _joinable(arrays: Any, dtype: Any) -> list[Array]:
 
 
 def concatenate(arrays: Any, axis: int | None = 0, dtype: Any = None) -> Array:
-    """Joins arrays along an axis that they have. With no axis, they are flattened first."""
+    """Joins arrays along an axis that they have. With no axis, they are flattened first.
+
+    Their other axes must match. `dtype` is by default the one that they promote to.
+
+    >>> jnp.concatenate([jnp.zeros((2, 1)), jnp.ones((2, 2))], axis=1)
+    Array([[0., 1., 1.],
+           [0., 1., 1.]], dtype=float32)
+    """
     pieces = _joinable(arrays, dtype)
     return lax.concatenate(list(map(ravel, pieces)) if axis is None else pieces, axis or 0)
 
 
 def stack(arrays: Any, axis: int = 0, out: None = None, dtype: Any = None) -> Array:
-    """Joins arrays of one shape along a new axis."""
+    """Joins arrays of one shape along a new axis.
+
+    `axis` is the position that it has in the result.
+
+    >>> jnp.stack([jnp.array([1, 2]), jnp.array([3, 4])], axis=1)
+    Array([[1, 3],
+           [2, 4]], dtype=int32)
+    """
     no_out("stack", out)
     if isinstance(arrays, Array | np.ndarray):
         return moveaxis(asarray(arrays, dtype), 0, axis)
@@ -214,7 +274,13 @@ def array_split(ary: ArrayLike, indices_or_sections: Any, axis: int = 0) -> list
 
 
 def split(ary: ArrayLike, indices_or_sections: Any, axis: int = 0) -> list[Array]:
-    """Cuts an axis at the given positions, or into a number of equal pieces."""
+    """Cuts an axis at the given positions, or into a number of equal pieces.
+
+    `indices_or_sections` sets the shapes of the results, so it cannot be traced.
+
+    >>> [piece.tolist() for piece in jnp.split(jnp.arange(6), [1, 4])]
+    [[0], [1, 2, 3], [4, 5]]
+    """
     cuts = known(indices_or_sections, "The places to split at")
     if not cuts.ndim and cuts > 0 and size(ary, axis) % cuts:
         raise ShapeError(f"Cannot split axis {axis} of shape {shape(ary)} into {cuts} equal pieces; see array_split.")
@@ -237,7 +303,12 @@ def dsplit(ary: ArrayLike, indices_or_sections: Any) -> list[Array]:
 
 
 def flip(m: ArrayLike, axis: int | Sequence[int] | None = None) -> Array:
-    """Reverses the order of elements along `axis`, or along all axes."""
+    """Reverses the order of elements along `axis`, or along all axes.
+
+    >>> jnp.flip(jnp.array([[1, 2], [3, 4]]), axis=1)
+    Array([[2, 1],
+           [4, 3]], dtype=int32)
+    """
     return lax.rev(operand(m), range(ndim(m)) if axis is None else integers(axis))
 
 
@@ -259,7 +330,13 @@ def rot90(m: ArrayLike, k: int = 1, axes: tuple[int, int] = (0, 1)) -> Array:
 
 
 def roll(a: ArrayLike, shift: Any, axis: int | Sequence[int] | None = None) -> Array:
-    """Shifts elements along axes. Those that leave at one end enter at the other."""
+    """Shifts elements along axes. Those that leave at one end enter at the other.
+
+    A positive `shift` moves them towards the end. Without `axis`, the array is rolled as if it were flat.
+
+    >>> jnp.roll(jnp.arange(5), 2)
+    Array([3, 4, 0, 1, 2], dtype=int32)
+    """
     x = operand(a)
     if axis is None:
         return reshape(roll(ravel(x), shift, 0), x.shape)
@@ -277,7 +354,14 @@ def roll(a: ArrayLike, shift: Any, axis: int | Sequence[int] | None = None) -> A
 
 
 def tile(A: ArrayLike, reps: Any) -> Array:
-    """Repeats the whole array `reps` times along each axis."""
+    """Repeats the whole array `reps` times along each axis.
+
+    `reps` is a count for the last axis, or a tuple of counts for the last few.
+
+    >>> jnp.tile(jnp.array([1, 2]), (2, 2))
+    Array([[1, 2, 1, 2],
+           [1, 2, 1, 2]], dtype=int32)
+    """
     x, counts = operand(A), integers(reps)
     return lax.tile(lax.broadcast_to_rank(x, len(counts)), (1,) * (x.ndim - len(counts)) + counts)
 

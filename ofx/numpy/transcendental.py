@@ -18,23 +18,79 @@ from ofx.numpy.arithmetic import binary, copysign, imag, isinf, isnan, real, tru
 from ofx.numpy.promotion import inexact, no_out, operand, promote_inexact, restored, widened
 
 
+def sqrt(x: ArrayLike, /) -> Array:
+    """The square root.
+
+    It is NaN for a negative real number.
+
+    >>> jnp.sqrt(jnp.array([4, 9]))
+    Array([2., 3.], dtype=float32)
+    """
+    return elementwise.sqrt_p.bind(inexact(x))
+
+
+def exp(x: ArrayLike, /) -> Array:
+    """`e ** x`.
+
+    >>> jnp.exp(jnp.array([0, 1])).round(3)
+    Array([1.   , 2.718], dtype=float32)
+    """
+    return elementwise.exp_p.bind(inexact(x))
+
+
+def log(x: ArrayLike, /) -> Array:
+    """The natural logarithm.
+
+    It is `-inf` at zero, and NaN for a negative real number.
+
+    >>> jnp.log(jnp.array([1.0, 0.0, -1.0]))
+    Array([  0., -inf,  nan], dtype=float32)
+    """
+    return elementwise.log_p.bind(inexact(x))
+
+
+def sin(x: ArrayLike, /) -> Array:
+    """The sine.
+
+    `x` is in radians.
+
+    >>> jnp.sin(jnp.array([0, jnp.pi / 6])).round(3)
+    Array([0. , 0.5], dtype=float32)
+    """
+    return elementwise.sin_p.bind(inexact(x))
+
+
+def cos(x: ArrayLike, /) -> Array:
+    """The cosine.
+
+    `x` is in radians.
+
+    >>> jnp.cos(jnp.array([0, jnp.pi / 3])).round(3)
+    Array([1. , 0.5], dtype=float32)
+    """
+    return elementwise.cos_p.bind(inexact(x))
+
+
+def tanh(x: ArrayLike, /) -> Array:
+    """The hyperbolic tangent.
+
+    >>> jnp.tanh(jnp.array([-20.0, 0.0, 1.0])).round(3)
+    Array([-1.   ,  0.   ,  0.762], dtype=float32)
+    """
+    return elementwise.tanh_p.bind(inexact(x))
+
+
 def _unary(name: str, primitive: Elementwise, doc: str) -> Unary:
     return named(lambda x, /: primitive.bind(inexact(x)), name, doc)
 
 
-sqrt = _unary("sqrt", elementwise.sqrt_p, "The square root.")
 cbrt = _unary("cbrt", elementwise.cbrt_p, "The cube root.")
-exp = _unary("exp", elementwise.exp_p, "`e ** x`.")
 exp2 = _unary("exp2", elementwise.exp2_p, "`2 ** x`.")
 expm1 = _unary("expm1", elementwise.expm1_p, "`exp(x) - 1`, accurate near zero.")
-log = _unary("log", elementwise.log_p, "The natural logarithm.")
 log1p = _unary("log1p", elementwise.log1p_p, "`log(1 + x)`, accurate near zero.")
-sin = _unary("sin", elementwise.sin_p, "The sine.")
-cos = _unary("cos", elementwise.cos_p, "The cosine.")
 tan = _unary("tan", elementwise.tan_p, "The tangent.")
 sinh = _unary("sinh", elementwise.sinh_p, "The hyperbolic sine.")
 cosh = _unary("cosh", elementwise.cosh_p, "The hyperbolic cosine.")
-tanh = _unary("tanh", elementwise.tanh_p, "The hyperbolic tangent.")
 arcsin = asin = _unary("arcsin", elementwise.asin_p, "The inverse sine.")
 arccos = acos = _unary("arccos", elementwise.acos_p, "The inverse cosine.")
 arctan = atan = _unary("arctan", elementwise.atan_p, "The inverse tangent.")

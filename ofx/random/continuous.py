@@ -24,7 +24,13 @@ from ofx.transforms.jit.deferred import deferred_jit
 def uniform(
     key: ArrayLike, shape: Any = (), dtype: Any = None, minval: ArrayLike = 0.0, maxval: ArrayLike = 1.0
 ) -> Array:
-    """Floats spread evenly from `minval` up to, but not including, `maxval`."""
+    """Floats spread evenly from `minval` up to, but not including, `maxval`.
+
+    The two bounds may be arrays that broadcast to `shape`.
+
+    >>> ofx.random.uniform(ofx.random.key(0), (3,), minval=-1, maxval=1).round(2)
+    Array([ 0.9 ,  0.96, -0.34], dtype=float32)
+    """
     return _uniform(key, minval, maxval, as_shape(shape), float_dtype("uniform", dtype))
 
 
@@ -42,7 +48,11 @@ def _uniform(key: Array, minval: Array, maxval: Array, shape: Shape, dtype: DTyp
 
 @with_out_sharding
 def normal(key: ArrayLike, shape: Any = (), dtype: Any = None) -> Array:
-    """Normally distributed numbers with mean 0 and variance 1."""
+    """Normally distributed numbers with mean 0 and variance 1.
+
+    >>> ofx.random.normal(ofx.random.key(0), (3,)).round(2)
+    Array([ 1.62,  2.03, -0.43], dtype=float32)
+    """
     return _normal(key, as_shape(shape), float_dtype("normal", dtype, "fc"))
 
 

@@ -25,7 +25,13 @@ from ofx.transforms.jit.deferred import deferred_jit
 
 @with_out_sharding
 def bernoulli(key: ArrayLike, p: ArrayLike = 0.5, shape: Any = None, mode: str = "low") -> Array:
-    """Booleans that are true with probability `p`. `mode="high"` resolves a very small `p`, at twice the cost."""
+    """Booleans that are true with probability `p`. `mode="high"` resolves a very small `p`, at twice the cost.
+
+    `shape` is by default that of `p`.
+
+    >>> ofx.random.bernoulli(ofx.random.key(0), jnp.array([0.0, 0.5, 1.0]))
+    Array([False, False,  True], dtype=bool)
+    """
     return _bernoulli(key, p, optional_shape(shape), is_fine(mode))
 
 
@@ -42,7 +48,11 @@ def _bernoulli(key: Array, p: Array, shape: Shape | None, fine: bool) -> Array:
 
 @with_out_sharding
 def randint(key: ArrayLike, shape: Any, minval: ArrayLike, maxval: ArrayLike, dtype: Any = None) -> Array:
-    """Integers spread evenly from `minval` up to, but not including, `maxval`. An empty range gives `minval`."""
+    """Integers spread evenly from `minval` up to, but not including, `maxval`. An empty range gives `minval`.
+
+    >>> ofx.random.randint(ofx.random.key(0), (5,), 1, 7)
+    Array([2, 1, 3, 2, 6], dtype=int32)
+    """
     dtype = dtypes.named(int if dtype is None else dtype)
     if not dtypes.is_integer(dtype):
         raise DTypeError(f"randint gives integers, not {dtype}.")
@@ -80,6 +90,9 @@ def categorical(
     """Indices along `axis`, drawn with the probabilities `softmax(logits, axis)`.
 
     `shape` ends with the other axes of `logits`. Without `replace`, the draws from one distribution all differ.
+
+    >>> ofx.random.categorical(ofx.random.key(0), jnp.log(jnp.array([0.2, 0.0, 0.8])), shape=(6,))
+    Array([0, 2, 2, 2, 2, 0], dtype=int32)
     """
     return _categorical(key, logits, operator.index(axis), optional_shape(shape), replace, mode)
 
@@ -110,7 +123,11 @@ def _population(items: ArrayLike, name: str) -> Array:
 
 @with_out_sharding
 def permutation(key: ArrayLike, x: ArrayLike, axis: int = 0, independent: bool = False) -> Array:
-    """`x`, or `arange(x)` for an integer, shuffled along `axis`: each line on its own if `independent`."""
+    """`x`, or `arange(x)` for an integer, shuffled along `axis`: each line on its own if `independent`.
+
+    >>> ofx.random.permutation(ofx.random.key(1), 5)
+    Array([3, 2, 0, 1, 4], dtype=int32)
+    """
     items = _population(x, "permutation")
     return _permutation(key, items, canonical_axis(axis, items.ndim), bool(independent))
 
@@ -136,7 +153,13 @@ def choice(
     axis: int = 0,
     mode: str | None = None,
 ) -> Array:
-    """Slices of `a` along `axis`, or integers below `a`, drawn evenly or in proportion to `p`."""
+    """Slices of `a` along `axis`, or integers below `a`, drawn evenly or in proportion to `p`.
+
+    `shape` is that of the draws. Without `replace`, they all differ.
+
+    >>> ofx.random.choice(ofx.random.key(1), jnp.array([10, 20, 30, 40]), (3,), replace=False)
+    Array([40, 30, 10], dtype=int32)
+    """
     array, shape = as_array(a), as_shape(shape)
     axis = canonical_axis(axis, array.ndim or 1)
     count = array.shape[axis] if array.shape else operator.index(array)

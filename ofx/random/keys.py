@@ -48,6 +48,8 @@ def clone(key: ArrayLike) -> Array:
 def key(seed: ArrayLike, *, impl: str | None = None, dtype: Any = None) -> Array:
     """The key for an integer seed. Unless x64 is on, only the low 32 bits of a Python integer count, as in JAX.
 
+    A key always gives the same numbers, so use each once, and get more from `split` or `fold_in`.
+
     >>> first, second = ofx.random.split(ofx.random.key(0))
     >>> ofx.random.normal(first, (2, 3)).shape
     (2, 3)
@@ -63,19 +65,33 @@ def key(seed: ArrayLike, *, impl: str | None = None, dtype: Any = None) -> Array
 
 
 def PRNGKey(seed: ArrayLike, *, impl: str | None = None) -> Array:
-    """As `key`, in the older form of two uint32 words."""
+    """As `key`, in the older form of two uint32 words.
+
+    >>> ofx.random.PRNGKey(7)
+    Array([0, 7], dtype=uint32)
+    """
     return key_data(key(seed, impl=impl))
 
 
 @jit
 def key_data(keys: ArrayLike) -> Array:
-    """The uint32 words of `keys`, along a new last axis of size 2."""
+    """The uint32 words of `keys`, along a new last axis of size 2.
+
+    >>> ofx.random.key_data(ofx.random.key(7))
+    Array([0, 7], dtype=uint32)
+    """
     whole = bitcast(_typed(as_array(keys), "key_data"), uint64)
     return lax.stack([convert(word, uint32) for word in (lax.shift_right_logical(whole, 32), whole)], -1)
 
 
 def wrap_key_data(key_bits_array: ArrayLike, *, impl: str | None = None, dtype: Any = None) -> Array:
-    """The inverse of `key_data`."""
+    """The inverse of `key_data`.
+
+    It takes uint32 words along a last axis of size 2.
+
+    >>> bool(ofx.random.wrap_key_data(jnp.array([0, 7], "uint32")) == ofx.random.key(7))
+    True
+    """
     _require_threefry(impl, dtype)
     words = as_array(key_bits_array)
     if words.dtype != uint32 or words.shape[-1:] != (2,):
@@ -115,7 +131,14 @@ def _in_form_of(original: Array, keys: Array) -> Array:
 
 
 def split(key: ArrayLike, num: int | Shape = 2) -> Array:
-    """`num` independent keys, or an array of them of that shape."""
+    """`num` independent keys, or an array of them of that shape.
+
+    Use `key` for nothing else afterwards.
+
+    >>> key, subkey = ofx.random.split(ofx.random.key(0))
+    >>> ofx.random.split(subkey, (2, 3)).shape
+    (2, 3)
+    """
     return _split(key, as_shape(num))
 
 
@@ -125,7 +148,14 @@ def _split(key: Array, shape: Shape) -> Array:
 
 
 def fold_in(key: ArrayLike, data: ArrayLike) -> Array:
-    """A new key from a key and a 32-bit integer, such as a step's number."""
+    """A new key from a key and a 32-bit integer, such as a step's number.
+
+    Each value of `data` gives an independent key, so a loop need not carry one along.
+
+    >>> keys = [ofx.random.fold_in(ofx.random.key(0), step) for step in range(3)]
+    >>> [int(ofx.random.randint(key, (), 0, 100)) for key in keys]
+    [91, 22, 59]
+    """
     return _fold_in(key, np.uint32(data) if isinstance(data, int) else data)
 
 

@@ -41,6 +41,8 @@ def _push_forward(
 def jvp(fun: Callable[..., Any], primals: Any, tangents: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """`fun(*primals)`, and its derivative in the direction of `tangents`; with `has_aux`, also `fun`'s second result.
 
+    `primals` and `tangents` are tuples with an item for each argument, alike in structure, shapes and dtypes.
+
     >>> [float(x) for x in ofx.jvp(lambda x: x**3, (2.0,), (1.0,))]
     [8.0, 12.0]
     """
@@ -123,7 +125,15 @@ def _refuse_reduce_axes(reduce_axes: Sequence[Any]) -> None:
 
 
 def linearize(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
-    """`fun(*primals)`, and a function that gives `jvp`'s tangent without running `fun` again."""
+    """`fun(*primals)`, and a function that gives `jvp`'s tangent without running `fun` again.
+
+    The function takes a tangent for each of `primals`, and holds the values that it needs. With `has_aux`, `fun`
+    returns a pair, of which the second item comes third in the result.
+
+    >>> value, slope = ofx.linearize(lambda x: x**2, 3.0)
+    >>> float(value), float(slope(1.0)), float(slope(0.5))
+    (9.0, 6.0, 3.0)
+    """
     require_callable(fun, "linearize")
     result, linear, residuals, aux = _linearize(fun, primals, has_aux)
     pushforward = tree.Partial(partial(linear.forward), residuals)
@@ -134,6 +144,8 @@ def vjp(
     fun: Callable[..., Any], *primals: Any, has_aux: bool = False, reduce_axes: Sequence[Any] = ()
 ) -> tuple[Any, ...]:
     """`fun(*primals)`, and a function from a cotangent of that to a tuple of cotangents of `primals`.
+
+    With `has_aux`, `fun` returns a pair, of which the second item is not differentiated and comes third in the result.
 
     >>> y, pullback = ofx.vjp(lambda a, b: a * b, 2.0, 3.0)
     >>> [float(x) for x in pullback(1.0)]
@@ -147,7 +159,13 @@ def vjp(
 
 
 def linear_transpose(fun: Callable[..., Any], *primals: Any, reduce_axes: Sequence[Any] = ()) -> Callable[..., Any]:
-    """The transpose of a linear function. Only the shapes and dtypes of `primals` matter."""
+    """The transpose of a linear function. Only the shapes and dtypes of `primals` matter.
+
+    The new function takes an array like the result of `fun`, and returns a tuple with one for each of `primals`.
+
+    >>> ofx.linear_transpose(jnp.cumsum, jnp.zeros(3))(jnp.ones(3))
+    (Array([3., 2., 1.], dtype=float32),)
+    """
     require_callable(fun, "linear_transpose")
     _refuse_reduce_axes(reduce_axes)
     leaves, argument_tree = tree.flatten(primals)
@@ -209,7 +227,14 @@ def value_and_grad(
     allow_int: bool = False,
     reduce_axes: Sequence[Any] = (),
 ) -> Callable[..., tuple[Any, Any]]:
-    """As `grad`, but the new function returns `fun`'s own result and then the gradient."""
+    """As `grad`, but the new function returns `fun`'s own result and then the gradient.
+
+    `argnums` is the position of the argument to differentiate, or a tuple of positions. With `has_aux`, `fun` returns
+    (the scalar, anything), and the new function ((the scalar, that), the gradient).
+
+    >>> ofx.value_and_grad(lambda w, x: (w * x).sum())(2.0, jnp.arange(3.0))
+    (Array(6., dtype=float32), Array(3., dtype=float32, weak_type=True))
+    """
     require_callable(fun, "grad")
     _refuse_reduce_axes(reduce_axes)
 
@@ -246,7 +271,8 @@ def grad(
 ) -> Callable[..., Any]:
     """The gradient of a scalar function with respect to the arguments at `argnums`, which may be pytrees.
 
-    With `has_aux`, `fun` returns (the scalar, anything), and the new function (the gradient, that).
+    With `has_aux`, `fun` returns (the scalar, anything), and the new function (the gradient, that). A complex result
+    needs `holomorphic`, and an integer argument `allow_int`, which gives it a gradient of dtype `float0`.
 
     >>> float(ofx.grad(lambda x: x**2 if x > 0 else -x)(3.0))
     6.0

@@ -21,8 +21,13 @@ def checkpoint(
 ) -> Callable[..., Any]:
     """`fun`, whose intermediate values the backward pass computes again, so that only its arguments are stored.
 
-    `policy`, one of `ofx.checkpoint_policies`, names values that are stored all the same. Without `prevent_cse`,
-    the compiler may undo the recomputation unless a loop separates the two passes.
+    `policy`, one of `ofx.checkpoint_policies`, names values that are stored all the same. Without `prevent_cse`, the
+    compiler may undo the recomputation unless a loop separates the two passes. Arguments at `static_argnums` or
+    `static_argnames` stay Python values. Without `fun`, returns a decorator.
+
+    >>> layer = ofx.checkpoint(lambda x: (x * x) * x)
+    >>> float(ofx.grad(lambda x: layer(layer(x)))(1.0))
+    9.0
     """
     static: dict[str, Any] = {"static_argnums": static_argnums, "static_argnames": static_argnames}
     if fun is None:

@@ -75,7 +75,14 @@ def jacrev(
     holomorphic: bool = False,
     allow_int: bool = False,
 ) -> Callable[..., Any]:
-    """As `jacfwd`, by reverse mode, a row at a time, which suits few outputs."""
+    """As `jacfwd`, by reverse mode, a row at a time, which suits few outputs.
+
+    `argnums` chooses the arguments, and with `has_aux` the second result of `fun` is returned as it is.
+
+    >>> ofx.jacrev(lambda x: x[:2] * x[2])(jnp.array([1.0, 2.0, 3.0]))
+    Array([[3., 0., 1.],
+           [0., 3., 2.]], dtype=float32)
+    """
     require_callable(fun, "jacrev")
 
     @named_after(fun)
@@ -97,5 +104,12 @@ def jacrev(
 def hessian(
     fun: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False, holomorphic: bool = False
 ) -> Callable[..., Any]:
-    """The second derivatives of `fun`, by forward mode over reverse mode."""
+    """The second derivatives of `fun`, by forward mode over reverse mode.
+
+    `argnums` chooses the arguments. The result has the axes of `fun`'s own, and then those of the argument twice.
+
+    >>> ofx.hessian(lambda x: x[0] ** 2 * x[1])(jnp.array([1.0, 3.0]))
+    Array([[6., 2.],
+           [2., 0.]], dtype=float32)
+    """
     return jacfwd(jacrev(fun, argnums, has_aux, holomorphic), argnums, has_aux, holomorphic)

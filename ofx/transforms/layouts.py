@@ -21,6 +21,10 @@ def reshard(xs: Any, out_shardings: Any) -> Any:
     """The same values in other layouts: a `NamedSharding`, `ofx.P(...)` or `sbp(...)`, or a pytree prefix of them.
 
     A bare spec refers to the mesh that the array is on, or that the function runs on, or else to `set_mesh`'s.
+
+    >>> mesh = ofx.make_mesh((ofx.device_count(),), ("data",))
+    >>> ofx.reshard(jnp.ones((8, 8)), ofx.NamedSharding(mesh, ofx.P(None, "data"))).sharding.sbp
+    (Split(1),)
     """
     return _lay_out(xs, out_shardings, None, "the array")
 

@@ -176,7 +176,15 @@ def pmap(
     axis_size: int | None = None,
     donate_argnums: int | Sequence[int] = (),
 ) -> Callable[..., Any]:
-    """As `vmap`, compiled, with each example on a device of its own. Inside another `pmap` it stays on that device."""
+    """As `vmap`, compiled, with each example on a device of its own. Inside another `pmap` it stays on that device.
+
+    The mapped axis is at most as long as there are `devices`, and `axis_name` names it for `lax.psum` and its
+    relatives. Arguments at `static_broadcasted_argnums` and `donate_argnums` are static and donated, as in `jit`.
+
+    >>> shares = ofx.pmap(lambda x: x / lax.psum(x, "i"), "i")(jnp.ones(ofx.device_count()))
+    >>> round(float(shares.sum()), 3)
+    1.0
+    """
     require_callable(fun, "pmap")
     static = as_numbers(static_broadcasted_argnums)
 

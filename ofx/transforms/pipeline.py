@@ -40,6 +40,11 @@ def pipeline(
         return last(shared, x, batch)    # by default, x
 
     Call it inside `shard` or under `set_mesh`. Its `grad` is GPipe, which keeps every micro-batch's activations.
+
+    >>> mesh = ofx.make_mesh((1,), ("stage",))
+    >>> run = ofx.shard(ofx.pipeline(lambda w, x: w * x, "stage"), mesh)
+    >>> run(jnp.array([10.0]), jnp.arange(3.0)).tolist()
+    [0.0, 10.0, 20.0]
     """
     require_callable(stage, "pipeline")
     begin, end = first or (lambda _, batch: batch), last or (lambda _, x, batch: x)
@@ -75,6 +80,12 @@ def pipeline_value_and_grad(
 
     Each stage alternates one forward and one backward step (1F1B). With S stages it keeps the activations of
     2S - 1 micro-batches, however many there are.
+
+    >>> mesh = ofx.make_mesh((1,), ("stage",))
+    >>> step = ofx.pipeline_value_and_grad(lambda w, x: w * x, "stage", last=lambda shared, y, batch: y)
+    >>> loss, (grads, _) = ofx.shard(step, mesh)(jnp.array([10.0]), jnp.array([1.0, 3.0]))
+    >>> float(loss), grads.tolist()
+    (20.0, [2.0])
     """
     require_callable(stage, "pipeline_value_and_grad")
     begin = first or (lambda _, batch: batch)

@@ -92,7 +92,11 @@ def typeof(x: Any) -> ShapeDtypeStruct:
 
 
 def eval_shape(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """`fun`'s result with a `ShapeDtypeStruct` for each array. Computes nothing, so arguments may be those too."""
+    """`fun`'s result with a `ShapeDtypeStruct` for each array. Computes nothing, so arguments may be those too.
+
+    >>> ofx.eval_shape(lambda x: x @ x.T, ofx.ShapeDtypeStruct((1000, 8), "float32"))
+    ShapeDtypeStruct(shape=(1000, 1000), dtype=float32)
+    """
     require_callable(fun, "eval_shape")
     return result_shapes(trace_abstractly(fun, args, kwargs))
 
@@ -101,6 +105,8 @@ def make_jaxpr(
     fun: Callable[..., Any], static_argnums: Numbers = (), return_shape: bool = False
 ) -> Callable[..., Program | tuple[Program, Any]]:
     """A function that returns the program that `fun` traces to. Arrays that `fun` closes over are its first inputs.
+
+    Arguments at `static_argnums` stay Python values. With `return_shape`, it also returns what `eval_shape` would.
 
     >>> print(ofx.make_jaxpr(lambda x: x + x)(1.0))
     program(a: f32[]):

@@ -23,6 +23,9 @@ def device_put(
     Naming a device commits the arrays to it, so that work on them runs there. NumPy data is always copied.
     Arrays never change and know where they are, so `src`, `donate` and `may_alias` make no difference. A traced array
     cannot change device, but it takes the layout of a sharding.
+
+    >>> ofx.device_put({"x": np.ones(2)}, ofx.devices("cpu")[0])["x"].devices()
+    {cpu:0}
     """
     leaves, treedef = tree.flatten(x)
     targets = tree.broadcast_prefix(device, x, is_leaf=lambda target: target is None)
@@ -51,12 +54,22 @@ def _put(value: Any, device: Any) -> Array:
 
 
 def device_get(x: Any) -> Any:
-    """A pytree like `x`, with its arrays as NumPy arrays. Random keys stay as they are."""
+    """A pytree like `x`, with its arrays as NumPy arrays. Random keys stay as they are.
+
+    >>> ofx.device_get({"x": jnp.arange(2)})
+    {'x': array([0, 1], dtype=int32)}
+    """
     return tree.tree_map(lambda v: np.asarray(v) if isinstance(v, Array) and v.dtype != dtypes.key else v, x)
 
 
 def block_until_ready(x: Any) -> Any:
-    """Returns `x` once all of its arrays have been computed."""
+    """Returns `x` once all of its arrays have been computed.
+
+    A call on a GPU returns before its work is done, so wait for the result before you read a clock.
+
+    >>> ofx.block_until_ready([jnp.ones(2) + 1])
+    [Array([2., 2.], dtype=float32)]
+    """
     for leaf in tree.leaves(x):
         if isinstance(leaf, StoredArray):
             leaf.block_until_ready()

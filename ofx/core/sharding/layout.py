@@ -16,7 +16,11 @@ _display = LateModule("ofx.display.layouts")
 
 @dataclass(frozen=True, repr=False)
 class Split:
-    """Each device along the mesh axis holds its own piece of dimension `dim`."""
+    """Each device along the mesh axis holds its own piece of dimension `dim`.
+
+    >>> ofx.NamedSharding(ofx.make_mesh((1,), ("data",)), ofx.parallel.sbp(data=ofx.parallel.Split(1))).spec
+    P(None, 'data')
+    """
 
     dim: int
 
@@ -26,12 +30,24 @@ class Split:
 
 @dataclass(frozen=True)
 class Broadcast:
-    """Every device along the mesh axis holds the same values."""
+    """Every device along the mesh axis holds the same values.
+
+    >>> ofx.NamedSharding(ofx.make_mesh((1,), ("data",)), ofx.P()).sbp
+    (Broadcast(),)
+    """
 
 
 @dataclass(frozen=True)
 class Partial:
-    """The value is the sum of what the devices along the mesh axis hold."""
+    """The value is the sum of what the devices along the mesh axis hold.
+
+    It is what a product gives when the dimension that it sums over is split. Reading the array adds the terms.
+
+    >>> mesh = ofx.make_mesh((ofx.device_count(),), ("data",))
+    >>> terms = ofx.parallel.sbp(data=ofx.parallel.Partial())
+    >>> float(ofx.shard(jnp.sum, mesh, ofx.P("data"), terms)(jnp.ones(8)))
+    8.0
+    """
 
 
 Placement = Split | Broadcast | Partial
@@ -274,7 +290,14 @@ class SingleDeviceSharding(Sharding):
 
 
 class NamedSharding(Sharding):
-    """A spec on a mesh. `sbp` gives it by mesh axis, and `spec` by dimension."""
+    """A spec on a mesh. `sbp` gives it by mesh axis, and `spec` by dimension.
+
+    Make one from a mesh and `ofx.P(...)` or `sbp(...)`, and give it to `device_put`, `reshard` or `jit`.
+
+    >>> mesh = ofx.make_mesh((1, 1), ("data", "model"))
+    >>> ofx.NamedSharding(mesh, ofx.P(None, "model")).sbp
+    (Broadcast(), Split(1))
+    """
 
     def __init__(self, mesh: AbstractMesh, spec: Spec) -> None:
         if not isinstance(mesh, AbstractMesh) or not isinstance(spec, Spec):

@@ -173,7 +173,12 @@ def get_abstract_mesh() -> AbstractMesh:
 
 
 def set_mesh(mesh: Mesh | None) -> Any:
-    """Makes bare specs refer to `mesh`: from now on, or if used in a `with`, until the end of that block."""
+    """Makes bare specs refer to `mesh`: from now on, or if used in a `with`, until the end of that block.
+
+    >>> with ofx.set_mesh(ofx.make_mesh((ofx.device_count(),), ("data",))):
+    ...     ofx.reshard(jnp.ones(8), ofx.P("data")).sharding.sbp
+    (Split(0),)
+    """
     before = _entered.get()
     _entered.set((*before[:-1], mesh))
 
@@ -191,6 +196,8 @@ def make_mesh(
     axis_shapes: Sequence[int], axis_names: Sequence[str], axis_types: Any = None, *, devices: Any = None
 ) -> Mesh:
     """A mesh of the first of `devices`, by default of all that there are. Every axis is automatic.
+
+    `axis_shapes` gives the number of devices along each axis, and `axis_names` the names that layouts refer to.
 
     >>> ofx.make_mesh((1, 1), ("data", "model"))
     Mesh('data': 1, 'model': 1)

@@ -213,7 +213,13 @@ def _switch(name: str, index: Array, functions: dict[str, Callable[..., Any]], o
 
 
 def switch(index: ArrayLike, branches: Sequence[Callable[..., Any]], *operands: Any, operand: Any = _ABSENT) -> Any:
-    """`branches[index](*operands)`, with the index clamped. All branches must return the same types."""
+    """`branches[index](*operands)`, with the index clamped. All branches must return the same types.
+
+    `index` is an integer scalar, which may be traced. Only the chosen branch runs, unless `vmap` maps `index`.
+
+    >>> lax.switch(1, [jnp.negative, jnp.square, jnp.abs], jnp.array([-3, 2]))
+    Array([9, 4], dtype=int32)
+    """
     index = as_array(index)
     if index.shape or not dtypes.is_integer(index.dtype):
         raise DTypeError(f"The index of switch must be an integer scalar, not {index.type}.")

@@ -84,7 +84,9 @@ def scan(
 ) -> tuple[Any, Any]:
     """Runs `carry, y = f(carry, x)` for each slice `x` of `xs`, and returns the last carry and the `y`s stacked.
 
-    The carry starts as `init`, and keeps its structure, shapes and dtypes. `unroll` is left to the compiler.
+    The carry starts as `init`, and keeps its structure, shapes and dtypes. `unroll` is left to the compiler. `xs` is a
+    pytree of arrays that are sliced along their first axis, or None if `length` gives the number of steps. With
+    `reverse` the steps run from last to first, and the `y`s stay in the order of `xs`.
 
     >>> total, running = lax.scan(lambda total, x: (total + x, total + x), 0, jnp.arange(4))
     >>> running.tolist()
@@ -111,7 +113,8 @@ def scan(
 def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any) -> Any:
     """Replaces a value by `body_fun` of it for as long as `cond_fun` of it is true.
 
-    Its gradient stores between 8 and 64 of the values, fewer if they are large, and computes the others again.
+    Its gradient stores between 8 and 64 of the values, fewer if they are large, and computes the others again. The
+    value is a pytree that starts as `init_val`, and keeps its structure, shapes and dtypes.
 
     >>> int(lax.while_loop(lambda n: n < 100, lambda n: 2 * n, 1))
     128
@@ -138,6 +141,8 @@ def fori_loop(
 ) -> Any:
     """Runs `value = body_fun(i, value)` for `i` in `range(lower, upper)`. If the bounds are known, this is a `scan`.
 
+    The value is a pytree that starts as `init_val`, and keeps its structure, shapes and dtypes.
+
     >>> int(lax.fori_loop(0, 5, lambda i, total: total + i, 0))
     10
     """
@@ -161,7 +166,13 @@ def fori_loop(
 
 
 def map(f: Callable[[Any], Any], xs: Any, *, batch_size: int | None = None) -> Any:
-    """`f` of each slice of `xs`, stacked. Unlike `vmap` it is a loop, over one slice or `batch_size` at a time."""
+    """`f` of each slice of `xs`, stacked. Unlike `vmap` it is a loop, over one slice or `batch_size` at a time.
+
+    `xs` is a pytree of arrays that are sliced along their first axis. Use it where `vmap` needs too much memory.
+
+    >>> lax.map(lambda row: row.sum(), jnp.arange(6).reshape(3, 2), batch_size=2)
+    Array([1, 5, 9], dtype=int32)
+    """
     if batch_size is None:
         return scan(lambda _, x: (None, f(x)), None, xs)[1]
     xs = tree.tree_map(as_array, xs)

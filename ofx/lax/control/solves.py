@@ -135,6 +135,12 @@ def custom_root(
 
     `tangent_solve(g, y)` solves `g(x) == y` for a linear `g`: for a scalar, `y / g(1.0)`. With `has_aux`, `solve`
     returns a pair, of which the second item has no derivative.
+
+    >>> def sqrt(a):
+    ...     newton = lambda f, x: lax.fori_loop(0, 20, lambda _, x: x - f(x) / (2 * x), x)
+    ...     return lax.custom_root(lambda x: x * x - a, 1.0, newton, lambda g, y: y / g(1.0))
+    >>> float(ofx.grad(sqrt)(4.0))
+    0.25
     """
     guess = tree.tree_map(as_array, initial_guess)
     if current_trace() is EAGER:

@@ -193,7 +193,11 @@ def axis_size(axis_name: AxisName) -> int:
 
 
 def axis_index(axis_name: AxisName) -> Array:
-    """This example's number along a named axis. Of several axes, the first varies slowest."""
+    """This example's number along a named axis. Of several axes, the first varies slowest.
+
+    >>> ofx.vmap(lambda x: x + lax.axis_index("i"), axis_name="i")(jnp.array([10, 10, 10]))
+    Array([10, 11, 12], dtype=int32)
+    """
     first, *others = _axes(axis_name)
     index = first.position
     for axis in others:
@@ -240,7 +244,13 @@ def psum(x: Any, axis_name: AxisName, *, axis_index_groups: Groups = None) -> An
 
 
 def pmean(x: Any, axis_name: AxisName, *, axis_index_groups: Groups = None) -> Any:
-    """The mean of a pytree over the examples along a named axis."""
+    """The mean of a pytree over the examples along a named axis.
+
+    `axis_name` is one that an enclosing `vmap`, `pmap` or `shard_map` gave.
+
+    >>> ofx.vmap(lambda x: x - lax.pmean(x, "i"), axis_name="i")(jnp.array([1.0, 3.0]))
+    Array([-1.,  1.], dtype=float32)
+    """
     count = _group_size(axis_name, axis_index_groups)
 
     def mean(total: Any) -> Array:
@@ -302,7 +312,11 @@ def all_gather(
     tiled: bool = False,
     to: str = "varying",
 ) -> Any:
-    """Every example's value, stacked along `axis`, or concatenated along it if `tiled`."""
+    """Every example's value, stacked along `axis`, or concatenated along it if `tiled`.
+
+    >>> ofx.vmap(lambda x: lax.all_gather(x, "i"), axis_name="i")(jnp.array([1, 2])).tolist()
+    [[1, 2], [1, 2]]
+    """
     axes = _axes(axis_name)
 
     def gathered(leaf: Any) -> Array:
@@ -362,7 +376,11 @@ def all_to_all(
 
 
 def ppermute(x: Any, axis_name: AxisName, perm: Sequence[tuple[int, int]]) -> Any:
-    """For each (source, destination) in `perm`, gives that destination the source's value. The others get zeros."""
+    """For each (source, destination) in `perm`, gives that destination the source's value. The others get zeros.
+
+    >>> ofx.vmap(lambda x: lax.ppermute(x, "i", [(0, 1), (1, 2)]), axis_name="i")(jnp.array([7, 8, 9]))
+    Array([0, 7, 8], dtype=int32)
+    """
     axes, pairs = _axes(axis_name), tuple((int(source), int(destination)) for source, destination in perm)
     size = axis_size(axis_name)
     if any(len(set(side)) < len(pairs) or not set(side) <= set(range(size)) for side in zip(*pairs)):

@@ -145,7 +145,13 @@ def cumlogsumexp(operand: ArrayLike, axis: int = 0, reverse: bool = False) -> Ar
 
 
 def associative_scan(fn: Callable[[Any, Any], Any], elems: Any, reverse: bool = False, axis: int = 0) -> Any:
-    """Every prefix of the pytree `elems` along `axis`, combined by `fn`, which is associative and acts on batches."""
+    """Every prefix of the pytree `elems` along `axis`, combined by `fn`, which is associative and acts on batches.
+
+    Unlike `scan` it works in parallel. With `reverse`, it combines every suffix.
+
+    >>> lax.associative_scan(jnp.maximum, jnp.array([1, 3, 2, 5, 4]))
+    Array([1, 3, 3, 5, 5], dtype=int32)
+    """
     leaves, structure = tree.flatten(elems)
     rows = list(map(as_array, leaves))
     axis = canonical_axis(axis, rows[0].ndim)

@@ -440,7 +440,11 @@ def convert_element_type(operand: ArrayLike, new_dtype: Any) -> Array:
 
 
 def stop_gradient(x: Any) -> Any:
-    """The arrays of the pytree `x`, as constants to differentiation."""
+    """The arrays of the pytree `x`, as constants to differentiation.
+
+    >>> float(ofx.grad(lambda x: x * lax.stop_gradient(x))(3.0))
+    3.0
+    """
 
     def stop(leaf: Any) -> Any:
         leaf = as_array(leaf) if isinstance(leaf, ArrayLike) else leaf
