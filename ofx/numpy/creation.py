@@ -17,7 +17,7 @@ from ofx.core.runtime import devices
 from ofx.core.sharding.layout import NamedSharding
 from ofx.core.sharding.mesh import Mesh
 from ofx.core.tracing import basics
-from ofx.core.tracing.array import Array, ArrayLike, ConcreteArray, constant, type_of
+from ofx.core.tracing.array import Array, ArrayLike, ConcreteArray, constant, on_host, type_of
 from ofx.core.tracing.primitive import EAGER, current_trace
 from ofx.lax.operands import canonical_axis, cast, integers, known
 from ofx.numpy.promotion import common_type, operand, promote_inexact
@@ -56,6 +56,8 @@ def _from_host(value: Any, dtype: DType | None) -> Array:
             dtype = common_type(*{type(leaf): leaf for leaf in _elements(value)}.values())[0]
             # Unlike a cast, this refuses Python integers that do not fit.
             host = np.asarray(value, dtype) if dtypes.is_integer(dtype) else host
+        elif dtypes.is_integer(dtype):
+            host = on_host(host, dtype)
     if not host.shape:
         return cast(host, dtype)
     if host.dtype != dtype:

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from ofx.core.debug.errors import DTypeError, TypePromotionError
 from ofx.core.debug.source import is_called_by_user
 from ofx.core.ir import dtypes
 from ofx.core.ir.dtypes import DType
 from ofx.core.runtime.config import config
 from ofx.core.tracing import basics
-from ofx.core.tracing.array import Array, as_array, constant, type_of
+from ofx.core.tracing.array import Array, as_array, constant, on_host, type_of
 from ofx.lax.operands import cast
 
 PASSES_CALLS_ON = True  # See `is_called_by_user`.
@@ -41,9 +43,14 @@ def common_type(*values: Any) -> tuple[DType, bool]:
 
 def _converted(values: Sequence[Any], dtype: DType, weak_type: bool) -> list[Array]:
     return [
-        value if isinstance(value, Array) and value.type.dtype == dtype else cast(_unwrapped(value), dtype, weak_type)
+        value if isinstance(value, Array) and value.type.dtype == dtype else _cast(value, dtype, weak_type)
         for value in values
     ]
+
+
+def _cast(value: Any, dtype: DType, weak_type: bool) -> Array:
+    may_wrap = isinstance(value, np.ndarray | np.generic) and value.itemsize > dtype.itemsize and dtype.kind in "iu"
+    return cast(on_host(value, dtype) if may_wrap else _unwrapped(value), dtype, weak_type)
 
 
 def promote(*values: Any) -> list[Array]:

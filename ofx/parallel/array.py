@@ -1,5 +1,7 @@
 """Arrays that are spread over a mesh."""
 
+import math
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,12 +17,19 @@ from ofx.core.tracing.array import ConcreteArray, Piece, StoredArray
 
 
 class ShardedArray(StoredArray):
-    """A whole array, of which each local device of `mesh` holds one of `memories`, as `layout` says."""
+    """A whole array, of which each local device of `mesh` holds one of `memories`, as `layout` says.
 
-    __slots__ = ("layout", "memories", "mesh")
+    A `checksum` other than 0 stands for values that each process gave for itself, that should be the same in all,
+    and that no collective has compared yet.
+    """
+
+    __slots__ = ("checksum", "layout", "memories", "mesh")
     committed = True
 
-    def __init__(self, type: ArrayType, mesh: Mesh, layout: Layout, memories: Sequence[Memory]) -> None:
+    def __init__(
+        self, type: ArrayType, mesh: Mesh, layout: Layout, memories: Sequence[Memory], checksum: int = 0
+    ) -> None:
+        self.checksum = checksum
         self.type = type
         self.mesh = mesh
         self.layout = layout
@@ -105,7 +114,9 @@ class ShardedArray(StoredArray):
         return self.memories is None
 
     def __copy__(self) -> "ShardedArray":
-        return ShardedArray(self.type, self.mesh, self.layout, [memory.view() for memory in self.live_memories()])
+        return ShardedArray(
+            self.type, self.mesh, self.layout, [memory.view() for memory in self.live_memories()], self.checksum
+        )
 
 
 def part_shape(index: Sequence[slice], shape: Shape) -> Shape:
@@ -126,13 +137,21 @@ def with_padding(part: np.ndarray, padded: ArrayType) -> np.ndarray:
     return piece
 
 
+def checksum_of(value: Any, mesh: Mesh, layout: Layout) -> int:
+    """The `checksum` of a whole host value, or 0 if no two processes can hold copies of one part."""
+    if len(mesh.local_positions) == mesh.size or mesh.size == math.prod(map(mesh.count, layout.splits)):
+        return 0
+    distinct = value[tuple(slice(None if stride else 1) for stride in value.strides)]  # It may be a huge broadcast.
+    return 1 + zlib.crc32(np.ascontiguousarray(distinct).view(np.uint8).data)
+
+
 def distribute(value: np.ndarray, type: ArrayType, mesh: Mesh, layout: Layout) -> ShardedArray:
     """Copies to each local device its piece of a host array."""
     padded, memories = layout.shard_type(type, mesh), []
     for position, device in zip(mesh.local_positions, mesh.local_devices):
         if any(mesh.coordinates(position)[name] for name in layout.partial):  # The first term of a sum is all of it.
-            piece = np.zeros(padded.shape, padded.dtype)
+            piece = np.full(padded.shape, dtypes.no_term(type.dtype))
         else:
             piece = with_padding(value[(*layout.part_at(type.shape, mesh, position), ...)], padded)
         memories.append(device.backend.upload(piece, device))
-    return ShardedArray(type, mesh, layout, memories)
+    return ShardedArray(type, mesh, layout, memories, checksum_of(value, mesh, layout))

@@ -11,8 +11,8 @@ from ofx.core.ir.types import ArrayType, Shape
 from ofx.core.runtime.backend import Device, Memory
 from ofx.core.sharding.layout import Layout, NamedSharding, Sharding, SingleDeviceSharding
 from ofx.core.sharding.mesh import Mesh
-from ofx.core.tracing.array import Array, ConcreteArray, type_of
-from ofx.parallel.array import ShardedArray, part_shape, with_padding
+from ofx.core.tracing.array import Array, ConcreteArray, on_host, type_of
+from ofx.parallel.array import ShardedArray, checksum_of, part_shape, with_padding
 
 Index = tuple[slice, ...]
 
@@ -64,7 +64,7 @@ def _is_shape(value: Any) -> bool:
 
 def _from_local_data(sharding: Sharding, data: Any, shape: Shape | None) -> Array:
     dtype = type_of(data).dtype
-    data = data.to_numpy() if isinstance(data, Array) else np.asarray(data)
+    data = data.to_numpy() if isinstance(data, Array) else on_host(data, dtype)
     if shape is None:
         shape = _whole_shape(data.shape, sharding)
     if len(shape) != data.ndim:
@@ -131,11 +131,16 @@ def _assemble(shape: Shape, sharding: Sharding, pieces: dict[Device, Any], dtype
         expected = part_shape(indices[device], shape)
         if np.shape(piece) != expected:
             raise ShapeError(f"{device} holds a part of shape {expected} of {type}, but was given {np.shape(piece)}.")
+    if dtype is None:
+        pieces = {device: x if isinstance(x, Array) else on_host(x, type.dtype) for device, x in pieces.items()}
     padded = type.with_shape(sharding.shard_shape(shape))
     memories = [_memory(piece, padded, device) for device, piece in pieces.items()]
     if isinstance(sharding, SingleDeviceSharding):
         return ConcreteArray(type, memories[0], sharding.device, True)
-    return ShardedArray(type, *_layout(shape, sharding), memories)
+    mesh, layout = _layout(shape, sharding)
+    first = next(iter(pieces.values()), None)
+    is_whole = not (any(layout.splits) or layout.partial) and isinstance(first, np.ndarray | np.generic)
+    return ShardedArray(type, mesh, layout, memories, checksum_of(first, mesh, layout) if is_whole else 0)
 
 
 def _memory(piece: Any, padded: ArrayType, device: Device) -> Memory:

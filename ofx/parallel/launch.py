@@ -16,7 +16,7 @@ from ofx.core.runtime.progress import reached, showing_progress
 from ofx.core.sharding.layout import Layout, NamedSharding
 from ofx.core.sharding.mesh import AbstractMesh, Mesh, current_mesh
 from ofx.core.tracing import eager
-from ofx.core.tracing.array import Array, ConcreteArray, StoredArray, type_of
+from ofx.core.tracing.array import Array, ConcreteArray, StoredArray, on_host, type_of
 from ofx.core.tracing.staging import stage_closed
 from ofx.core.tracing.subprograms import cached
 from ofx.lax.primitives.constraint import constrain
@@ -27,6 +27,13 @@ if TYPE_CHECKING:
 
 # How many sets of argument layouts one program stays compiled for.
 _MOST_LAYOUTS = 64
+
+
+def _has_collectives(program: Program) -> bool:
+    return any(
+        equation.primitive.is_collective or any(map(_has_collectives, equation.subprograms()))
+        for equation in program.equations
+    )
 
 
 def _mesh_of(operand: Any) -> AbstractMesh | None:
@@ -84,29 +91,34 @@ class Launcher:
         # A process with no device in the mesh runs nothing, and gets arrays of which it holds no part.
         self.execute = backend.compile_for_mesh(per_device, mesh.device_list, shifted) if mesh.local_positions else None
         self.positions = [backend.upload(np.array(i, np.int32), mesh.device_list[i]) for i in mesh.local_positions]
-        self.constants: list[Sequence[Memory]] = []
+        self.constants: list[ShardedArray] = []
+        self.has_collectives = _has_collectives(per_device)
 
     def __call__(self, operands: Sequence[Any], constants: int = 0) -> list[Array]:
         """The results. The first `constants` operands are the same in every call, and are placed only once."""
         if len(self.constants) < constants:
             self.constants = [self.place(operands[place], place) for place in range(constants)]
-        placed = [*self.constants[:constants], *map(self.place, operands[constants:], range(constants, len(operands)))]
+        arrays = [*self.constants[:constants], *map(self.place, operands[constants:], range(constants, len(operands)))]
+        checksums = tuple([array.checksum for array in arrays])
+        checksum = hash(checksums) if any(checksums) else 0
+        placed = [array.live_memories() for array in arrays]
         self._surrender(operands, placed)
         arguments = list(zip(self.positions, *placed))
-        del placed
+        del arrays, placed
         try:
-            pieces = zip(*self.execute(arguments)) if self.execute else [()] * len(self.output_types)
+            pieces = zip(*self.execute(arguments, checksum)) if self.execute else [()] * len(self.output_types)
         except OutOfMemoryError as error:
             if error.came_before_work:
                 self._reinstate(operands, arguments)
             raise
+        # A process may run a program without collectives alone, which leaves the comparison to a later one.
         return [
-            ShardedArray(type, self.mesh, layout, piece)
+            ShardedArray(type, self.mesh, layout, piece, 0 if self.has_collectives else checksum)
             for type, layout, piece in zip(self.output_types, self.output_layouts, pieces)
         ]
 
-    def place(self, operand: Any, place: int) -> Sequence[Memory]:
-        return to_layout(operand, self.mesh, self.input_layouts[place], self.input_types[place]).live_memories()
+    def place(self, operand: Any, place: int) -> ShardedArray:
+        return to_layout(operand, self.mesh, self.input_layouts[place], self.input_types[place])
 
     def _surrender(self, operands: Sequence[Any], placed: list[Sequence[Memory]]) -> None:
         """Deletes the donated arrays. One that was passed twice gets views, so that it is not overwritten."""
@@ -160,7 +172,7 @@ def to_layout(value: Any, mesh: Mesh, layout: Layout, type: ArrayType | None = N
     if isinstance(value, ShardedArray) and value.mesh == mesh:
         return value if value.layout == layout else _resharder(value.type, mesh, value.layout, layout)([value])[0]  # type: ignore[return-value]
     type = type or type_of(value)
-    host = eager.require_stored([value])[0].to_numpy() if isinstance(value, Array) else np.asarray(value, type.dtype)
+    host = eager.require_stored([value])[0].to_numpy() if isinstance(value, Array) else on_host(value, type.dtype)
     return distribute(host, type, mesh, layout)
 
 

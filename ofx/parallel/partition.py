@@ -69,7 +69,8 @@ def partition(program: Program, mesh: AbstractMesh, given: Sequence[Layout | Non
         if not unsettled:
             break
     chosen = [node.layouts[0] for node in graph.results]
-    return Partitioned(_Writer(graph, held, mesh).write(program, chosen).pruned(), inputs, chosen)  # type: ignore[arg-type]
+    per_device = _Writer(graph, held, mesh).write(program, chosen, is_outermost=True)
+    return Partitioned(per_device.pruned(), inputs, chosen)  # type: ignore[arg-type]
 
 
 def stated_layouts(program: Program, mesh: AbstractMesh) -> list[Layout | None]:
@@ -94,12 +95,21 @@ def _described(layout: Layout) -> str:
     return " and ".join(parts) or "whole"
 
 
+def _held_as(type: ArrayType, layout: Layout) -> ArrayType:
+    """Within a program, the terms of a sum of 16-bit floats are float32, and only the whole sum is rounded."""
+    return type.with_dtype(dtypes.float32) if layout.partial and type.dtype in dtypes.NARROW_FLOATS else type
+
+
+def _converted(piece: Array, type: ArrayType) -> Array:
+    return piece if piece.dtype == type.dtype else basics.convert(piece, type.dtype, type.weak_type)
+
+
 class _Writer(NamedTuple):
     graph: Graph
     held: dict[Value, Layout]
     mesh: AbstractMesh
 
-    def write(self, program: Program, outputs: Sequence[Layout]) -> Program:
+    def write(self, program: Program, outputs: Sequence[Layout], is_outermost: bool = False) -> Program:
         """The per-device form of `program` or of one of its subprograms, with the position as its first input."""
 
         def run(position: Array, *pieces: Array) -> list[Array]:
@@ -109,10 +119,14 @@ class _Writer(NamedTuple):
             for equation in program.equations:
                 with at_line(equation.line):
                     frame.apply(equation)
-            return [frame.read(value, layout) for value, layout in zip(program.outputs, outputs, strict=True)]
+            results = [frame.read(value, layout) for value, layout in zip(program.outputs, outputs, strict=True)]
+            return list(map(_converted, results, program.output_types)) if is_outermost else results
 
-        types = [self.graph.made_in(var).shard_type(var.type, self.mesh) for var in program.inputs]
-        return stage_closed(run, [POSITION, *types])
+        def piece_type(var: Var) -> ArrayType:
+            layout = self.graph.made_in(var)
+            return layout.shard_type(var.type if is_outermost else _held_as(var.type, layout), self.mesh)
+
+        return stage_closed(run, [POSITION, *map(piece_type, program.inputs)])
 
 
 class _Frame:
@@ -128,14 +142,14 @@ class _Frame:
 
     def define(self, var: Var, piece: Array) -> None:
         made = self.graph.made_in(var)
-        self.pieces[var] = {made: piece}
+        self.pieces[var] = {made: _converted(piece, _held_as(var.type, made))}
         # Sum large parts at once, so that a whole gradient does not wait in memory for its reduce-scatter.
         if made.partial and piece.nbytes > _SMALL_BYTES:
             self.read(var, self.writer.held[var])
 
     def read(self, value: Value, layout: Layout) -> Array:
         if isinstance(value, Literal):
-            return self.exchanger.convert(value.as_array(), (), Layout(()), layout)
+            return self._convert(value.as_array(), value.type, Layout(()), layout)
         pieces, held = self.pieces[value], self.writer.held[value]
         made = next(iter(pieces))
         if value in self.lasting and not made.partial and self.time - self.last_read.get(value, 0) > _GATHERED_LIFE:
@@ -144,8 +158,11 @@ class _Frame:
         for source, goal in ((made, held), (held, layout)):
             if layout not in pieces and goal not in pieces:
                 self.exchanger.reason = f"a {value.type} is {_described(source)}, and is needed {_described(goal)}"
-                pieces[goal] = self.exchanger.convert(pieces[source], value.type.shape, source, goal)
+                pieces[goal] = self._convert(pieces[source], value.type, source, goal)
         return pieces[layout]
+
+    def _convert(self, piece: Array, type: ArrayType, source: Layout, goal: Layout) -> Array:
+        return _converted(self.exchanger.convert(piece, type.shape, source, goal), _held_as(type, goal))
 
     def apply(self, equation: Equation) -> None:
         self.time += 1
@@ -179,7 +196,13 @@ class _Frame:
                 piece = shard.without_padding(piece, port.labels.index(label), label)
             operands.append(piece)
         self.exchanger.reason = f"{equation.primitive} works along a dimension that is split"
-        result = equation.primitive.on_shard(shard, *operands, **equation.params)
+        params, type = equation.params, equation.outputs[0].type
+        if (wide := _held_as(type, node.layouts[-1])) is not type:
+            if "dtype" in params:
+                params = params | {"dtype": wide.dtype}
+            else:
+                operands = [_converted(x, wide) if x.dtype == type.dtype else x for x in operands]
+        result = equation.primitive.on_shard(shard, *operands, **params)
         if contracted and node.factors.combine != "add":
             names = [name for label in contracted for name in shard.axes[label]]
             return self.exchanger.combine(result, names, node.factors.combine)

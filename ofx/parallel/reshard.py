@@ -64,7 +64,7 @@ class Exchanger:
         while any(move() for move in moves):
             pass
         if newly_partial := sorted(goal.partial - conversion.layout.partial):
-            return basics.select(lax.eq(self.rank(newly_partial), 0), conversion.x, basics.zero_like(x))
+            return basics.select(lax.eq(self.rank(newly_partial), 0), conversion.x, basics.no_term(x))
         return conversion.x
 
 
@@ -157,7 +157,7 @@ class _Conversion:
             if self.goal.partial.issuperset(names):  # A piece amid zeros is a part of the sum, and nothing moves.
                 shape = (self.mesh.count(names), *self.x.shape)
                 is_own = lax.eq(lax.broadcasted_iota(dtypes.int32, shape, 0), self.exchanger.rank(names))
-                pieces = basics.select(is_own, basics.broadcast_to(self.x, shape), basics.zero_like(self.x))
+                pieces = basics.select(is_own, basics.broadcast_to(self.x, shape), basics.no_term(self.x))
                 self.layout = Layout(self.layout.splits, self.layout.partial.union(names))
             else:
                 pieces = self.exchanger.exchange(all_gather_p, self.x, names)

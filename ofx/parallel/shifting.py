@@ -6,7 +6,6 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from ofx import lax
-from ofx.core.ir import dtypes
 from ofx.core.sharding.factors import Factors
 from ofx.core.sharding.mesh import AxisNames
 from ofx.core.tracing import basics
@@ -57,10 +56,8 @@ class Shift:
         picked = basics.move_axis(gather_p.bind(x, places, axes=(self.dim,), batch=0), 0, self.dim)
         if not self.source.names:
             return picked
-        # Adding minus zero keeps the sign of a zero.
-        nothing = constant(-0.0, x.dtype) if dtypes.is_inexact(x.dtype) else basics.zero_like(x)
         found = basics.broadcast_in_dim(in_bounds([places], [x.shape[self.dim]]), picked.shape, (self.dim,))
-        return basics.select(found, picked, nothing)
+        return basics.select(found, picked, basics.no_term(x))
 
     def covers(self, moved: Array) -> Array:
         """Which elements of `moved` are the source's."""

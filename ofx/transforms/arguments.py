@@ -10,6 +10,7 @@ import numpy as np
 
 from ofx.core import tree
 from ofx.core.debug.errors import ArgumentTypeError, ArgumentValueError, DTypeError
+from ofx.core.equality import exactly
 from ofx.core.ir import dtypes
 from ofx.core.ir.types import ArrayType
 from ofx.core.tracing.array import Array, as_array, type_of
@@ -91,7 +92,7 @@ class Static:
     def __init__(self, value: Any) -> None:
         self.value = value
         try:
-            self.key = hash(value), _exactly(value)
+            self.key = hash(value), exactly(value)
         except TypeError:
             raise ArgumentValueError(
                 f"Non-hashable static arguments are not supported, but got a {type(value).__name__}: {value!r:.60}"
@@ -105,23 +106,6 @@ class Static:
 
     def __repr__(self) -> str:
         return repr(self.value)
-
-
-def _exactly(value: Any) -> Any:
-    """Tells 1 from 1.0 and True, and 0.0 from -0.0."""
-    cls = type(value)
-    if cls is int or cls is str or cls is bool:
-        return cls, value
-    if isinstance(value, float | complex | np.generic):
-        return cls, np.asarray(value).tobytes()
-    if isinstance(value, tuple):
-        return cls, *map(_exactly, value)
-    if isinstance(value, frozenset):
-        return cls, frozenset(map(_exactly, value))
-    if getattr(getattr(cls, "__dataclass_params__", None), "eq", False):
-        fields = (getattr(value, name, None) for name, field in cls.__dataclass_fields__.items() if field.compare)
-        return cls, value, *map(_exactly, fields)
-    return cls, value
 
 
 tree.register(Static, lambda static: ((), static), lambda static, _: static.value)

@@ -10,7 +10,7 @@ from ofx.core.ir import dtypes
 from ofx.core.runtime import devices
 from ofx.core.runtime.backend import Device
 from ofx.core.sharding.layout import NamedSharding, SingleDeviceSharding, Spec
-from ofx.core.tracing.array import Array, ConcreteArray, StoredArray, type_of
+from ofx.core.tracing.array import Array, ConcreteArray, StoredArray, on_host, type_of
 from ofx.parallel.array import ShardedArray
 from ofx.transforms.layouts import reshard
 
@@ -50,7 +50,7 @@ def _put(value: Any, device: Any) -> Array:
     if isinstance(value, Array):
         return value
     type = type_of(value)
-    return ConcreteArray(type, target.backend.upload(np.asarray(value, type.dtype), target), target, committed)
+    return ConcreteArray(type, target.backend.upload(on_host(value, type.dtype), target), target, committed)
 
 
 def device_get(x: Any) -> Any:

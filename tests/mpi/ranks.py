@@ -25,7 +25,18 @@ def different_programs(run):
 def different_branches(run):
     # A predicate that claims to be the same everywhere. Both branches sum as many bytes.
     branch = ofx.shard(lambda x, p: lax.cond(p, lambda: x - x.mean(), lambda: x + (x * x).mean()), MESH, (P("x"), P()))
-    branch(np.arange(8.0), ofx.process_index() == 1).block_until_ready()
+    own = [ofx.device_put(ofx.process_index() == 1, device) for device in ofx.local_devices()]
+    predicate = ofx.make_array_from_single_device_arrays((), ofx.NamedSharding(MESH, P()), own)
+    branch(np.arange(8.0), predicate).block_until_ready()
+
+
+def different_values(run):
+    """Each process seeds its own weights, which a program without collectives draws."""
+    step = ofx.shard(lambda x, w: centre(x * w.sum()), MESH, (P("x"), P()))
+    draw = ofx.shard(lambda seed: ofx.random.normal(ofx.random.key(seed), (3,)), MESH, P())
+    step(np.arange(8.0), draw(0)).block_until_ready()
+    print("equal values pass")
+    step(np.arange(8.0), draw(ofx.process_index())).block_until_ready()
 
 
 def going_wrong(fault):
@@ -85,6 +96,7 @@ SCENARIOS = {
     "alone": alone,
     "different programs": different_programs,
     "different branches": different_branches,
+    "different values": different_values,
     "raises": going_wrong(lambda: 1 / 0),
     "exits": going_wrong(sys.exit),
     "is stuck": going_wrong(lambda: time.sleep(300)),

@@ -55,6 +55,7 @@ def test_a_process_knows_its_place_and_can_work_alone():
     [
         ("different programs", r"DistributedError: The processes run different programs: process 0 is at program"),
         ("different branches", r"DistributedError: .* process 1 is at the all_reduce over x at \S*ranks.py"),
+        ("different values", r"(?s)equal values pass.*DistributedError: The processes gave different values"),
         ("raises", r"(?s)ZeroDivisionError.*DistributedError: Process 1 has ended"),
         ("exits", r"DistributedError: Process 1 has ended"),
         ("is stuck", r"DistributedError: Process 0 waited for process 1 .* more than 1 s"),

@@ -8,6 +8,7 @@ import pytest
 import ofx
 from ofx.core.tracing.array import type_of
 from ofx.core.tracing.staging import stage
+from tests.compiler.corner_programs import assert_identical, corner_case
 from tests.compiler.random_programs import random_case, seeds
 
 SHAPES = [(2,), (3,), (8,), (2, 2), (2, 3), (4, 2), (1, 5), (2, 2, 2)]
@@ -35,3 +36,15 @@ def test_partitioned_program_equals_the_interpreter(seed):
     for got, want, spec in zip(results, expected, out_specs, strict=True):
         np.testing.assert_allclose(got, want, rtol=0, atol=1e-4 * np.abs(want).max() + 4e-6, equal_nan=False)
         assert got.sharding.spec == spec if seed % 2 and spec is not None else not got.sharding.spec.unreduced
+
+
+@pytest.mark.parametrize("seed", seeds(30))
+def test_partitioning_changes_nothing_in_corners(seed):
+    rng = random.Random(seed)
+    function, arrays = corner_case(seed + 10_000)
+    program, captured = stage(lambda *xs: function(list(xs)), [type_of(x) for x in arrays])
+    shape = rng.choice(SHAPES)
+    mesh = ofx.make_mesh(shape, tuple("xyz"[: len(shape)]))
+    results = ofx.shard(function, mesh, ([random_spec(rng, mesh, x.ndim) for x in arrays],))(arrays)
+    for got, want in zip(results, program.interpret(*map(np.asarray, captured), *arrays), strict=True):
+        assert_identical(np.asarray(got), want)

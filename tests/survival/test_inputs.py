@@ -117,3 +117,17 @@ def test_a_pytree_may_be_deep_but_not_hold_itself(use):
     cycle.append(cycle)
     with pytest.raises(LimitError, match="hold itself"):
         use(cycle)
+
+
+@pytest.mark.parametrize("wide", [np.array([1, 2**31]), np.array([2**32], np.uint64), np.int64(-(2**40))])
+def test_integers_that_do_not_fit_are_refused_and_not_wrapped(wide):
+    doubled, everywhere = ofx.jit(lambda x: 2 * x), ofx.NamedSharding(ofx.make_mesh((1,), ("x",)), ofx.P())
+    for _ in range(3):  # The warm path checks too.
+        doubled(wide // 2**30)
+    placers = [lambda x: ofx.device_put(x, everywhere), lambda x: ofx.make_array_from_process_local_data(everywhere, x)]
+    for function in jnp.asarray, jnp.abs, lambda x: jnp.add(x, 1), ofx.device_put, doubled, *placers:
+        with pytest.raises(OverflowError, match="does not fit"):
+            function(wide)
+    np.testing.assert_array_equal(jnp.asarray(wide, wide.dtype), wide)
+    np.testing.assert_array_equal(jnp.asarray(wide, np.int32), wide.astype(np.int32))
+    np.testing.assert_allclose(jnp.float32(1) * wide, wide)

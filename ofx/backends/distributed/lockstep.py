@@ -54,6 +54,13 @@ def outline(steps: Sequence[Step], cuts: tuple[type, ...]) -> tuple[Outline, lis
     return of_list(steps), parts
 
 
+_DIFFERENT_VALUES = (
+    "The processes gave different values for a replicated argument, or for what it was computed from: {}. "
+    "A NumPy or one-device array is the whole value, the same in every process. "
+    "For a process's own part, use ofx.make_array_from_process_local_data."
+)
+
+
 class Run(ABC):
     """One device during one call."""
 
@@ -143,10 +150,12 @@ class Lockstep:
             self._description = f"program {self._task[:6]}, which starts with {collectives[0]}"
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def together(self, checksum: int) -> Iterator[None]:
         """One call, once the other processes have started this same program: another's data would mix with it."""
         if self.team:
-            self.team.agree(self._task, self._description)
+            self.team.agree(f"{self._task} {bool(checksum)}", self._description)
+            if checksum:
+                self.team.agree(str(checksum), self._description, _DIFFERENT_VALUES)
         try:
             yield
         except BaseException as error:

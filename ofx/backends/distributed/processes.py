@@ -33,6 +33,10 @@ _STRAGGLER_SECONDS = 1.0
 _LAST_WORDS_SECONDS = 3.0
 # The hash of a task, a process that has it, and the task in words.
 _CLAIM = struct.Struct("32sI220s")
+_DIFFERENT_PROGRAMS = (
+    "The processes run different programs: {}. All must make the same calls in the same order, "
+    "with the same shapes and constants, and take the same way through branches that hold collectives."
+)
 
 world: "World | None" = None
 _timeout: float | None = None
@@ -184,8 +188,8 @@ class Team:
     def give_up(self, reason: str) -> None:
         self._world.note_failure(reason)
 
-    def agree(self, task: str, description: str) -> None:
-        """Returns once every process has come with the same `task`. If two differ, all of them raise.
+    def agree(self, task: str, description: str, fault: str = _DIFFERENT_PROGRAMS) -> None:
+        """Returns once every process has come with the same `task`. If two differ, all of them raise `fault`.
 
         Each round passes the least and greatest claims twice as far around the ring as the one before.
         """
@@ -199,10 +203,7 @@ class Team:
         if _CLAIM.unpack(least)[0] != _CLAIM.unpack(greatest)[0]:
             claims = sorted(_CLAIM.unpack(claim)[1:] for claim in (least, greatest))
             found = " and ".join(f"process {process} is at {_text(words)}" for process, words in claims)
-            self._world.fail(
-                f"The processes run different programs: {found}. All must make the same calls in the same order, "
-                "with the same shapes and constants, and take the same way through branches that hold collectives."
-            )
+            self._world.fail(fault.format(found))
 
 
 def _text(padded: bytes) -> str:

@@ -8,10 +8,11 @@ from ofx.compiler.passes.scan_motion import move_work
 from ofx.compiler.passes.simplify import Simplifier
 from ofx.compiler.primitives import spill_p, uninitialized_p
 from ofx.compiler.target import Target
+from ofx.core.ir import dtypes
 from ofx.core.ir.program import Literal, Program
 from ofx.core.ir.types import ArrayType
 from ofx.core.tracing.array import Array
-from ofx.core.tracing.basics import Reduction, broadcast_in_dim_p
+from ofx.core.tracing.basics import Reduction, add, broadcast_in_dim_p, reduce_sum_p, zero_like
 from ofx.core.tracing.primitive import Params, Primitive, Role, under
 from ofx.core.tracing.staging import StagedTracer
 from ofx.lax.control.cond import cond_p
@@ -19,6 +20,9 @@ from ofx.lax.control.loops import while_p
 from ofx.lax.control.scan import scan_p
 from ofx.lax.primitives.indexing import dynamic_update_slice_p, scatter_p
 from ofx.lax.primitives.products import dot_general_p
+
+# The longest reduction that a loop within a kernel writes out.
+_UNROLLED_IN_A_LOOP = 32
 
 
 def legalize(program: Program, target: Target) -> Program:
@@ -79,12 +83,18 @@ class Legalizer(Simplifier):
         if primitive is dot_general_p:
             return products.lower_product(self.target, *operands, **params, in_loop=self.in_loop)
         if isinstance(primitive, Reduction):
-            return reductions.lower_reduction(self, primitive, *operands, **params)
+            result = reductions.lower_reduction(self, primitive, *operands, **params)
+            return self._from_zero(result, operands[0].size // result.size) if primitive is reduce_sum_p else result
         if primitive is scatter_p:
             return scatters.lower_scatter(self, *operands, **params)
         if primitive is dynamic_update_slice_p and operands[1].size in (0, operands[0].size):
             return operands[1 if operands[1].size else 0]
         return super().rewrite(primitive, operands, params)
+
+    def _from_zero(self, total: Array, terms: int) -> Array:
+        """A sum starts from 0.0, so it is never -0.0. One that is unrolled would start from its first term."""
+        longest = _UNROLLED_IN_A_LOOP if self.in_loop else reductions.UNROLLED_EXTENT
+        return add(total, zero_like(total)) if 0 < terms <= longest and dtypes.kind(total.dtype) == "f" else total
 
     def _is_invariant(self, primitive: Primitive, operands: Sequence[Array]) -> bool:
         """Whether to compute this once before the loop. Movement stays, since it is free where it is read."""

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ofx.compiler.passes.movement import reshape
+from ofx.core.equality import exactly
 from ofx.core.ir import dtypes
 from ofx.core.ir.program import Equation, Literal, Program, programs_among, with_programs
 from ofx.core.ir.types import Axes, Shape
@@ -39,14 +40,14 @@ class Simplifier(StagingTrace):
         values = [self.value_of(operand) for operand in operands]
         names = [(value.type.dtype, value.value.tobytes()) if isinstance(value, Literal) else value for value in values]
         key = (primitive, *names, *params.items())
-        if key in self._recorded:
-            return self._recorded[key]
+        if (earlier := self._recorded.get(key)) and exactly(earlier[0]) == exactly(tuple(params.values())):
+            return earlier[1]
         result = self.rewrite(primitive, operands, params)
         if result is NotImplemented:
             result = self.record(primitive, operands, params)
         has_effects = primitive.holds_programs and any(inner.has_effects for inner in programs_among(params))
         if primitive.allows_cse and not (has_effects or primitive.has_effects):
-            self._recorded[key] = result
+            self._recorded[key] = tuple(params.values()), result
         return result
 
     def record(self, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
@@ -92,7 +93,8 @@ class Simplifier(StagingTrace):
     def _rewrite_reshape(self, x: Array, shape: Shape) -> Any:
         if earlier := self.producer(x, reshape_p):
             return reshape(self.operands_of(earlier)[0], shape)
-        if (filler := self.scalar_behind(x)) is not x:
+        # A reshape shares its operand's memory, and a literal has none.
+        if (filler := self.scalar_behind(x)) is not x or isinstance(self.value_of(x), Literal):
             return basics.broadcast_to(filler, shape)
         return NotImplemented
 

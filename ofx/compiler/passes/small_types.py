@@ -21,7 +21,7 @@ from ofx.core.tracing.basics import Reduction, broadcast_to, convert, convert_p
 from ofx.core.tracing.primitive import Primitive, Role
 from ofx.core.tracing.staging import stage_closed
 from ofx.lax.primitives.bits import bitcast
-from ofx.lax.primitives.callback import hip_kernel_p
+from ofx.lax.primitives.callback import Callback, HostFunction, hip_kernel_p
 from ofx.lax.primitives.elementwise import (
     bitcast_p,
     clz_p,
@@ -97,6 +97,8 @@ def _apply(equation: Equation, operands: list[Array]) -> Any:
         source, goal = inputs[0].type.dtype, params["dtype"]
         code = _encoded(operands[0], source) if source in dtypes.SMALL else bitcast(operands[0], dtypes.uint8)
         return _decoded(code, goal) if goal in dtypes.SMALL else bitcast(code, goal)
+    if isinstance(primitive, Callback):
+        return _call_back(equation, operands)
     if primitive.is_routine and any(_is_small(var.type) for var in outputs):
         raise DTypeError(f"{primitive} cannot give a result of a byte or less, such as {outputs[0].type}.")
     if primitive is hip_kernel_p:  # It would read the wide type's bytes as its own.
@@ -116,6 +118,21 @@ def _apply(equation: Equation, operands: list[Array]) -> Any:
     if primitive is convert_p and dtypes.is_integer(dtype) and dtypes.is_inexact(inputs[0].type.dtype):
         return lax.clamp(int(ml_dtypes.iinfo(dtype).min), result, int(ml_dtypes.iinfo(dtype).max))
     return _decoded(_encoded(result, dtype), dtype)
+
+
+def _call_back(equation: Equation, operands: list[Array]) -> list[Array]:
+    """The host narrows the arguments and widens the results, so the user's function sees only the types it named."""
+    primitive, inputs, params, outputs, _ = equation
+    function, depth = params["function"], len(params.get("loops", ()))
+    given = [x.type.dtype for x in inputs]
+    wide = tuple(x.type.with_dtype(_widened(x.type.dtype)) for x in outputs)
+
+    def on_wide(*values: np.ndarray) -> list[np.ndarray]:
+        narrow = [value.astype(dtype, copy=False) for value, dtype in zip(values, given)]
+        results = function(narrow, [type.with_shape(type.shape[depth:]) for type in params["types"]])
+        return [result.astype(type.dtype, copy=False) for result, type in zip(results, wide)]
+
+    return primitive.bind(*operands, **params | {"function": HostFunction(on_wide, function.name), "types": wide})
 
 
 def _on_bits(primitive: Primitive, dtype: DType, x: Array, *count: Array) -> Array:

@@ -112,6 +112,12 @@ def to_inexact(dtype: DType) -> DType:
     return float64 if dtype.itemsize == 8 else float32
 
 
+def no_term(dtype: DType) -> np.ndarray:
+    """The zero that changes nothing when it is added, not even the sign of a zero."""
+    zero = np.zeros((), dtype)
+    return np.asarray(-zero) if is_inexact(dtype) else zero
+
+
 def identity(operation: str, dtype: DType) -> np.ndarray:
     """The value that leaves the reduction `operation` (add, mul, max, min, and, or, xor) unchanged."""
     if operation in ("max", "min") and dtype != bool_:

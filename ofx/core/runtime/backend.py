@@ -19,7 +19,8 @@ Memory = Any
 # Takes the memory of each argument and returns that of each result. On a GPU it returns before the work is done.
 Executable = Callable[..., Sequence[Memory]]
 # The same for several devices at once: a list of arguments, and then of results, for each local device.
-MeshExecutable = Callable[[Sequence[Sequence[Memory]]], Sequence[Sequence[Memory]]]
+# An optional second argument is a checksum, in which all processes must agree if the program has collectives.
+MeshExecutable = Callable[..., Sequence[Sequence[Memory]]]
 
 
 @dataclass(eq=False)

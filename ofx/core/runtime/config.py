@@ -53,6 +53,8 @@ class Config(threading.local):
     explain_cache_misses = False
     # Treat a Python index that is out of range as JAX does, like a traced one, instead of raising IndexError.
     clamp_python_indices = False
+    # Drop the high bits of a 64-bit NumPy integer that becomes 32-bit, as JAX does, instead of raising OverflowError.
+    wrap_wide_integers = False
     numpy_dtype_promotion = "standard"
     numpy_rank_promotion = "allow"
     _options = tuple(name for name in list(vars()) if not name.startswith("_"))

@@ -13,6 +13,7 @@ from ofx.core.ir.types import ArrayType, Shape
 from ofx.core.late import LateModule
 from ofx.core.runtime import devices
 from ofx.core.runtime.backend import Device, Memory
+from ofx.core.runtime.config import config
 from ofx.core.sharding.layout import SingleDeviceSharding
 from ofx.core.tracing.array_methods import ArrayMethods
 
@@ -299,6 +300,18 @@ def type_of(value: Any) -> ArrayType:
     raise errors.DTypeError(f"Expected an array or a number, but got a {type(value).__name__}: {value!r:.60}")
 
 
+def on_host(value: Any, dtype: DType) -> np.ndarray:
+    """A NumPy value or a number in a `dtype` that ofx chose for it, and which must not change its integers."""
+    result = np.asarray(value, dtype)
+    if result is not value and dtype.kind in "iu" and not config.wrap_wide_integers and np.any(result != value):
+        lost = np.asarray(value)[result != value].flat[0]
+        raise OverflowError(
+            f"A NumPy input holds {lost}, which does not fit {dtype}. 64-bit inputs become 32-bit unless x64 is on: "
+            "pass jnp.asarray(x, x.dtype) to keep all the bits, or convert it yourself to drop some."
+        )
+    return result
+
+
 def constant(value: Any, dtype: DType, weak_type: bool = False) -> ConcreteArray:
     """A host copy of a Python or NumPy value. If it is 0-d, tracing makes it a literal."""
     if isinstance(value, float) and abs(value) > 6e4:
@@ -314,7 +327,7 @@ def as_array(value: Any) -> Array:
     if isinstance(value, Array):
         return value
     _, dtype, weak_type = type_of(value)
-    return constant(value, dtype, weak_type)
+    return constant(value if weak_type else on_host(value, dtype), dtype, weak_type)
 
 
 def placement(operands: Sequence[ConcreteArray]) -> tuple[Device, bool]:

@@ -28,7 +28,7 @@ class Elementwise(Primitive):
     """
 
     role = Role.ELEMENTWISE
-    # As `Factors.linear`, for floats.
+    # As `Factors.linear`, for floats. Scaling does not count: it would round each term before they cancel.
     linear_in: Sequence[tuple[int, ...]] = ()
 
     def __init__(
@@ -348,6 +348,10 @@ def reduce_sum(x: Array, axes: Axes) -> Array:
 def zero_like(x: Array | Linear) -> Array:
     """A 0-d zero of `x`'s dtype."""
     return zeros(x.type.with_shape(()))
+
+
+def no_term(x: Array) -> Array:
+    return constant(dtypes.no_term(x.dtype), x.dtype, x.weak_type)
 
 
 def zeros(type: ArrayType) -> Array:

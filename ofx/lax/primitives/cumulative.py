@@ -73,6 +73,8 @@ class Cumulative(Primitive):
         wide = {"f": np.float64, "c": np.complex128}.get(dtypes.kind(x.dtype), x.dtype)
         flipped = (axis,) if reverse else ()
         running = self.reduction.reference.accumulate(np.flip(x, flipped).astype(wide), axis, wide)
+        if self.step is basics.add_p and x.shape[axis] > 1:
+            running += np.zeros((), wide)  # A sum starts from 0.0, so it is never -0.0.
         return np.flip(running, flipped).astype(x.dtype)
 
     def jvp(self, primals: Arrays, tangents: Sequence[Any], **params: Any) -> tuple[Array, Tangent]:

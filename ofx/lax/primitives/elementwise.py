@@ -54,8 +54,6 @@ class Subtract(Operation):
 class Scaling(Operation):
     """Scales its first operand by a function of its second."""
 
-    linear_in = ((0,),)
-
     def transpose(self, cotangent: Array, x: Any, y: Any) -> list[Tangent]:
         if _is_linear(y):
             raise DTypeError(f"{self.name} is not linear in its second operand, so it cannot be transposed.")
@@ -117,7 +115,6 @@ div_p = Scaling(
 )
 rem_p = Operation("rem", "iuf", formulas.remainder, [lambda t, *_: t, _divisor_tangent])
 neg_p = Operation("neg", "iufc", np.negative, [lambda t, *_: neg(t)], lambda cotangent, x: [neg(cotangent)])
-mul_p.linear_in, neg_p.linear_in = ((0,), (1,)), ((0,),)
 abs_p = RealValued("abs", "ifc", np.abs, [_abs_tangent])
 sign_p = Operation("sign", "iufc", formulas.sign, formula=formulas.render_sign)
 max_p = Choice("max", "biuf", np.maximum, _EXTREMUM)

@@ -276,7 +276,7 @@ class Gather(LinearPrimitive):
             return picked
         found = in_bounds(list(local.values()), [x.shape[axis] for axis in local])
         return basics.select(
-            basics.broadcast_in_dim(found, picked.shape, tuple(range(found.ndim))), picked, basics.zero_like(x)
+            basics.broadcast_in_dim(found, picked.shape, tuple(range(found.ndim))), picked, basics.no_term(x)
         )
 
     def lower(self, at: Point, x: Operand, *indices: Operand, axes: Axes, batch: int) -> Scalar:

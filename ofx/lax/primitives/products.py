@@ -176,9 +176,10 @@ class DotGeneral(Bilinear):
         result = (
             batch[0] + other_axes(x.ndim, tuple(paired.values())) + tuple(label for label in right if label >= x.ndim)
         )
-        # The terms of an integer sum may have wrapped around, which only their own width undoes.
-        widens = dtypes.is_integer(x.dtype) and dtype != x.dtype
-        return Factors([tuple(range(x.ndim)), right], result, [] if widens else [[0], [1]])
+        # Multiplied one by one, float terms lose what is left once they cancel. Integer terms may have wrapped around,
+        # which only their own width undoes.
+        distributes = dtypes.is_integer(x.dtype) and dtype == x.dtype
+        return Factors([tuple(range(x.ndim)), right], result, [[0], [1]] if distributes else [])
 
 
 @lru_cache(maxsize=1024)

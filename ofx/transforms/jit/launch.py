@@ -4,12 +4,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from ofx.core.debug.errors import OutOfMemoryError
 from ofx.core.ir.types import ArrayType
 from ofx.core.runtime.backend import Device, Memory
-from ofx.core.tracing.array import Array, ConcreteArray
+from ofx.core.tracing.array import Array, ConcreteArray, on_host
 from ofx.core.tracing.eager import require_stored
 from ofx.core.tracing.subprograms import Staged
 
@@ -69,4 +67,4 @@ def memory_of(leaf: Any, type: ArrayType, device: Device) -> Memory:
         return leaf.memory_on(device)
     if isinstance(leaf, Array):
         require_stored([leaf])
-    return device.backend.upload(np.asarray(leaf, type.dtype), device)
+    return device.backend.upload(on_host(leaf, type.dtype), device)

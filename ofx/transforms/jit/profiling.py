@@ -118,7 +118,7 @@ def _bandwidth(device: Device) -> float:
 def _on_mesh(program: Program, operands: Sequence[Any]) -> tuple[Program, Sequence[Device], list[list[Memory]]]:
     """The program of each device, the devices, and the arguments of each local one."""
     launcher = launcher_for(program, operands)
-    placed = [launcher.place(operand, place) for place, operand in enumerate(operands)]
+    placed = [launcher.place(operand, place).live_memories() for place, operand in enumerate(operands)]
     return (
         plan_for(program, operands)[1],
         launcher.mesh.device_list,

@@ -85,3 +85,13 @@ def test_small_types_mix_only_with_python_numbers():
     with pytest.raises(ofx.dtypes.TypePromotionError, match="float8_e5m2"):
         jnp.ones(2, jnp.float8_e5m2) + jnp.ones(2)
     assert jnp.issubdtype(jnp.int4, jnp.signedinteger) and jnp.issubdtype(jnp.float8_e5m2, jnp.floating)
+
+
+def test_a_callback_takes_and_gives_small_types():
+    x = jnp.array([[1, -2], [3, 4]], jnp.float8_e5m2)
+
+    def negated(row):
+        return ofx.pure_callback(lambda v: (v.view(np.uint8) ^ 128).view(v.dtype), row, row, vmap_method="sequential")
+
+    result = ofx.jit(ofx.vmap(negated))(x)
+    assert (result.dtype, result.tolist()) == (x.dtype, [[-1, 2], [-3, -4]])

@@ -73,7 +73,8 @@ def apply(operation: str, source: DType, result: DType, *operands: Value) -> Val
         case "rsqrt":
             return 1 / code.intrinsic("sqrt", x)
         case "div" if kind == "f":
-            return x / operands[1]
+            # LLVM takes a lane of 0 / 0 for zero, and then drops a select that zeroes it. The fence costs nothing.
+            return code.intrinsic("arithmetic.fence", x) / operands[1]
         case "rem" if kind == "f":
             return elementary.evaluate("fmod", *operands)
         case "div" | "rem":

@@ -47,11 +47,11 @@ class MeshProgram:
         shared = lockstep.local_devices if lockstep.team else []
         self._locks = [_turns[device] for device in sorted(shared, key=lambda device: device.id)]
 
-    def __call__(self, arguments: Sequence[Sequence[np.ndarray]]) -> list[list[np.ndarray]]:
+    def __call__(self, arguments: Sequence[Sequence[np.ndarray]], checksum: int = 0) -> list[list[np.ndarray]]:
         with ExitStack() as held:
             for lock in self._locks:
                 held.enter_context(lock)
-            held.enter_context(self._lockstep.together())
+            held.enter_context(self._lockstep.together(checksum))
             runs = [_Run(self._loaded, own) for own in arguments]
             self._lockstep.run(runs, collectives.carry_out)
         return [run.results for run in runs]

@@ -45,11 +45,11 @@ class MeshProgram:
         # Threads take cards in one order, so two meshes that overlap take turns.
         self._contexts = sorted(contexts, key=lambda context: context.ordinal)
 
-    def __call__(self, arguments: Sequence[Sequence[Memory]]) -> list[list[Memory]]:
+    def __call__(self, arguments: Sequence[Sequence[Memory]], checksum: int = 0) -> list[list[Memory]]:
         with ExitStack() as held:
             for context in self._contexts:
                 held.enter_context(context).check()
-            held.enter_context(self._lockstep.together())
+            held.enter_context(self._lockstep.together(checksum))
             ranks = {circle.devices: self._backend.network.ranks(circle) for circle in self._circles}
             runs = list(map(_Run, self._loaded, self._parts, arguments))
             for run in runs:
