@@ -36,4 +36,4 @@ def test_list_of_what_is_left_out_is_true():
     rows = re.findall(r"^\| `jax([\w.]*)` \|(.*?)\|", PAGE.partition("## What is left out")[2], re.MULTILINE)
     listed = {f"jax{module}.{name}" for module, names in rows for name in re.findall(r"`(\w+)`", names)}
     assert listed == {f"jax{module}.{name}" for module in MODULES for name in lacking(module)}
-    assert len(listed) < sum(len(public(module)) for module in MODULES) / 10
+    assert len(listed) < sum(len(public(module)) for module in MODULES) * 0.055  # The docs say 95%.

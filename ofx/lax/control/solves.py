@@ -105,18 +105,27 @@ def custom_linear_solve(
 
     Reverse mode calls `transpose_solve(vecmat, b)`, or `solve` again if the map is `symmetric`. With `has_aux`,
     the solvers return a pair, of which the second item has no derivative.
+
+    >>> def divide(a, b):
+    ...     return lax.custom_linear_solve(lambda x: a * x, b, lambda matvec, b: b / matvec(1.0), symmetric=True)
+    >>> float(ofx.grad(divide)(2.0, 6.0))
+    -1.5
     """
     b = tree.tree_map(as_array, b)
     if current_trace() is EAGER:
         return solve(matvec, b)
     product, structure = _staged_solver(matvec, b, False, "matvec"), tree.structure(b)
 
-    def vecmat(x: Any) -> Any:
-        return structure.unflatten(_apply_transposed(lambda *v: tree.leaves(product(v)), tree.leaves(x)))
+    def apply(x: Any) -> Any:
+        return product(tree.tree_map(as_array, x))
 
-    solvers = [_staged_solver(lambda b: solve(product, b), b, has_aux, "solve")]
+    def vecmat(x: Any) -> Any:
+        vector = list(map(as_array, tree.leaves(x)))
+        return structure.unflatten(_apply_transposed(lambda *v: tree.leaves(product(v)), vector))
+
+    solvers = [_staged_solver(lambda b: solve(apply, b), b, has_aux, "solve")]
     if transpose_solve is not None:
-        transposed = product if symmetric else vecmat
+        transposed = apply if symmetric else vecmat
         solvers.append(_staged_solver(lambda b: transpose_solve(transposed, b), b, has_aux, "transpose_solve"))
     (forward, body, *others), consts = share_captured([product, *solvers])
     programs = {"matvec": forward, "body": body, "transposed": others[0] if others else body if symmetric else None}

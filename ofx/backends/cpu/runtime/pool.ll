@@ -1,5 +1,5 @@
 ; The part of the CPU backend that is the same for every program: a thread pool, and an interpreter of
-; the step tables that steps.py writes. runtime.py fills in the constants.
+; the step tables that steps.py writes. pool.py fills in the constants.
 
 declare i32 @sched_yield()
 declare i32 @pthread_mutex_lock(ptr)
