@@ -43,7 +43,7 @@ test-notebooks: .venv/has-notebooks
 
 # The API reference, as build/reference/index.html.
 reference: .venv/has-notebooks .venv/has-onnx
-	$(BIN)/python -m pdoc --no-show-source --output-directory build/reference ofx
+	$(BIN)/python -m pdoc --no-show-source --template-directory docs/reference --output-directory build/reference ofx
 
 test-rocm: .venv/has-test .venv/has-rocm $(if $(ROCM_PATH),,.venv/has-hiprtc)
 	ROCM_PATH="$(ROCM)" $(BIN)/python -m pytest -q -n 2 --dist worksteal tests/backends/rocm $(ARGS)

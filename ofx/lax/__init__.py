@@ -6,7 +6,6 @@ from ofx.lax.control.checkpoint import optimization_barrier
 from ofx.lax.control.solves import custom_linear_solve, custom_root
 from ofx.lax.operands import broadcast_shapes, dtype
 from ofx.lax.out_sharding import with_out_sharding, with_sharding_constraint
-from ofx.lax.primitives import complex_parts  # noqa: F401
 from ofx.lax.primitives.axis_collectives import (
     all_gather,
     all_to_all,

@@ -7,8 +7,14 @@ from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array
 from ofx.lax.primitives import elementwise as lax
 from ofx.lax.primitives import formulas
+from ofx.lax.primitives.operation import Operation, Rule
 
 Parts = tuple[Array, Array]
+RULES: dict[Operation, Rule] = {}
+
+
+def _rule_of(primitive: Operation) -> Rule:
+    return lambda rule: RULES.setdefault(primitive, rule)
 
 
 def _constant(value: float, like: Parts) -> Parts:
@@ -34,22 +40,22 @@ def _scaled(length: Array, factor: Array) -> Array:
     return lax.select(factor == 0, factor, length * factor)
 
 
-lax.complex_p.on_complex(lambda x, y: tuple(basics.broadcast_to(part, x.shape or y.shape) for part in (x, y)))
-lax.real_p.on_complex(lambda z: z[0])
-lax.imag_p.on_complex(lambda z: z[1])
-lax.conj_p.on_complex(lambda z: (z[0], -z[1]))
-lax.neg_p.on_complex(lambda z: (-z[0], -z[1]))
-lax.sub_p.on_complex(lambda z, w: (z[0] - w[0], z[1] - w[1]))
-lax.eq_p.on_complex(lambda z, w: (z[0] == w[0]) & (z[1] == w[1]))
-lax.ne_p.on_complex(lambda z, w: (z[0] != w[0]) | (z[1] != w[1]))
+RULES[lax.complex_p] = lambda x, y: tuple(basics.broadcast_to(part, x.shape or y.shape) for part in (x, y))
+RULES[lax.real_p] = lambda z: z[0]
+RULES[lax.imag_p] = lambda z: z[1]
+RULES[lax.conj_p] = lambda z: (z[0], -z[1])
+RULES[lax.neg_p] = lambda z: (-z[0], -z[1])
+RULES[lax.sub_p] = lambda z, w: (z[0] - w[0], z[1] - w[1])
+RULES[lax.eq_p] = lambda z, w: (z[0] == w[0]) & (z[1] == w[1])
+RULES[lax.ne_p] = lambda z, w: (z[0] != w[0]) | (z[1] != w[1])
 
 
-@lax.mul_p.on_complex
+@_rule_of(lax.mul_p)
 def _mul(z: Parts, w: Parts) -> Parts:
     return z[0] * w[0] - z[1] * w[1], z[0] * w[1] + z[1] * w[0]
 
 
-@lax.div_p.on_complex
+@_rule_of(lax.div_p)
 def _div(z: Parts, w: Parts) -> Parts:
     # Smith's method: scaling by the divisor's larger part keeps its squared length from overflowing.
     wide = abs(w[0]) >= abs(w[1])
@@ -60,7 +66,7 @@ def _div(z: Parts, w: Parts) -> Parts:
     return real / scale, lax.select(wide, z[1] - z[0] * ratio, z[1] * ratio - z[0]) / scale
 
 
-@lax.abs_p.on_complex
+@_rule_of(lax.abs_p)
 def _abs(z: Parts) -> Array:
     x, y = abs(z[0]), abs(z[1])
     large, small = lax.max(x, y), lax.min(x, y)
@@ -68,14 +74,14 @@ def _abs(z: Parts) -> Array:
     return lax.select((x == math.inf) | (y == math.inf), math.inf, length)
 
 
-@lax.sign_p.on_complex
+@_rule_of(lax.sign_p)
 def _sign(z: Parts) -> Parts:
     length = _abs(z)
     length = lax.select(length == 0, 1, length)
     return z[0] / length, z[1] / length
 
 
-@lax.integer_pow_p.on_complex
+@_rule_of(lax.integer_pow_p)
 def _integer_pow(z: Parts, *, y: int) -> Parts:
     if y == 0:
         return _constant(1, z)
@@ -83,37 +89,37 @@ def _integer_pow(z: Parts, *, y: int) -> Parts:
     return _div(_constant(1, z), power) if y < 0 else power
 
 
-@lax.exp_p.on_complex
+@_rule_of(lax.exp_p)
 def _exp(z: Parts) -> Parts:
     length = lax.exp(z[0])
     return length * lax.cos(z[1]), _scaled(length, lax.sin(z[1]))
 
 
-@lax.expm1_p.on_complex
+@_rule_of(lax.expm1_p)
 def _expm1(z: Parts) -> Parts:
     return lax.expm1(z[0]) * lax.cos(z[1]) - 2 * lax.square(lax.sin(z[1] / 2)), _exp(z)[1]
 
 
-@lax.log_p.on_complex
+@_rule_of(lax.log_p)
 def _log(z: Parts) -> Parts:
     return lax.log(_abs(z)), lax.atan2(z[1], z[0])
 
 
-@lax.log1p_p.on_complex
+@_rule_of(lax.log1p_p)
 def _log1p(z: Parts) -> Parts:
     x, y = z
     far, angle = _log((1 + x, y))
     return lax.select(_abs(z) < 0.5, lax.log1p(x * (2 + x) + y * y) / 2, far), angle
 
 
-@lax.pow_p.on_complex
+@_rule_of(lax.pow_p)
 def _pow(z: Parts, w: Parts) -> Parts:
     real, imaginary = _exp(_mul(w, _log(z)))
     is_one, is_zero = (w[0] == 0) & (w[1] == 0), (z[0] == 0) & (z[1] == 0) & (w[0] > 0)
     return lax.select(is_one, 1, lax.select(is_zero, 0, real)), lax.select(is_one | is_zero, 0, imaginary)
 
 
-@lax.sqrt_p.on_complex
+@_rule_of(lax.sqrt_p)
 def _sqrt(z: Parts) -> Parts:
     x, y = z
     large = lax.sqrt(abs(x) / 2 + _abs(z) / 2)
@@ -122,17 +128,17 @@ def _sqrt(z: Parts) -> Parts:
     return lax.select(x < 0, small, large), lax.select(_is_negative(y), -height, height)
 
 
-@lax.sinh_p.on_complex
+@_rule_of(lax.sinh_p)
 def _sinh(z: Parts) -> Parts:
     return lax.sinh(z[0]) * lax.cos(z[1]), _scaled(lax.cosh(z[0]), lax.sin(z[1]))
 
 
-@lax.cosh_p.on_complex
+@_rule_of(lax.cosh_p)
 def _cosh(z: Parts) -> Parts:
     return lax.cosh(z[0]) * lax.cos(z[1]), _scaled(lax.sinh(z[0]), lax.sin(z[1]))
 
 
-@lax.tanh_p.on_complex
+@_rule_of(lax.tanh_p)
 def _tanh(z: Parts) -> Parts:
     # The addition theorem, in which nothing overflows.
     along, across = lax.tanh(z[0]), lax.tan(z[1])
@@ -145,31 +151,31 @@ def _roots_beside_one(z: Parts) -> tuple[Parts, Parts]:
     return _sqrt((1 - z[0], -z[1])), _sqrt((1 + z[0], z[1]))
 
 
-@lax.asin_p.on_complex
+@_rule_of(lax.asin_p)
 def _asin(z: Parts) -> Parts:
     (a, b), (c, d) = _roots_beside_one(z)
     return lax.atan2(z[0], a * c - b * d), lax.asinh(a * d - b * c)
 
 
-@lax.acos_p.on_complex
+@_rule_of(lax.acos_p)
 def _acos(z: Parts) -> Parts:
     (a, b), (c, d) = _roots_beside_one(z)
     return 2 * lax.atan2(a, c), lax.asinh(c * b - d * a)
 
 
-@lax.acosh_p.on_complex
+@_rule_of(lax.acosh_p)
 def _acosh(z: Parts) -> Parts:
     (a, b), (c, d) = _sqrt((z[0] - 1, z[1])), _sqrt((z[0] + 1, z[1]))
     return lax.asinh(a * c + b * d), 2 * lax.atan2(b, c)
 
 
-@lax.atanh_p.on_complex
+@_rule_of(lax.atanh_p)
 def _atanh(z: Parts) -> Parts:
     above, below = _log1p(z), _log1p((-z[0], -z[1]))
     return (above[0] - below[0]) / 2, (above[1] - below[1]) / 2
 
 
-@lax.logistic_p.on_complex
+@_rule_of(lax.logistic_p)
 def _logistic(z: Parts) -> Parts:
     # Of exp(z) and exp(-z), the one that cannot overflow.
     is_left = z[0] < 0
@@ -182,12 +188,12 @@ def _rotated(rule: Any) -> Any:
     return lambda z: _over_i(rule(_times_i(z)))
 
 
-lax.sin_p.on_complex(_rotated(_sinh))
-lax.tan_p.on_complex(_rotated(_tanh))
-lax.atan_p.on_complex(_rotated(_atanh))
-lax.asinh_p.on_complex(_rotated(_asin))
-lax.cos_p.on_complex(lambda z: _cosh(_times_i(z)))
-lax.rsqrt_p.on_complex(lambda z: _div(_constant(1, z), _sqrt(z)))
-lax.exp2_p.on_complex(lambda z: _exp((z[0] * math.log(2), z[1] * math.log(2))))
-lax.tanh_tangent_p.on_complex(lambda t, r: _mul(t, _mul((1 - r[0], -r[1]), (1 + r[0], r[1]))))
-lax.logistic_tangent_p.on_complex(lambda t, r: _mul(t, _mul(r, (1 - r[0], -r[1]))))
+RULES[lax.sin_p] = _rotated(_sinh)
+RULES[lax.tan_p] = _rotated(_tanh)
+RULES[lax.atan_p] = _rotated(_atanh)
+RULES[lax.asinh_p] = _rotated(_asin)
+RULES[lax.cos_p] = lambda z: _cosh(_times_i(z))
+RULES[lax.rsqrt_p] = lambda z: _div(_constant(1, z), _sqrt(z))
+RULES[lax.exp2_p] = lambda z: _exp((z[0] * math.log(2), z[1] * math.log(2)))
+RULES[lax.tanh_tangent_p] = lambda t, r: _mul(t, _mul((1 - r[0], -r[1]), (1 + r[0], r[1])))
+RULES[lax.logistic_tangent_p] = lambda t, r: _mul(t, _mul(r, (1 - r[0], -r[1])))

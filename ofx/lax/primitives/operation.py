@@ -33,7 +33,6 @@ class Operation(Elementwise):
     ) -> None:
         super().__init__(name, accepts, reference, derivatives, transposed)
         self.formula = formula or name
-        self.complex_rule: Rule = super().expand_complex
 
     def render(self, *operands: Scalar, **params: Any) -> Scalar:
         if isinstance(self.formula, str):
@@ -43,13 +42,10 @@ class Operation(Elementwise):
         result = self.formula(*[scalar.convert(x, dtypes.accumulator(dtype)) for x in operands], **params)
         return result if result.dtype == dtypes.bool_ else scalar.convert(result, dtype)
 
-    def on_complex(self, rule: Rule) -> Rule:
-        """A decorator that makes `rule` this primitive's `expand_complex`."""
-        self.complex_rule = rule
-        return rule
-
     def expand_complex(self, *operands: Any, **params: Any) -> Any:
-        return self.complex_rule(*operands, **params)
+        from ofx.lax.primitives.complex_parts import RULES  # They are written in these primitives.
+
+        return RULES.get(self, super().expand_complex)(*operands, **params)
 
 
 class Comparison(Operation):
