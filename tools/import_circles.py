@@ -11,7 +11,8 @@ class SmallCircles(Contract):
     facade = fields.StringField()
 
     def check(self, graph: ImportGraph, verbose: bool) -> ContractCheck:
-        graph.remove_module(self.facade)
+        for imported in graph.find_modules_directly_imported_by(self.facade):
+            graph.remove_import(importer=self.facade, imported=imported)
         circles, unseen = [], set(graph.modules)
         while unseen:
             module = unseen.pop()
