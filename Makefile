@@ -37,6 +37,7 @@ test-models: .venv/has-test-models
 test-onnx: .venv/has-test-onnx
 	$(BIN)/python -m tests.onnx.node_cases $(ARGS)
 	$(BIN)/python -m pytest -q tests/onnx/published.py
+	OFX_TEST_EVERYTHING=1 $(BIN)/python -m pytest -q tests/onnx/test_corners.py
 
 test-notebooks: .venv/has-notebooks
 	$(BIN)/python -m pytest -q tests/notebooks $(ARGS)

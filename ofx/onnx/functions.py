@@ -9,11 +9,11 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, ValueInfo
 from ofx.onnx.graph import Graph
 from ofx.onnx.operators.registry import Operator
 from ofx.onnx.tensors import code_of
-from ofx.onnx.values import Value
+from ofx.onnx.values import Stream, Value
 
 # Their definitions need only what `operators` has. With each stand the values that its attributes are limited to.
 STANDARD_FUNCTIONS: dict[str, dict[str, tuple[Any, ...]]] = {
-    **{name: {} for name in ("AffineGrid", "BlackmanWindow", "CenterCropPad", "DynamicQuantizeLinear")},
+    **{name: {} for name in ("AffineGrid", "BlackmanWindow", "CenterCropPad")},
     **{name: {} for name in ("GroupedMatMul", "HammingWindow", "HannWindow", "MeanVarianceNormalization")},
     **{name: {} for name in ("Pack", "RotaryEmbedding", "SwiGLU", "Unpack")},
     "Attention": {"qk_matmul_output_mode": (0, 1, 2, 3)},
@@ -55,9 +55,9 @@ def _substitute(graph: GraphProto, given: Mapping[str, AttributeProto]) -> None:
                 _substitute(attribute.g, given)
 
 
-def _call(body: Graph, call: NodeProto, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
+def _call(body: Graph, call: NodeProto, inputs: tuple[Value, ...], stream: Stream) -> tuple[Value, ...]:
     left_out = [None] * (len(body.inputs) - len(inputs))
-    results = iter(body.run([*inputs[: len(body.inputs)], *left_out], {}, {}))
+    results = iter(body.run([*inputs[: len(body.inputs)], *left_out], {}, {}, stream))
     return tuple(next(results) if name else None for name in call.output)
 
 
@@ -66,8 +66,8 @@ def _serialized_type(x: Value) -> bytes:
 
 
 def local_function(body: Graph, call: NodeProto) -> Operator:
-    def function(*inputs: Value) -> tuple[Value, ...]:
-        return _call(body, call, inputs)
+    def function(*inputs: Value, stream: Stream) -> tuple[Value, ...]:
+        return _call(body, call, inputs, stream)
 
     names = body.static_names()
     return Operator(function, folds=False, fixed=[place for place, name in enumerate(body.inputs) if name in names])
@@ -96,7 +96,7 @@ def standard_function(
         opsets = {"": version} | {entry.domain: entry.version for entry in definition.opset_import}
         return read(instantiate(definition, call, defaults), opsets)
 
-    def function(*inputs: Value) -> tuple[Value, ...]:
-        return _call(expand(tuple(map(_serialized_type, inputs))), call, inputs)
+    def function(*inputs: Value, stream: Stream) -> tuple[Value, ...]:
+        return _call(expand(tuple(map(_serialized_type, inputs))), call, inputs, stream)
 
     return Operator(function, folds=False)

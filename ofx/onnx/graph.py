@@ -1,7 +1,7 @@
 """A graph that has been read and checked, and how it runs."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from onnx import TypeProto
 
 import ofx
-from ofx.onnx.values import Value
+from ofx.onnx.values import Stream, Value
 
 if TYPE_CHECKING:
     from ofx.onnx.operators.registry import Operator
@@ -36,7 +36,7 @@ class Node:
     def reads(self) -> frozenset[str]:
         return frozenset(filter(None, self.inputs)).union(*(graph.captured for graph in self.subgraphs.values()))
 
-    def run(self, scope: Mapping[str, Value], params: Mapping[str, Value]) -> Sequence[Value]:
+    def run(self, scope: Mapping[str, Value], params: Mapping[str, Value], stream: Stream) -> Sequence[Value]:
         inputs = [scope[name] if name else None for name in self.inputs]
         if self.operator.folds and all(x is None or isinstance(x, np.ndarray) for x in inputs):
             with ofx.ensure_compile_time_eval(), ofx.default_device(ofx.devices("cpu")[0]):
@@ -44,8 +44,8 @@ class Node:
             limit = max(_LARGEST_FOLDED, sum(x.size for x in inputs if x is not None))
             if all(x.size <= limit for x in ofx.tree.leaves(results)):
                 return ofx.tree.map(np.asarray, results)
-        bodies = {name: Body(graph, scope, params) for name, graph in self.subgraphs.items()}
-        return self.operator.apply(inputs, self.attributes | bodies)
+        bodies = {name: Body(graph, scope, params, stream) for name, graph in self.subgraphs.items()}
+        return self.operator.apply(inputs, self.attributes | bodies | self.operator.context(stream=stream))
 
 
 @dataclass(eq=False)
@@ -73,13 +73,15 @@ class Graph:
                 uses.setdefault(node, []).append(name)
         return uses
 
-    def run(self, inputs: Sequence[Value], outer: Mapping[str, Value], params: Mapping[str, Value]) -> list[Value]:
+    def run(
+        self, inputs: Sequence[Value], outer: Mapping[str, Value], params: Mapping[str, Value], stream: Stream
+    ) -> list[Value]:
         scope = {name: outer[name] for name in self.captured} | self.constants
         scope.update({name: params[key] for name, key in self.weights.items()})
         scope.update(zip(self.inputs, inputs, strict=True))
-        for node in self.nodes:
+        for number, node in enumerate(self.nodes):
             try:
-                results = node.run(scope, params)
+                results = node.run(scope, params, stream.at(number))
             except Exception as error:
                 error.add_note(f"In {node.label}.")
                 raise
@@ -110,6 +112,11 @@ class Body:
     graph: Graph
     scope: Mapping[str, Value]
     params: Mapping[str, Value]
+    stream: Stream
+
+    def at(self, step: Any) -> "Body":
+        """The same, with the random numbers of one step of a loop."""
+        return replace(self, stream=self.stream.at(step))
 
     def __call__(self, *inputs: Value) -> list[Value]:
-        return self.graph.run(inputs, self.scope, self.params)
+        return self.graph.run(inputs, self.scope, self.params, self.stream)

@@ -14,14 +14,17 @@ from ofx import numpy as jnp
 from ofx.onnx.graph import Graph
 from ofx.onnx.reading import domain_of, read_graph
 from ofx.onnx.tensors import dtype_of
-from ofx.onnx.values import Value, dynamic
+from ofx.onnx.values import Stream, Value, dynamic
 
 # Integer inputs from the host stay there up to this size, so that they can serve as shapes under jit.
 _LARGEST_SHAPE = 64
 
 
 class Function:
-    """A loaded model: `function(params, *inputs)` returns a tuple. Inputs may also be passed by name."""
+    """A loaded model: `function(params, *inputs)` returns a tuple. Inputs may also be passed by name.
+
+    Random operators draw on `rng_key`. Without one they give the same numbers in each call.
+    """
 
     def __init__(self, name: str, graph: Graph, weights: Mapping[str, Array]) -> None:
         self.__name__ = name
@@ -30,14 +33,16 @@ class Function:
         self._graph = graph
         self._weights = {key: (weight.shape, weight.dtype) for key, weight in weights.items()}
 
-    def __call__(self, params: Mapping[str, Any], /, *inputs: Any, **named: Any) -> tuple[Any, ...]:
+    def __call__(
+        self, params: Mapping[str, Any], /, *inputs: Any, rng_key: Array | None = None, **named: Any
+    ) -> tuple[Any, ...]:
         rest = self.input_names[len(inputs) :]
         if len(inputs) > len(self.input_names) or set(named) != set(rest):
             given = f"{len(inputs)} by position" + (f", and {', '.join(named)}" if named else "")
             raise TypeError(f"After params, the model takes ({', '.join(self.input_names)}), but got {given}.")
         values = [*inputs, *(named[name] for name in rest)]
         values = [_as_declared(x, type, name) for x, (name, type) in zip(values, self._graph.inputs.items())]
-        return tuple(dynamic(self._graph.run(values, {}, self._checked(params))))
+        return tuple(dynamic(self._graph.run(values, {}, self._checked(params), Stream(rng_key))))
 
     def _checked(self, params: Mapping[str, Any]) -> dict[str, Array]:
         if not isinstance(params, Mapping):
@@ -57,12 +62,18 @@ class Function:
 def load(model: str | os.PathLike[str] | bytes | ModelProto) -> tuple[Function, dict[str, Array]]:
     """A pure function and its floating-point weights by name, from an ONNX file, its bytes or its parsed message.
 
-    Raises `UnsupportedError`, which lists all that ofx cannot run. External data must be in the file's own folder.
+    Raises `UnsupportedError`, which lists all that ofx cannot run. External data must be in the file's own folder,
+    or with the file in a download cache.
+
+    >>> ofx.onnx.export(jnp.tanh, (jnp.zeros(2),), folder / "tanh.onnx")
+    >>> function, params = ofx.onnx.load(folder / "tanh.onnx")
+    >>> function(params, jnp.zeros(2))
+    (Array([0., 0.], dtype=float32),)
     """
     path = None if isinstance(model, bytes | bytearray | memoryview | ModelProto) else Path(model)
     proto = model if isinstance(model, ModelProto) else _parse(path.read_bytes() if path else model, path)
     opsets = {domain_of(entry.domain): entry.version for entry in proto.opset_import} or {"": 1}
-    graph, initializers = read_graph(proto.graph, opsets, proto.functions, path and path.absolute().parent)
+    graph, initializers = read_graph(proto.graph, opsets, proto.functions, path and path.absolute())
     params = _take_weights(initializers)
     return Function(proto.graph.name or "onnx_model", graph, params), params
 

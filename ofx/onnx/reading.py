@@ -20,9 +20,9 @@ from onnx import (
 from ofx.onnx import functions
 from ofx.onnx.graph import Graph, Node
 from ofx.onnx.operators import NEWEST_OPSET, Operator, find
-from ofx.onnx.rewrites import needed, stabilized
+from ofx.onnx.rewrites import needed, stabilized, with_phases
 from ofx.onnx.tensors import SUPPORTED_TYPES, read_sparse, read_tensor, type_name
-from ofx.onnx.values import UnsupportedError
+from ofx.onnx.values import Stream, UnsupportedError
 
 Opsets = Mapping[str, int]
 # The names that a graph may use, each with its value if that is a constant.
@@ -35,10 +35,10 @@ def domain_of(name: str) -> str:
 
 
 def read_graph(
-    proto: GraphProto, opsets: Opsets, local: Sequence[FunctionProto] = (), folder: Path | None = None
+    proto: GraphProto, opsets: Opsets, local: Sequence[FunctionProto] = (), path: Path | None = None
 ) -> tuple[Graph, list[tuple[Graph, list[str]]]]:
     """The graph, and the names of the initializers in it and in each of its subgraphs."""
-    reader = _Reader(local, folder)
+    reader = _Reader(local, path)
     graph = reader.graph(proto, opsets, {})
     if reader.problems:
         raise UnsupportedError("ofx cannot run this model, which uses:", tuple(sorted(reader.problems)))
@@ -46,9 +46,9 @@ def read_graph(
 
 
 class _Reader:
-    def __init__(self, local: Sequence[FunctionProto], folder: Path | None) -> None:
+    def __init__(self, local: Sequence[FunctionProto], path: Path | None) -> None:
         self.functions = {(domain_of(each.domain), each.name, each.overload): each for each in local}
-        self.folder = folder
+        self.path = path
         self.problems: set[str] = set()
         self.initializers: list[tuple[Graph, list[str]]] = []
         self.calling: list[FunctionProto] = []
@@ -73,7 +73,7 @@ class _Reader:
             elif node:
                 graph.nodes.append(node)
         _require_defined([name for name, _ in graph.outputs], scope, f"graph {proto.name!r}")
-        graph.nodes = needed(stabilized(graph.nodes), [name for name, _ in graph.outputs])
+        graph.nodes = needed(with_phases(stabilized(graph.nodes), scope), [name for name, _ in graph.outputs])
         return graph
 
     def node(self, message: NodeProto, opsets: Opsets, scope: Scope) -> Node | None:
@@ -101,7 +101,9 @@ class _Reader:
         faults = [f"attribute {key}" for key in attributes if schema and key not in schema.attributes]
         if operator:
             count = max((place + 1 for place, output in enumerate(outputs) if output), default=0)
-            attributes |= operator.context(opset=opset, outputs=count)
+            attributes = operator.context(opset=opset) | attributes | operator.context(outputs=count, stream=Stream())
+            while len(inputs) > operator.required_inputs and not inputs[-1]:
+                inputs.pop()
             faults += operator.faults([scope[x] if x else None for x in inputs], inputs, attributes)
         else:
             faults += functions.faults(name, attributes)
@@ -139,7 +141,7 @@ class _Reader:
     def tensor(self, tensor: TensorProto | SparseTensorProto) -> np.ndarray:
         if not self.check_element_type((tensor if isinstance(tensor, TensorProto) else tensor.values).data_type):
             return np.zeros(())
-        return read_tensor(tensor, self.folder) if isinstance(tensor, TensorProto) else read_sparse(tensor, self.folder)
+        return read_tensor(tensor, self.path) if isinstance(tensor, TensorProto) else read_sparse(tensor, self.path)
 
     def check_element_type(self, code: int) -> bool:
         if code not in SUPPORTED_TYPES:

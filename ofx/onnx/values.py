@@ -4,11 +4,12 @@ A tensor is a NumPy array while it follows from shapes and constants alone, and 
 A sequence is a list of tensors, and an optional that is empty is None.
 """
 
-from typing import Annotated, Any
+import functools
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from ofx import Array, errors, lax
+from ofx import Array, errors, lax, random
 from ofx import numpy as jnp
 
 # An operator gets its inputs as ofx arrays, unless they are annotated with one of these.
@@ -22,6 +23,20 @@ class UnsupportedError(NotImplementedError):
     def __init__(self, message: str, features: tuple[str, ...] = ()) -> None:
         super().__init__(message + "".join(f"\n  {feature}" for feature in features))
         self.features = features
+
+
+class Stream(NamedTuple):
+    """The random numbers of one place in a run: a node, within the nodes and the loop steps that `path` numbers."""
+
+    root: Array | None = None
+    path: tuple[Any, ...] = ()
+
+    def at(self, number: Any) -> "Stream":
+        return Stream(self.root, (*self.path, number))
+
+    def key(self, seed: float) -> Array:
+        numbers = (*self.path, np.float32(seed).view(np.uint32))
+        return functools.reduce(random.fold_in, numbers, random.key(0) if self.root is None else self.root)
 
 
 def dynamic(value: Value) -> Any:

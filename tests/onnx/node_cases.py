@@ -17,6 +17,9 @@ from onnx import numpy_helper
 import ofx
 import ofx.numpy as jnp
 
+# They expect NumPy's own draws, so only their shapes and dtypes count here. test_load.py checks the distributions.
+RANDOM = re.compile(r"test_bernoulli.*|test_training_dropout(_default)?(_mask)?")
+
 
 def generate():
     from onnx.backend.test.case.node import collect_testcases
@@ -41,6 +44,8 @@ def compare(got, wanted, case):
         return
     got = np.asarray(got)
     assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype), (got.shape, got.dtype, wanted.shape, wanted.dtype)
+    if RANDOM.fullmatch(case.name):
+        return
     if not jnp.issubdtype(got.dtype, jnp.inexact):
         return np.testing.assert_array_equal(got, wanted)
     # onnx's own runner allows bfloat16 two units in the last place.

@@ -1,7 +1,10 @@
-"""A published model against ONNX Runtime. It is downloaded, so only `make test-onnx` runs this."""
+"""Published models against ONNX Runtime. They are downloaded, so only `make test-onnx` runs this."""
 
 import numpy as np
+import onnx
 import onnxruntime
+import pytest
+import scipy.signal
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
@@ -25,3 +28,48 @@ def test_minilm_matches_onnx_runtime_and_has_gradients():
     value, gradients = ofx.jit(ofx.value_and_grad(loss))(params)
     assert all(np.isfinite(gradient).all() for gradient in gradients.values())
     assert ofx.jit(loss)(ofx.tree.map(lambda weight, gradient: weight - 1e-3 * gradient, params, gradients)) < value
+
+
+def session_of(model):
+    """Without the optimiser, so that each node is run as the file has it."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(model, options)
+
+
+def test_a_piper_voice_matches_onnx_runtime_and_its_noise_follows_the_key():
+    path = hf_hub_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+    function, params = ofx.onnx.load(path)
+    text = {"input": np.array([[1, 0, 20, 0, 59, 0, 24, 0, 27, 0, 100, 0, 2]]), "input_lengths": np.array([13])}
+    quiet, noisy = (text | {"scales": np.float32([noise, 1, 0])} for noise in (0, 0.667))
+    np.testing.assert_allclose(function(params, **quiet)[0], session_of(path).run(None, quiet)[0], atol=1e-4)
+    first, second = (function(params, **noisy, rng_key=ofx.random.key(seed))[0] for seed in range(2))
+    assert 0.01 < abs(first - second).max() < 2
+
+
+@pytest.mark.parametrize(("file", "tolerance"), [("model.onnx", 1e-3), ("model_quantized.onnx", 0.2)])
+def test_kokoro_matches_onnx_runtime_but_for_the_phases_of_rounding_errors(file, tolerance):
+    path = hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", f"onnx/{file}")
+    style = 0.2 * np.random.default_rng(2).standard_normal((1, 256), np.float32)
+    inputs = {"input_ids": np.array([[0, 50, 83, 54, 156, 57, 135, 0]]), "style": style, "speed": np.float32([1.5])}
+    model = onnx.load(path)
+    (transform,) = (node for node in model.graph.node if node.op_type == "STFT")
+    model.graph.output.add(name=transform.output[0])
+    sound, spectra = session_of(model.SerializeToString()).run(None, inputs)
+
+    def difference(got, wanted):
+        print(found := np.linalg.norm(got - wanted) / np.linalg.norm(wanted))
+        return found
+
+    def loudness(x):
+        return np.log(abs(scipy.signal.stft(np.asarray(x), nperseg=512)[2]) + 1e-4).ravel()
+
+    function, params = ofx.onnx.load(path)
+    print(likeness := np.corrcoef(loudness(function(params, **inputs)[0]), loudness(sound))[0, 1])
+    assert likeness > 0.93
+    # The vocoder's phases are noise where its source is silent, so the halves before and after are compared apart.
+    model.graph.initializer.append(onnx.numpy_helper.from_array(spectra, transform.output[0]))
+    transform.output[0] = model.graph.output[1].name = "own_spectra"
+    function, params = ofx.onnx.load(model)
+    got = function(params, **inputs)
+    assert difference(got[0], sound) < tolerance and difference(got[1], spectra) < max(tolerance, 0.01)

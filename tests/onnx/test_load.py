@@ -72,7 +72,7 @@ def test_everything_unsupported_is_listed_at_load():
         a = com.microsoft.Mystery(x)
         b = Pad<mode = "spiral">(x, x)
         d = Relu<sharpness = 2>(x)
-        e = If(c) <then_branch = g() => (r) { r = RandomNormalLike(x) }, else_branch = h() => (s) { s = Identity(x) }>
+        e = If(c) <then_branch = g() => (r) { r = ImageDecoder(x) }, else_branch = h() => (s) { s = Identity(x) }>
         words = Cast<to = 8>(x)
     }""")
     with pytest.raises(ofx.onnx.UnsupportedError) as caught:
@@ -80,7 +80,7 @@ def test_everything_unsupported_is_listed_at_load():
     assert caught.value.features == (
         "Pad with mode='spiral'",
         "Relu with attribute sharpness",
-        "operator RandomNormalLike",
+        "operator ImageDecoder",
         "operator com.microsoft.Mystery",
         "type STRING",
     )
@@ -191,3 +191,56 @@ def test_if_and_scan_under_vmap():
     function, params = agree(model, xs[0], start)
     batched = ofx.vmap(function, (None, 0, None))(params, xs, start)[1]
     np.testing.assert_allclose(batched, [in_runtime(model, x, start)[1] for x in xs], 1e-5)
+
+
+@pytest.mark.parametrize("store", ["cache/repository/blobs", "cache/blobs/3c", "cache/repository", "blobs"])
+def test_links_may_lead_into_the_download_cache_and_no_further(tmp_path, store):
+    blobs, snapshot = tmp_path / "cache/repository/blobs", tmp_path / "cache/repository/snapshots/main/onnx"
+    for folder in blobs, snapshot, tmp_path / store:
+        folder.mkdir(parents=True, exist_ok=True)
+    model = parse("() => (y) { y = Neg(w) }", w=(weight := floats(4)))
+    onnx.save(model, blobs / "1a2b", format="protobuf", save_as_external_data=True, location="data", size_threshold=0)
+    (snapshot / "model.onnx").symlink_to(blobs / "1a2b")
+    (snapshot / "data").symlink_to((blobs / "data").rename(tmp_path / store / "3c4d"))
+    if store in ("cache/repository", "blobs"):
+        with pytest.raises(ValueError, match="outside the model's folder"):
+            ofx.onnx.load(snapshot / "model.onnx")
+    else:
+        np.testing.assert_array_equal(ofx.onnx.load(snapshot / "model.onnx")[1]["w"], weight)
+
+
+@pytest.mark.parametrize(
+    ("node", "mean", "deviation"),
+    [
+        ("RandomNormal<shape = [1, 4000], mean = 1.0, scale = 2.0, dtype = 10>()", 1, 2),
+        ("RandomNormalLike<seed = 5.0>(x)", 0, 1),
+        ("RandomUniform<shape = [4000], low = 2.0, high = 5.0>()", 3.5, 0.75**0.5),
+        ("RandomUniformLike(x)", 0.5, 12**-0.5),
+        ("Bernoulli(x)", 0.2, 0.4),
+        ("Multinomial<sample_size = 4000>(logits)", 0.8, 0.4),
+        ("Dropout(x, half, true)", 0.2, 0.2),
+    ],
+)
+def test_random_operators_have_their_distributions_and_follow_the_key(node, mean, deviation):
+    constants = {"logits": np.log(np.float32([[1, 4]])), "half": np.float32(0.5), "true": True}
+    function, params = ofx.onnx.load(parse(f"(float[4000] x) => (y, z) {{ y = {node} z = {node} }}", **constants))
+    x = np.full(4000, 0.2, np.float32)
+    y, z = np.float32(function(params, x))
+    np.testing.assert_allclose([y.mean(), y.std()], [mean, deviation], atol=0.06 * deviation)
+    assert (y != z).any() and (function(params, x)[0] == y).all()
+    assert (function(params, x, rng_key=ofx.random.key(1))[0] != y).any()
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        'Loop(five, "") <body = step(int64 i, bool c) => (bool d, float[2] r) { d = Identity(c) r = DRAW }>',
+        "Scan(x) <num_scan_inputs = 1, body = step(float v) => (float[2] r) { r = DRAW }>",
+    ],
+)
+def test_each_step_of_a_loop_draws_anew(node):
+    text = f"(float[5] x) => (y) {{ y = {node} }}".replace("DRAW", "RandomNormal<shape = [2]>()")
+    function, params = ofx.onnx.load(parse(text, five=5))
+    (y,) = function(params, floats(5))
+    assert np.unique(y).size == 10
+    np.testing.assert_allclose(ofx.jit(function)(params, floats(5))[0], y, 1e-5)

@@ -141,3 +141,25 @@ def test_greedy_search_as_in_onnx_runtime(inputs, attributes, jit):
         written = max(np.flatnonzero((got != 1).any(0))) + 2
         assert got.shape == wanted.shape
         np.testing.assert_array_equal(got[:, :written], wanted[:, :written], strict=True)
+
+
+def test_phases_of_a_spectrum_are_those_that_pytorch_trained_on():
+    model = parse(
+        """(float[1, 8] signal) => (phase) {
+        z = STFT(signal, four, "", four)
+        x = Gather<axis = 3>(z, first)
+        y = Gather<axis = 3>(z, second)
+        slope = Div(y, x) angle = Atan(slope) ahead = Add(angle, pi) behind = Sub(angle, pi)
+        is_above = Greater(y, zero) is_left = Less(x, zero)
+        turned = Where(is_above, ahead, behind)
+        phase = Where(is_left, turned, angle)
+    }""",
+        four=4,
+        first=0,
+        second=1,
+        zero=np.float32(0),
+        pi=np.float32(np.pi),
+    )
+    function, params = ofx.onnx.load(model)
+    (phase,) = function(params, np.float32([[-1, -1, -1, -1, -1, 1, 0, 0]]))
+    np.testing.assert_allclose(phase[0], np.pi * np.array([[1, 0, 0], [0, -0.75, 1]]), atol=1e-6)

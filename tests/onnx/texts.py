@@ -23,7 +23,7 @@ def parse(text, opset=18, **initializers):
 def in_runtime(model, *inputs):
     """ONNX Runtime's results for a model or a path."""
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
     session = onnxruntime.InferenceSession(source, options)
     return session.run(None, {each.name: np.asarray(x) for each, x in zip(session.get_inputs(), inputs, strict=True)})

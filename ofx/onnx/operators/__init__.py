@@ -2,11 +2,15 @@
 
 from ofx.onnx.operators import (  # noqa: F401
     activations,
+    attention,
     casts,
     contrib,
     control,
     convolution,
+    draws,
     elementwise,
+    fused,
+    fused_quantization,
     generation,
     indexing,
     losses,

@@ -63,7 +63,7 @@ def _stacked(rows: Sequence[Values], body: Body, first: int) -> list[Array]:
 
 def _counted_loop(body: Body, count: int, going: Value, carry: Values, obeys: bool) -> Values:
     def step(carry: Values, number: Array) -> tuple[Values, Values]:
-        (again,), carry, slices = _traced_step(body, [number, going], carry, [], 1)
+        (again,), carry, slices = _traced_step(body.at(number), [number, going], carry, [], 1)
         if obeys and not (isinstance(again, np.ndarray) and again.item()):
             raise _Irregular("This loop may stop early.")
         return carry, slices
@@ -82,7 +82,7 @@ def _conditional_loop(body: Body, first: int, count: Value, going: Value, carry:
 
     def step(state: tuple[Array, Array, Values]) -> tuple[Array, Array, Values]:
         number, going, carry = state
-        (again,), carry, _ = _traced_step(body, [number, going], carry, [], 1)
+        (again,), carry, _ = _traced_step(body.at(number), [number, going], carry, [], 1)
         return number + 1, dynamic(again).reshape(going.shape) if obeys else going, carry
 
     return lax.while_loop(goes_on, step, (jnp.asarray(first, jnp.int64), dynamic(going), dynamic(carry)))[2]
@@ -111,7 +111,7 @@ def loop(count: Value = None, condition: Value = None, *initial: Value, body: Bo
             return tuple(_conditional_loop(body, number, count, going, carry, obeys))
         if not truth.item():
             break
-        again, *results = body(np.array(number, np.int64), going, *carry)
+        again, *results = body.at(number)(np.array(number, np.int64), going, *carry)
         going, carry = again if obeys else going, results[: len(carry)]
         rows.append(results[len(carry) :])
     return *carry, *_stacked(rows, body, 1 + len(carry))
@@ -133,7 +133,11 @@ def scan(
     carry, xs = list(inputs[:-num_scan_inputs]), []
     for x, axis, backwards in zip(inputs[-num_scan_inputs:], *settings(scan_input_axes, scan_input_directions)):
         xs.append(jnp.moveaxis(jnp.flip(x, axis) if backwards else x, axis, 0))
-    carry, ys = lax.scan(lambda carry, slices: _traced_step(body, [], carry, slices, 0)[1:], carry, xs)
+
+    def step(carry: Values, numbered: Values) -> tuple[Values, Values]:
+        return _traced_step(body.at(numbered[0]), [], carry, numbered[1:], 0)[1:]
+
+    carry, ys = lax.scan(step, carry, [jnp.arange(len(xs[0])), *xs])
     outputs = zip(ys, *settings(scan_output_axes, scan_output_directions))
     return *carry, *(jnp.moveaxis(y[::-1] if backwards else y, 0, axis) for y, axis, backwards in outputs)
 
@@ -142,5 +146,5 @@ def scan(
 def batched_scan(
     lengths: Value, *inputs: Array, body: Body, num_scan_inputs: int, directions: Sequence[int] = ()
 ) -> Any:
-    options: dict[str, Any] = {"body": body, "num_scan_inputs": num_scan_inputs, "scan_input_directions": directions}
-    return vmap(lambda *example: scan(*example, **options))(*inputs)
+    options: dict[str, Any] = {"num_scan_inputs": num_scan_inputs, "scan_input_directions": directions}
+    return vmap(lambda row, *xs: scan(*xs, body=body.at(row), **options))(jnp.arange(len(inputs[0])), *inputs)

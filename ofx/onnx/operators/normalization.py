@@ -1,14 +1,12 @@
-"""Normalization, and dropout as it is outside training."""
+"""Normalization."""
 
 from typing import Any
-
-import numpy as np
 
 from ofx import Array, lax
 from ofx import numpy as jnp
 from ofx.onnx.operators.registry import operator
 from ofx.onnx.tensors import dtype_of
-from ofx.onnx.values import Value, along, axis_in, widened
+from ofx.onnx.values import along, axis_in, widened
 
 
 def _moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
@@ -99,19 +97,3 @@ def local_response_norm(x: Array, *, size: int, alpha: float = 1e-4, beta: float
     sizes = [size if axis == 1 else 1 for axis in range(x.ndim)]
     total = lax.reduce_window(lax.square(widened(x)), 0.0, lax.add, sizes, None, "SAME")
     return (x / (bias + alpha / size * total) ** beta).astype(x.dtype)
-
-
-def _random_dropout(node: dict[str, Any]) -> str | None:
-    def is_zero(value: Any) -> bool:
-        return value is not ... and value is not None and not np.any(value)
-
-    is_training = node["training_mode"] is not None and not is_zero(node["training_mode"])
-    is_training |= node["opset"] < 7 and not node["is_test"]
-    return "training_mode, which needs random numbers" if is_training and not is_zero(node["ratio"]) else None
-
-
-@operator("Dropout", fixed=[1], refuses=_random_dropout)
-def dropout(
-    x: Array, ratio: Value = None, training_mode: Value = None, *, opset: int, seed: int = 0, is_test: int = 0
-) -> tuple[Array, Array]:
-    return x, jnp.ones(x.shape, bool if opset >= 10 else x.dtype)

@@ -57,6 +57,14 @@ def dequantize(
     return y.astype(dtype_of(output_dtype) if output_dtype else scale.dtype)
 
 
+@operator("DynamicQuantizeLinear")
+def quantize_dynamically(x: Array) -> tuple[Array, Array, Array]:
+    low, high = jnp.min(x, initial=0), jnp.max(x, initial=0)
+    scale = jnp.where(low == high, 1, (high - low) / 255)
+    zero = jnp.rint(jnp.clip(-low / scale, 0, 255)).astype(jnp.uint8)
+    return quantize(x, scale, zero), scale, zero
+
+
 def _by_row(values: Array) -> Array:
     return values[:, None] if values.ndim == 1 and values.size > 1 else values
 

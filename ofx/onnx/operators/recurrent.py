@@ -27,12 +27,12 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Array], tuple[str, ...]]] = {
 }
 
 
-def _unknown_activation(node: dict[str, Any]) -> str | None:
+def unknown_activations(node: dict[str, Any]) -> str | None:
     unknown = [name for name in node["activations"] if name.lower() not in _ACTIVATIONS]
     return f"activations {', '.join(unknown)}" if unknown else None
 
 
-def _functions(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[Activation]:
+def activation_functions(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[Activation]:
     """Each function takes the next alpha and beta if it has a use for them."""
     left, functions = {"alpha": list(alphas), "beta": list(betas)}, list[Activation]()
     for name in names:
@@ -42,9 +42,10 @@ def _functions(names: Sequence[str], alphas: Sequence[float], betas: Sequence[fl
 
 
 class _Cell(NamedTuple):
-    """What the steps in one direction share. `matrix` and `bias` apply to the state."""
+    """What the steps in one direction share. `matrix`, the `product` with it, and `bias` apply to the state."""
 
     matrix: Array
+    product: Callable[[Array], Array]
     bias: Array
     functions: Sequence[Activation]
     limit: float | None
@@ -57,7 +58,7 @@ class _Cell(NamedTuple):
 
 
 def _simple_step(cell: _Cell, state: State, x: Array) -> State:
-    return (cell.activate(0, x + state[0] @ cell.matrix.T + cell.bias),)
+    return (cell.activate(0, x + cell.product(state[0]) + cell.bias),)
 
 
 def _gated_step(cell: _Cell, state: State, x: Array) -> State:
@@ -76,7 +77,7 @@ def _long_step(cell: _Cell, state: State, x: Array) -> State:
             total = total + cell.peepholes.reshape(3, -1)[place] * memory
         return cell.activate(0, total)
 
-    entry, output, forget, candidate = jnp.split(x + h @ cell.matrix.T + cell.bias, 4, -1)
+    entry, output, forget, candidate = jnp.split(x + cell.product(h) + cell.bias, 4, -1)
     entry = gate(entry, 0, c)
     c = (1 - entry if cell.couples_gates else gate(forget, 2, c)) * c + entry * cell.activate(1, candidate)
     return gate(output, 1, c) * cell.functions[2](c), c
@@ -96,8 +97,8 @@ def _sweep(step: Callable[..., State], state: State, xs: Array, lengths: Array |
     return state if lengths is None else [jnp.where(lengths[:, None] > 0, each, 0) for each in state], ys
 
 
-def _recurrent(name: str, step: Callable[..., State], usual: tuple[str, ...]) -> None:
-    @operator(name, refuses=_unknown_activation)
+def _recurrent(name: str, step: Callable[..., State], usual: tuple[str, ...]) -> Callable[..., tuple[Array, ...]]:
+    @operator(name, refuses=unknown_activations)
     def apply(
         x: Array,
         w: Array,
@@ -118,17 +119,21 @@ def _recurrent(name: str, step: Callable[..., State], usual: tuple[str, ...]) ->
         layout: Literal[0, 1] = 0,
         linear_before_reset: int = 0,
         output_sequence: int = 0,
+        product: Callable[[int, int, Array], Array] | None = None,
     ) -> tuple[Array, ...]:
+        """`product(0 for w or 1 for r, direction, rows)` takes the place of the product with a matrix."""
+        product = product or (lambda side, way, rows: rows @ (w, r)[side][way].T)
         x = x.swapaxes(0, layout)
         zeros = jnp.zeros((len(w), x.shape[1], r.shape[-1]), x.dtype)
         given = (initial_h, initial_c) if name == "LSTM" else (initial_h,)
         starts = [zeros if start is None else start.swapaxes(0, layout) for start in given]
         biases = (jnp.zeros((len(w), 2 * w.shape[1]), x.dtype) if biases is None else biases).reshape(len(w), 2, -1)
-        functions = _functions(activations or usual * len(w), activation_alpha, activation_beta)
+        functions = activation_functions(activations or usual * len(w), activation_alpha, activation_beta)
         runs = []
         for way in range(len(w)):
             cell = _Cell(
                 matrix=r[way],
+                product=functools.partial(product, 1, way),
                 bias=biases[way, 1],
                 functions=functions[way * len(usual) :],
                 limit=clip,
@@ -137,13 +142,15 @@ def _recurrent(name: str, step: Callable[..., State], usual: tuple[str, ...]) ->
                 resets_late=linear_before_reset,
             )
             state, is_reversed = tuple(start[way] for start in starts), way == 1 or direction == "reverse"
-            xs = x @ w[way].T + biases[way, 0]
+            xs = product(0, way, x) + biases[way, 0]
             runs.append(_sweep(functools.partial(step, cell), state, xs, lengths, is_reversed))
         finals, outputs = zip(*runs)
         y = jnp.stack(outputs, 1)
         return jnp.moveaxis(y, 2, 0) if layout else y, *(jnp.stack(each, layout) for each in zip(*finals))
 
+    return apply
+
 
 _recurrent("RNN", _simple_step, ("Tanh",))
 _recurrent("GRU", _gated_step, ("Sigmoid", "Tanh"))
-_recurrent("LSTM", _long_step, ("Sigmoid", "Tanh", "Tanh"))
+lstm = _recurrent("LSTM", _long_step, ("Sigmoid", "Tanh", "Tanh"))

@@ -19,6 +19,8 @@ def _real(x: Array) -> Array:
 
 
 def _mean(x: Array, axes: Axes) -> Array:
+    if not x.size:  # The standard leaves this open, and ONNX Runtime gives zero.
+        return lax.reduce_sum(x, axes)
     if is_float(x):
         return jnp.mean(x, axes)
     total = lax.reduce_sum(x.astype(f"{x.dtype.kind}8"), axes)  # The mean fits the dtype where the sum may not.

@@ -1,8 +1,9 @@
 """The table of operators. A function's signature says what its operator accepts.
 
 Inputs are passed by position and attributes by name, so one parameter serves where an attribute later became an input.
-A `Literal` annotation lists an attribute's supported values. A parameter named `opset` gets the model's version, and
-one named `outputs` the number of results that the node uses. Several results are a tuple.
+A `Literal` annotation lists an attribute's supported values. A parameter named `opset` gets the model's version,
+one named `outputs` the number of results that the node uses, and one named `stream` its random numbers.
+Several results are a tuple.
 """
 
 import inspect
@@ -39,7 +40,9 @@ class Operator:
         self.function, self.folds, self.reads_types_only = function, folds, reads_types_only
         self._fixed, self._refuses = fixed, refuses
         self._signature = inspect.signature(function)
-        self._kinds = [each.annotation for each in self._signature.parameters.values() if each.kind < each.KEYWORD_ONLY]
+        inputs = [each for each in self._signature.parameters.values() if each.kind < each.KEYWORD_ONLY]
+        self._kinds = [each.annotation for each in inputs]
+        self.required_inputs = sum(each.default is each.empty for each in inputs)
 
     def _kind(self, place: int) -> Any:
         return self._kinds[min(place, len(self._kinds) - 1)]
@@ -52,7 +55,7 @@ class Operator:
     def is_static(self, place: int) -> bool:
         return self._kind(place) is Static or place in self._fixed
 
-    def context(self, **facts: int) -> dict[str, int]:
+    def context(self, **facts: Any) -> dict[str, Any]:
         """Those of `facts` that the function asks for."""
         return {name: value for name, value in facts.items() if name in self._signature.parameters}
 

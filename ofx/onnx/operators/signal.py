@@ -19,6 +19,11 @@ def _parts(z: Array, dtype: Any) -> Array:
     return jnp.stack([z.real, z.imag], -1).astype(dtype)
 
 
+def phase(imaginary: Array, real: Array) -> Array:
+    """The angle of a coefficient. That of a negative real one is pi, whichever zero the transform left."""
+    return lax.atan2(jnp.where(imaginary == 0, 0, imaginary), real)
+
+
 @operator("DFT")
 def transform(
     x: Array, length: Static = None, axis: Static = None, *, opset: int, inverse: int = 0, onesided: int = 0
@@ -38,7 +43,8 @@ def short_time_transform(
     x: Array, step: Static, window: Array | None = None, length: Static = None, *, onesided: int = 1
 ) -> Array:
     length = integer(length) if length is not None else x.shape[1] if window is None else len(window)
-    frames = _joined(x)[:, np.arange(0, x.shape[1] - length + 1, integer(step))[:, None] + np.arange(length)]
+    signal = _joined(x if x.ndim == 3 else x[..., None])
+    frames = signal[:, np.arange(0, x.shape[1] - length + 1, integer(step))[:, None] + np.arange(length)]
     z = jnp.fft.fft(frames if window is None else frames * window)
     return _parts(z[..., : length // 2 + 1] if onesided else z, x.dtype)
 
