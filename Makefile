@@ -10,7 +10,7 @@ GPU_EXTRAS := $(if $(wildcard $(AMD_FILES)),$(COMMA)rocm)$(if $(wildcard $(NVIDI
 ROCM := $(or $(ROCM_PATH),$(CURDIR)/.venv/rocm)
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda || true)
 
-.PHONY: demo test test-rocm verify-rocm test-mpi test-compat test-models test-notebooks reference test-routines test-onnx test-soak lint bench
+.PHONY: demo test test-rocm verify-rocm test-mpi test-compat test-models test-notebooks reference test-routines test-accuracy test-onnx test-soak lint bench
 
 demo: .venv/has-demo
 	$(BIN)/python examples/char_gpt.py $(ARGS) $(if $(value TEXT),-- '$(subst ','\'',$(value TEXT))')
@@ -25,7 +25,10 @@ test-compat: .venv/has-test-compat
 	$(BIN)/python -m pytest -q tests/compat/libraries $(ARGS)
 
 test-routines: .venv/has-test
-	OFX_TEST_EVERYTHING=1 $(BIN)/python -m pytest -q -n 2 tests/lax/linalg tests/scipy tests/random $(ARGS)
+	OFX_TEST_EVERYTHING=1 $(BIN)/python -m pytest -q -n 2 tests/lax/linalg tests/scipy tests/random tests/accuracy $(ARGS)
+
+test-accuracy: .venv/has-test
+	OFX_SWEEP_SIZE=9999 $(BIN)/python -m pytest -q -n 2 tests/accuracy $(ARGS)
 
 test-soak: .venv/has-test
 	$(BIN)/python -m pytest -q -n 2 -rP tests/soak $(ARGS)

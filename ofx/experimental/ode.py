@@ -171,7 +171,8 @@ def odeint(
 
     def flat(y: State, t: Array, *arrays: Array) -> State:
         derivative = func(structure.unflatten(y), t, *arg_structure.unflatten(arrays))
-        slopes = [jnp.asarray(x) for x in tree.leaves(derivative)]
+        # The derivative of one array may be spelled as a list of its elements.
+        slopes = [jnp.asarray(x) for x in ([derivative] if structure == tree.structure(0) else tree.leaves(derivative))]
         if [x.size for x in slopes] != [x.size for x in y]:
             raise ShapeError(f"The derivative of {[str(x.type) for x in y]} cannot be {[str(x.type) for x in slopes]}.")
         if any(jnp.iscomplexobj(slope) and not jnp.iscomplexobj(x) for slope, x in zip(slopes, y)):

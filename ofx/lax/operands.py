@@ -80,13 +80,18 @@ def aligned(name: str, x: Any, y: Any) -> Sequence[Array]:
     return (x, y) if x.type.shape == y.type.shape else same_shape(name, x, y)
 
 
-def same_shape(name: str, *operands: Array) -> Sequence[Array]:
-    """Broadcasts all of `operands` that are not 0-d against each other."""
+def same_shape(name: str, *operands: Array, any_rank: bool = False) -> Sequence[Array]:
+    """Broadcasts all of `operands` that are not 0-d against each other, with `any_rank` whatever the config says."""
     shapes = tuple([x.type.shape for x in operands if x.type.shape])
     if len(shapes) < 2:
         return operands
     shape = common_shape(name, shapes)
-    if config.numpy_rank_promotion != "allow" and len(set(map(len, shapes))) > 1 and is_called_by_user():
+    if (
+        config.numpy_rank_promotion != "allow"
+        and not any_rank
+        and len(set(map(len, shapes))) > 1
+        and is_called_by_user()
+    ):
         message = f"{name} got shapes of different ranks, {', '.join(map(str, shapes))}; see numpy_rank_promotion."
         if config.numpy_rank_promotion == "raise":
             raise ShapeError(message)

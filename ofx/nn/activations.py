@@ -1,15 +1,54 @@
 """Elementwise activation functions."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 from ofx import lax
 from ofx import numpy as jnp
+from ofx.core.ir import dtypes
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array
-from ofx.lax.primitives.elementwise import choose_p
-from ofx.lax.special.functions import softplus_p
-from ofx.numpy.promotion import inexact, operand
+from ofx.lax.primitives.elementwise import choose_p, erfc_p
+from ofx.lax.special.functions import Composed, softplus_p
+from ofx.numpy.promotion import inexact, operand, promote_inexact, restored, widened
 from ofx.typing import ArrayLike
+
+# Past this size every gate is shut or open to the last bit.
+_SATURATED = 1000.0
+_GELU_LINEAR, _GELU_CUBIC = math.sqrt(2 / math.pi), math.sqrt(2 / math.pi) * 0.044715
+
+
+class Gated(Composed):
+    """`x * gate(library, x)`, rounded once. `slope` gives the gate's derivative from `x` and the gate.
+
+    As one primitive it can keep a zero of the gate or of its slope from meeting an infinity.
+    """
+
+    def __init__(self, name: str, gate: Callable[[Any, Any], Any], slope: Callable[[Array, Array], Array]) -> None:
+        super().__init__(name, lambda xp, x: xp.select(x < -_SATURATED, -_SATURATED, x) * gate(xp, x), self._tangent)
+        self.gate, self.slope = gate, slope
+
+    def __call__(self, x: Array) -> Array:
+        return x * self.gate(lax, x) if x.dtype in dtypes.COMPLEX else self.bind(x)
+
+    def _tangent(self, t: Array, _: Array, x: Array) -> Array:
+        share, near = self.gate(lax, widened(x)), lax.clamp(-_SATURATED, widened(x), _SATURATED)
+        return t * restored(share + near * self.slope(near, share), x)
+
+
+_silu = Gated("silu", lambda xp, x: xp.logistic(x), lambda _, share: share * (1 - share))
+_tanh_gelu = Gated(
+    "gelu",
+    lambda xp, x: 0.5 * xp.tanh(x * (x * x * _GELU_CUBIC + _GELU_LINEAR)) + 0.5,
+    lambda x, share: share * (1 - share) * (x * x * (6 * _GELU_CUBIC) + 2 * _GELU_LINEAR),
+)
+_exact_gelu = Gated(
+    "exact_gelu",
+    lambda xp, x: 0.5 * xp.erfc(x * -math.sqrt(0.5)),
+    lambda x, _: lax.exp(x * x * -0.5) / math.sqrt(math.tau),
+)
+_exact_gelu.eager_limit = erfc_p.eager_limit
 
 
 def identity(x: ArrayLike) -> Array:
@@ -84,8 +123,7 @@ def silu(x: ArrayLike) -> Array:
     >>> ofx.nn.silu(jnp.array([-2.0, 0.0, 2.0])).round(2)
     Array([-0.24,  0.  ,  1.76], dtype=float32)
     """
-    x = inexact(x)
-    return x * lax.logistic(x)
+    return _silu(inexact(x))
 
 
 def gelu(x: ArrayLike, approximate: bool = True) -> Array:
@@ -94,11 +132,7 @@ def gelu(x: ArrayLike, approximate: bool = True) -> Array:
     >>> ofx.nn.gelu(jnp.array([-2.0, 0.0, 2.0])).round(2)
     Array([-0.05,  0.  ,  1.95], dtype=float32)
     """
-    x = inexact(x)
-    if not approximate:
-        return x * (0.5 * lax.erfc(x * -math.sqrt(0.5)))
-    slope = math.sqrt(2 / math.pi)
-    return x * (0.5 * lax.tanh(x * (lax.square(x) * (0.044715 * slope) + slope)) + 0.5)
+    return (_tanh_gelu if approximate else _exact_gelu)(inexact(x))
 
 
 def mish(x: ArrayLike) -> Array:
@@ -107,7 +141,8 @@ def mish(x: ArrayLike) -> Array:
     >>> ofx.nn.mish(jnp.array([-2.0, 0.0, 2.0])).round(2)
     Array([-0.25,  0.  ,  1.94], dtype=float32)
     """
-    return inexact(x) * lax.tanh(softplus(x))
+    x = inexact(x)
+    return jnp.where(x > _SATURATED, x, jnp.where(x < -_SATURATED, -0.0, x * lax.tanh(softplus(x))))
 
 
 def elu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
@@ -155,7 +190,8 @@ def soft_sign(x: ArrayLike) -> Array:
     >>> ofx.nn.soft_sign(jnp.array([-2.0, 0.0, 2.0])).round(2)
     Array([-0.67,  0.  ,  0.67], dtype=float32)
     """
-    return operand(x) / (jnp.abs(x) + 1)
+    x = inexact(x)
+    return jnp.where(jnp.isinf(x), lax.sign(x), x / (jnp.abs(x) + 1))
 
 
 def squareplus(x: ArrayLike, b: ArrayLike = 4) -> Array:
@@ -164,7 +200,11 @@ def squareplus(x: ArrayLike, b: ArrayLike = 4) -> Array:
     >>> ofx.nn.squareplus(jnp.array([-2.0, 0.0, 2.0])).round(2)
     Array([0.41, 1.  , 2.41], dtype=float32)
     """
-    return (x + jnp.sqrt(jnp.square(x) + b)) / 2
+    given, b = promote_inexact(x, b)
+    x, b = widened(given), widened(b)
+    # The values at x and -x multiply to b / 4, which gives the small one without cancellation.
+    large = abs(x) / 2 + jnp.hypot(x, lax.sqrt(b)) / 2
+    return restored(jnp.where(x < 0, b / 4 / large, large), given)
 
 
 def sparse_plus(x: ArrayLike) -> Array:
@@ -211,7 +251,8 @@ def hard_silu(x: ArrayLike) -> Array:
     >>> ofx.nn.hard_silu(jnp.array([-2.0, 0.0, 2.0])).round(2)
     Array([-0.33,  0.  ,  1.67], dtype=float32)
     """
-    return inexact(x) * hard_sigmoid(x)
+    x = inexact(x)
+    return jnp.where(x >= 3, x, jnp.where(x <= -3, -0.0, x * (x + 3) / 6))
 
 
 def log1mexp(x: ArrayLike) -> Array:

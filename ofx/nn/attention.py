@@ -5,10 +5,24 @@ from typing import Any
 from ofx import lax
 from ofx import numpy as jnp
 from ofx.core.ir import dtypes
+from ofx.core.tracing.array import Array
 from ofx.errors import ShapeError
+from ofx.lax.primitives.elementwise import choose
 from ofx.nn.normalization import logsumexp, softmax
 from ofx.numpy.promotion import operand
 from ofx.typing import ArrayLike
+
+
+def exclusion(dtype: Any) -> float:
+    """The score of a key that is masked. With minus infinity, a row that is masked entirely would be NaN."""
+    return -0.7 * float(jnp.finfo(dtype).max)
+
+
+def biased(scores: Array, bias: ArrayLike) -> Array:
+    """`scores + bias`, where minus infinity is finite for the same reason."""
+    # Half as low, so that two biases can be added, and so that a key that is masked outright still ranks below.
+    bias, least = jnp.asarray(bias, scores.dtype), exclusion(scores.dtype) / 2
+    return scores + choose(bias < least, least, bias)
 
 
 def dot_product_attention(
@@ -53,7 +67,7 @@ def dot_product_attention(
     scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=dtypes.accumulator(q.dtype))
     scores = scores * (q.shape[-1] ** -0.5 if scale is None else scale)
     if bias is not None:
-        scores = (scores + bias).astype(scores.dtype)
+        scores = biased(scores, bias)
 
     rows, columns = jnp.arange(q.shape[1])[:, None], jnp.arange(k.shape[1])
     conditions = [] if mask is None else [mask]
@@ -64,9 +78,8 @@ def dot_product_attention(
         conditions.append((rows - before <= columns) & (columns <= rows + after))
     if key_value_seq_lengths is not None:
         conditions.append(columns < jnp.reshape(key_value_seq_lengths, (-1, 1, 1, 1)))
-    # A finite stand-in for minus infinity gives a row that is masked entirely equal weights, not NaN.
     for condition in conditions:
-        scores = jnp.where(condition, scores, -0.7 * float(jnp.finfo(scores.dtype).max))
+        scores = jnp.where(condition, scores, exclusion(scores.dtype))
 
     result = jnp.einsum("bhqk,bkhd->bqhd", softmax(scores).astype(v.dtype), v)
     if query_seq_lengths is not None:

@@ -4,6 +4,7 @@ from ofx import lax
 from ofx import numpy as jnp
 from ofx.core.tracing.array import Array
 from ofx.errors import ShapeError
+from ofx.lax.primitives.elementwise import choose
 from ofx.nn.activations import softplus
 from ofx.nn.normalization import log_softmax, logsumexp
 from ofx.nn.precision import wide
@@ -79,6 +80,10 @@ def binary_cross_entropy_with_logits(
     Array([0.69, 0.  ], dtype=float32)
     """
     logits, target = _alike("binary_cross_entropy_with_logits", logits, target)
+    # An infinite logit that is right costs nothing.
+    logits = choose(
+        (target == 1) & (logits == jnp.inf), 1e4, choose((target == 0) & (logits == -jnp.inf), -1e4, logits)
+    )
     return _reduced(target * pos_weight * softplus(-logits) + (1 - target) * softplus(logits), reduction)
 
 

@@ -6,9 +6,11 @@ from typing import Any
 
 from ofx import lax
 from ofx import numpy as jnp
+from ofx.core.ir import dtypes
 from ofx.core.tracing.array import Array
 from ofx.lax.operands import canonical_axis, inserted
-from ofx.numpy.promotion import inexact, operand, promote_inexact
+from ofx.lax.primitives.elementwise import choose
+from ofx.numpy.promotion import inexact, operand, promote_inexact, restored, widened
 from ofx.numpy.reductions import Axis, axes_of, keep_axes
 from ofx.typing import ArrayLike
 
@@ -19,8 +21,24 @@ def _peak(x: Array, axis: Axis) -> Array:
     return keep_axes(lax.reduce_max(lax.stop_gradient(x), axes), x, axes)
 
 
+def _finite_peak(x: Array, axis: Axis) -> Array:
+    peak = _peak(x.real, axis)
+    return jnp.where(lax.is_finite(peak), peak, 0)
+
+
 def _masked(x: Array, where: Any) -> Array:
     return x if where is None else jnp.where(where, x, -math.inf)
+
+
+def _summable(x: Array, axis: Axis) -> Array:
+    """`x` in a dtype that holds a sum of ones along `axis`."""
+    is_short = x.dtype != dtypes.float16 or math.prod(x.shape[each] for each in axes_of(x, axis)) < 2**15
+    return x if is_short else widened(x)
+
+
+def _narrowed(result: Array, given: Array) -> Array:
+    """Undoes any widening of `given`."""
+    return restored(result, given) if given.dtype in dtypes.NARROW_FLOATS else result
 
 
 def softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Array:
@@ -29,9 +47,10 @@ def softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Ar
     >>> ofx.nn.softmax(jnp.array([1.0, 1.0, 5.0]), where=jnp.array([True, True, False]))
     Array([0.5, 0.5, 0. ], dtype=float32)
     """
-    x = _masked(inexact(x), where)
+    given = inexact(x)
+    x = _summable(_masked(given, where), axis)
     weights = lax.exp(x - _peak(x, axis))
-    result = weights / jnp.sum(weights, axis, keepdims=True)
+    result = _narrowed(weights / jnp.sum(weights, axis, keepdims=True), given)
     return result if where is None else jnp.where(where, result, 0)
 
 
@@ -43,9 +62,10 @@ def log_softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -
     >>> ofx.nn.log_softmax(jnp.array([0.0, 1000.0]))
     Array([-1000.,     0.], dtype=float32)
     """
-    x = _masked(inexact(x), where)
+    given = inexact(x)
+    x = _summable(_masked(given, where), axis)
     shifted = x - _peak(x, axis)
-    return _masked(shifted - lax.log(jnp.sum(lax.exp(shifted), axis, keepdims=True)), where)
+    return _masked(_narrowed(shifted - lax.log(jnp.sum(lax.exp(shifted), axis, keepdims=True)), given), where)
 
 
 def logsumexp(
@@ -63,17 +83,26 @@ def logsumexp(
     >>> round(float(ofx.nn.logsumexp(jnp.array([1000.0, 1000.0]))), 2)
     1000.69
     """
-    x, scale = (inexact(a), None) if b is None else promote_inexact(a, b)
-    if scale is not None:
-        scale = scale if where is None else jnp.where(where, scale, 0)
-        x = _masked(x, scale != 0)
-    x = _masked(x, where)
-    peak = _peak(x.real, axis)
-    peak = jnp.where(lax.is_finite(peak), peak, 0)
-    terms = lax.exp(x - peak)
-    total = jnp.sum(terms if scale is None else terms * scale, axis, keepdims=keepdims)
-    result = lax.log(lax.abs(total) if return_sign else total) + lax.reshape(peak, total.shape)
-    return (result, lax.sign(total)) if return_sign else result
+    given, scale = (inexact(a), None) if b is None else promote_inexact(a, b)
+    x = _masked(given, where)
+    if scale is None:
+        x = _summable(x, axis)
+        peak = _finite_peak(x, axis)
+        terms = lax.exp(x - peak)
+    else:
+        x, scale = jnp.broadcast_arrays(widened(x), widened(scale if where is None else jnp.where(where, scale, 0)))
+        peak = _finite_peak(_masked(x, scale != 0), axis)
+        # A term of no weight still gives that weight its derivative, unless it would turn the sum into NaN.
+        terms = (
+            lax.exp(_masked(x, (scale != 0) | (x.real - peak < math.log(jnp.finfo(x.dtype).max) - 1)) - peak) * scale
+        )
+    total = jnp.sum(terms, axis, keepdims=keepdims)
+    size = lax.abs(total) if return_sign else total
+    # An empty sum passes no gradient back. The logarithm's would be infinite, and turn into NaN.
+    is_empty = size == 0
+    logarithm = choose(is_empty, -math.inf, lax.log(choose(is_empty, 1, size)))
+    result = _narrowed(logarithm + lax.reshape(peak, total.shape), given)
+    return (result, _narrowed(lax.sign(total), given)) if return_sign else result
 
 
 def logmeanexp(x: ArrayLike, axis: Axis = None, where: ArrayLike | None = None, keepdims: bool = False) -> Array:
@@ -109,6 +138,10 @@ def standardize(
     """
     if algorithm not in ("fast", "stable"):
         raise ValueError(f'algorithm is "fast" or "stable", not {algorithm!r}.')
+    given = inexact(x)
+    if given.dtype == dtypes.float16:  # Its squares overflow from 256.
+        result = standardize(widened(given), axis, mean, variance, epsilon, where, algorithm=algorithm)
+        return result.astype(jnp.result_type(given, epsilon, *[z for z in (mean, variance) if z is not None]))
     average = functools.partial(jnp.mean, axis=axis, keepdims=True, where=where)
     centred = jnp.subtract(x, average(x) if mean is None else mean)
     if variance is None:

@@ -207,6 +207,7 @@ from ofx.numpy.indexing import (
 from ofx.numpy.integers import gcd, lcm, packbits, unpackbits
 from ofx.numpy.interop import from_dlpack
 from ofx.numpy.mapping import apply_along_axis, apply_over_axes, fromfunction, piecewise, vectorize
+from ofx.numpy.moments import average, mean, std, var
 from ofx.numpy.nan_reductions import (
     nanargmax,
     nanargmin,
@@ -280,20 +281,16 @@ from ofx.numpy.reductions import (
     argmin,
     array_equal,
     array_equiv,
-    average,
     count_nonzero,
     cumprod,
     cumsum,
     cumulative_prod,
     cumulative_sum,
     max,
-    mean,
     min,
     prod,
     ptp,
-    std,
     sum,
-    var,
 )
 from ofx.numpy.shapes import (
     append,

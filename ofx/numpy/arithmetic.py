@@ -16,7 +16,18 @@ from ofx.core.tracing.basics import Elementwise
 from ofx.lax.operands import same_shape
 from ofx.lax.primitives import bits, elementwise
 from ofx.lax.primitives.operation import Binary, Unary, named
-from ofx.numpy.promotion import float_pair, inexact, no_out, operand, promote, promote_inexact, promote_numeric, truth
+from ofx.numpy.promotion import (
+    float_pair,
+    inexact,
+    no_out,
+    operand,
+    promote,
+    promote_inexact,
+    promote_numeric,
+    restored,
+    truth,
+    widened,
+)
 
 
 def binary(name: str, primitive: Elementwise, doc: str, promotion: Callable[..., Sequence[Array]] = promote) -> Binary:
@@ -176,6 +187,8 @@ def power(x1: ArrayLike, x2: ArrayLike, /) -> Array:
         return lax.integer_pow(x, x2)  # type: ignore[arg-type]
     x, y = float_pair(x1, x2) or promote_numeric(x1, x2)
     if dtypes.is_inexact(x.dtype):
+        if x.dtype in dtypes.NARROW_FLOATS and dtypes.is_integer(operand(x2).dtype):  # which x's dtype would round
+            return restored(lax.pow(widened(x), operand(x2)), x)
         return lax.pow(x, y)
     # Square and multiply, over the bits of the exponent.
     result = lax.full_like(x, 1, shape=lax.broadcast_shapes(x.shape, y.shape))
@@ -257,7 +270,7 @@ def where(condition: Any, x: Any = None, y: Any = None, /, *, size: int | None =
         return operand(condition).nonzero(size=size, fill_value=fill_value)
     if x is None or y is None:
         raise ValueError("where takes either both of x and y, or neither.")
-    return basics.select(*same_shape("where", truth(condition), *(float_pair(x, y) or promote(x, y))))
+    return basics.select(*same_shape("where", truth(condition), *(float_pair(x, y) or promote(x, y)), any_rank=True))
 
 
 def _rounding(name: str, primitive: Elementwise, doc: str) -> Unary:

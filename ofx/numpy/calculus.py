@@ -8,11 +8,12 @@ from ofx import lax
 from ofx.core.debug.errors import ShapeError
 from ofx.core.ir import dtypes
 from ofx.core.tracing.array import Array, ArrayLike
+from ofx.core.tracing.basics import convert
 from ofx.lax.operands import canonical_axes, canonical_axis, known, replaced
-from ofx.numpy.arithmetic import clip, where
+from ofx.numpy.arithmetic import clip, isfinite, where
 from ofx.numpy.ordering import argsort, searchsorted
 from ofx.numpy.padding import pad
-from ofx.numpy.promotion import inexact, operand, promote, promote_inexact
+from ofx.numpy.promotion import common_type, inexact, operand, promote, promote_inexact, promote_real, widened
 from ofx.numpy.shapes import broadcast_to, concatenate, moveaxis, ndim, ravel
 
 
@@ -69,26 +70,35 @@ def gradient(f: ArrayLike, *varargs: ArrayLike, axis: Any = None, edge_order: in
 def trapezoid(y: ArrayLike, x: ArrayLike | None = None, dx: ArrayLike = 1.0, axis: int = -1) -> Array:
     """The integral of samples at the points `x`, or `dx` apart, by the trapezoid rule."""
     heights = moveaxis(inexact(y), axis, -1)
-    widths = dx if x is None else diff(inexact(x if ndim(x) == 1 else moveaxis(x, axis, -1)))
-    return (widths * (heights[..., 1:] + heights[..., :-1])).sum(-1) / 2
+    if x is not None:
+        widths = diff(inexact(x if ndim(x) == 1 else moveaxis(x, axis, -1)))
+    else:  # As in NumPy, steps broadcast against the samples where those are.
+        widths = moveaxis(lax.broadcast_to_rank(operand(dx), heights.ndim), axis, -1) if ndim(dx) else operand(dx)
+    wide, dtype = widened(heights), common_type(heights, widths)[0]
+    return convert((widened(widths) * (wide[..., 1:] + wide[..., :-1])).sum(-1) / 2, dtype)
 
 
 def interp(
     x: ArrayLike, xp: ArrayLike, fp: ArrayLike, left: Any = None, right: Any = None, period: Any = None
 ) -> Array:
     """The line through the points (`xp`, `fp`) at `x`. Outside them: the end value, a number, or "extrapolate"."""
-    (at, knots), values = promote_inexact(x, xp), inexact(fp)
+    (at, knots), values = promote_real("interp", x, xp), inexact(fp)
     if knots.ndim != 1 or knots.shape != values.shape:
         raise ShapeError(f"interp needs two vectors of one length, but got {knots.type} and {values.type}.")
     if period is not None:
+        if ndim(period):
+            raise ShapeError(f"The period of interp is a scalar, not {operand(period).type}.")
         period = abs(period)
         at, order = at % period, argsort(knots % period)
         knots, values = knots[order] % period, pad(values[order], 1, "wrap")
         knots = concatenate([knots[-1:] - period, knots, knots[:1] + period])
     upper = clip(searchsorted(knots, at, "right"), 1, knots.size - 1)
     start, width = knots[upper - 1], knots[upper] - knots[upper - 1]
-    fraction = where(width == 0, 0, (at - start) / where(width == 0, 1, width))
-    result = values[upper - 1] + fraction * (values[upper] - values[upper - 1])
+    fraction = where(width == 0, at >= start, (at - start) / where(width == 0, 1, width))
+    before, after = values[upper - 1], values[upper]
+    # The rise between the two may be infinite or NaN, where the line is not.
+    blend = where(fraction == 0, before, where(fraction == 1, after, (1 - fraction) * before + fraction * after))
+    result = where(isfinite(after - before), before + fraction * (after - before), blend)
     for outside, given, end in ((at < knots[0], left, 0), (at > knots[-1], right, -1)):
         if not isinstance(given, str):
             result = where(outside, values[end] if given is None else given, result)
@@ -114,6 +124,8 @@ def unwrap(p: ArrayLike, discont: Any = None, axis: int = -1, period: Any = 2 * 
 def trim_zeros(filt: ArrayLike, trim: str = "fb", axis: int | Sequence[int] | None = None) -> Array:
     """Cuts the zeros off the front ("f"), the back ("b") or both, along `axis` or along all axes."""
     x = operand(filt)
+    if not x.ndim:
+        return x
     index = [slice(None)] * x.ndim
     found = known(x != 0, "trim_zeros").nonzero()
     for along in range(x.ndim) if axis is None else canonical_axes(axis, x.ndim):

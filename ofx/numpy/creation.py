@@ -20,6 +20,7 @@ from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array, ArrayLike, ConcreteArray, constant, on_host, type_of
 from ofx.core.tracing.primitive import EAGER, current_trace
 from ofx.lax.operands import canonical_axis, cast, integers, known
+from ofx.lax.primitives.elementwise import choose
 from ofx.numpy.promotion import common_type, operand, promote_inexact
 from ofx.parallel.array import ShardedArray, distribute
 from ofx.transforms.transfer import device_put
@@ -224,6 +225,8 @@ def arange(start: Any, stop: Any = None, step: Any = None, dtype: Any = None, *,
     Array([2, 5, 8], dtype=int32)
     """
     given = [value for value in (start, stop, step) if value is not None]
+    if any(np.iscomplexobj(value) for value in given):
+        raise ValueError("arange takes real numbers. For complex ones, use linspace.")
     dtype = common_type(*given)[0] if dtype is None else dtypes.named(dtype)
     bounds = (0, start) if stop is None else (start, stop)
     start, stop, step = (known(value, "arange").item() for value in (*bounds, 1 if step is None else step))
@@ -265,12 +268,13 @@ def linspace(
     if dtypes.is_inexact(dtype):
         fraction = steps / max(intervals, 1)
         values = first * (1 - fraction) + last * fraction
+        values = choose(last - first == 0, first + (last - first) * fraction, values)
     else:
         values = lax.floor(first + steps * (last - first) / max(intervals, 1))
     if endpoint and num > 1:
         values = lax.select(lax.broadcasted_iota(int, shape, 0) == intervals, last, values)
     values = _placed(basics.convert(basics.move_axis(values, 0, canonical_axis(axis, len(shape))), dtype), device)
-    return (values, (last - first) / (intervals if intervals > 0 else math.nan)) if retstep else values
+    return (values, (last - first) / intervals if intervals > 0 else cast(math.nan, wide)) if retstep else values
 
 
 def logspace(
@@ -294,6 +298,8 @@ def geomspace(
     first, last = promote_inexact(start, stop, *([] if dtype is None else [zeros((), dtype)]))[:2]
     sign = lax.sign(first)
     values = sign * lax.exp(linspace(lax.log(first / sign), lax.log(last / sign), num, endpoint))
+    places = lax.broadcasted_iota(int, values.shape, 0)
+    values = choose(places == 0, first, choose(places == num - bool(endpoint), last, values))
     return asarray(basics.move_axis(values, 0, canonical_axis(axis, values.ndim)), dtype)
 
 
@@ -301,6 +307,13 @@ def _diagonal_offsets(rows: int, columns: int | None) -> Array:
     """How far above the main diagonal each element of a matrix is."""
     shape = rows, rows if columns is None else columns
     return lax.sub(lax.broadcasted_iota(np.int32, shape, 1), lax.broadcasted_iota(np.int32, shape, 0))
+
+
+def _diagonal(k: ArrayLike) -> Any:
+    """The number of a diagonal, which would wrap around in 32 bits if it were too far out."""
+    if np.ndim(k):
+        raise ShapeError(f"A diagonal is numbered by one integer, not by an array of shape {np.shape(k)}.")
+    return k if isinstance(k, Array) else max(-(2**31), min(operator.index(k), 2**31 - 1))  # type: ignore[arg-type]
 
 
 def eye(N: int, M: int | None = None, k: ArrayLike = 0, dtype: Any = None, *, device: Any = None) -> Array:
@@ -312,7 +325,7 @@ def eye(N: int, M: int | None = None, k: ArrayLike = 0, dtype: Any = None, *, de
     Array([[0., 1., 0.],
            [0., 0., 1.]], dtype=float32)
     """
-    return _placed(basics.convert(_diagonal_offsets(N, M) == k, _dtype_or_float(dtype)), device)
+    return _placed(basics.convert(_diagonal_offsets(N, M) == _diagonal(k), _dtype_or_float(dtype)), device)
 
 
 def identity(n: int, dtype: Any = None) -> Array:
@@ -322,7 +335,7 @@ def identity(n: int, dtype: Any = None) -> Array:
 
 def tri(N: int, M: int | None = None, k: int = 0, dtype: Any = None) -> Array:
     """A matrix with ones on and below diagonal `k`, and zeros above."""
-    return basics.convert(_diagonal_offsets(N, M) <= k, _dtype_or_float(dtype))
+    return basics.convert(_diagonal_offsets(N, M) <= _diagonal(k), _dtype_or_float(dtype))
 
 
 def _matrices(name: str, m: ArrayLike) -> Array:
@@ -341,7 +354,7 @@ def tril(m: ArrayLike, k: int = 0) -> Array:
            [1, 1, 1]], dtype=int32)
     """
     x = _matrices("tril", m)
-    return lax.select(_diagonal_offsets(*x.shape[-2:]) <= k, x, basics.zero_like(x))
+    return lax.select(_diagonal_offsets(*x.shape[-2:]) <= _diagonal(k), x, basics.zero_like(x))
 
 
 def triu(m: ArrayLike, k: int = 0) -> Array:
@@ -353,7 +366,7 @@ def triu(m: ArrayLike, k: int = 0) -> Array:
            [0, 0, 0]], dtype=int32)
     """
     x = _matrices("triu", m)
-    return lax.select(_diagonal_offsets(*x.shape[-2:]) >= k, x, basics.zero_like(x))
+    return lax.select(_diagonal_offsets(*x.shape[-2:]) >= _diagonal(k), x, basics.zero_like(x))
 
 
 def meshgrid(*xi: ArrayLike, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> list[Array]:

@@ -9,7 +9,7 @@ from ofx import lax
 from ofx.core.ir import dtypes
 from ofx.core.tracing.array import Array, ArrayLike
 from ofx.lax.primitives.operation import named
-from ofx.numpy import arithmetic, reductions
+from ofx.numpy import moments, reductions
 from ofx.numpy.arithmetic import isnan, where
 from ofx.numpy.promotion import operand
 from ofx.numpy.reductions import Axis
@@ -21,14 +21,14 @@ def _skipping(reduction: Callable[..., Array]) -> Callable[..., Array]:
     def function(*args: Any, **kwargs: Any) -> Array:
         given = signature.bind(*args, **kwargs).arguments
         is_number, mask = ~isnan(given["a"]), given.pop("where", None)
-        return reduction(**given, where=is_number if mask is None else arithmetic.logical_and(mask, is_number))
+        return reduction(**given, where=is_number if mask is None else reductions.boolean_mask(mask) & is_number)
 
     function.__signature__ = signature  # type: ignore[attr-defined]
     return named(function, f"nan{reduction.__name__}", f"As `{reduction.__name__}`, leaving out NaN.")
 
 
 nansum, nanprod = _skipping(reductions.sum), _skipping(reductions.prod)
-nanmean, nanvar, nanstd = _skipping(reductions.mean), _skipping(reductions.var), _skipping(reductions.std)
+nanmean, nanvar, nanstd = _skipping(moments.mean), _skipping(moments.var), _skipping(moments.std)
 
 
 def _extreme_number(reduction: Callable[..., Array], worst: float) -> Callable[..., Array]:

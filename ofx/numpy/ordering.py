@@ -71,13 +71,18 @@ def argsort(
 def lexsort(keys: Any, axis: int = -1) -> Array:
     """The positions that sort by the last of `keys`, then by the one before it, and so on."""
     arrays = [operand(key) for key in keys][::-1]
+    if not arrays:
+        raise TypeError("lexsort needs at least one key.")
+    if not any(key.ndim for key in arrays):
+        return zeros((), int)
     positions = lax.broadcasted_iota(int, arrays[0].shape, axis)
     return lax.sort((*arrays, positions), axis, num_keys=len(arrays))[-1]
 
 
 def sort_complex(a: ArrayLike) -> Array:
     """Sorts by the real, then the imaginary part, and gives complex numbers."""
-    return promote(sort(a), 0j)[0]
+    x = sort(a)
+    return asarray(x, dtypes.promote((dtypes.to_inexact(x.dtype), False), (dtypes.complex64, False))[0])
 
 
 def _check_kth(x: Array, kth: int, axis: int) -> Array:

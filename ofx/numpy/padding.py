@@ -10,7 +10,7 @@ from ofx.core.debug.errors import ShapeError
 from ofx.core.ir import dtypes
 from ofx.core.tracing.array import Array, ArrayLike
 from ofx.lax.operands import cast, known, replaced
-from ofx.numpy import quantiles, reductions
+from ofx.numpy import moments, quantiles, reductions
 from ofx.numpy.arithmetic import round
 from ofx.numpy.creation import linspace
 from ofx.numpy.mapping import apply_along_axis
@@ -20,7 +20,7 @@ from ofx.numpy.shapes import broadcast_to, flip
 _STATISTICS: dict[str, Any] = {
     "maximum": reductions.max,
     "minimum": reductions.min,
-    "mean": reductions.mean,
+    "mean": moments.mean,
     "median": quantiles.median,
 }
 # Each mode's option, and its default.

@@ -70,6 +70,14 @@ def promote_inexact(*values: Any) -> list[Array]:
     return _converted(values, dtypes.to_inexact(dtype), weak_type)
 
 
+def promote_real(name: str, *values: Any) -> list[Array]:
+    """As `promote_inexact`, for a function that has no meaning for complex numbers."""
+    arrays = promote_inexact(*values)
+    if arrays[0].dtype in dtypes.COMPLEX:
+        raise ValueError(f"{name} takes real numbers, not {arrays[0].type}.")
+    return arrays
+
+
 def inexact(value: Any) -> Array:
     return value if isinstance(value, Array) and value.type.dtype in _INEXACT else promote_inexact(value)[0]
 
@@ -98,8 +106,13 @@ def widened(x: Array) -> Array:
     return basics.convert(x, dtypes.float32) if x.dtype in dtypes.NARROW_FLOATS else x
 
 
+def doubled(x: Array) -> Array:
+    """`x` in float64, for a computation whose terms cancel."""
+    return basics.convert(x, dtypes.complex128 if x.dtype in dtypes.COMPLEX else dtypes.float64)
+
+
 def restored(result: Array, like: Array) -> Array:
-    """Undoes `widened`."""
+    """Undoes `widened` or `doubled`."""
     return basics.convert(result, like.dtype, like.weak_type)
 
 

@@ -1,13 +1,13 @@
-"""Sums, extremes, moments and running totals along axes."""
+"""Sums, extremes and running totals along axes."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from ofx import lax
 from ofx.core.debug.errors import ShapeError
 from ofx.core.ir import dtypes
-from ofx.core.ir.dtypes import DType
 from ofx.core.ir.types import Axes
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array, ArrayLike, constant
@@ -16,7 +16,7 @@ from ofx.lax.operands import canonical_axes, cast, replaced
 from ofx.lax.primitives import reductions
 from ofx.numpy import arithmetic
 from ofx.numpy.creation import asarray
-from ofx.numpy.promotion import no_out, operand, promote_inexact, truth
+from ofx.numpy.promotion import no_out, operand, truth
 from ofx.numpy.shapes import flat_if_none
 
 Axis = int | Sequence[int] | None
@@ -31,6 +31,13 @@ def keep_axes(result: Array, x: Array, axes: Axes) -> Array:
     return lax.reshape(result, [1 if axis in axes else size for axis, size in enumerate(x.shape)])
 
 
+def boolean_mask(where: Any) -> Array:
+    """The `where` of a reduction. Numbers are refused, since they would be taken for weights."""
+    if (mask := asarray(where)).dtype != dtypes.bool_:
+        raise ValueError(f"The `where` of a reduction is boolean, not {mask.type}. Compare it with zero, or multiply.")
+    return mask
+
+
 def _reduce(
     primitive: Reduction, x: Array, axis: Axis, out: None, keepdims: bool, initial: Any = None, where: Any = None
 ) -> Array:
@@ -39,8 +46,10 @@ def _reduce(
     axes = axes_of(x, axis)
     if name in ("max", "min") and initial is None and (where is not None or 0 in [x.shape[axis] for axis in axes]):
         raise ShapeError(f"{name} of {x.type} over axes {axes} may have no element to give; pass `initial`.")
+    if initial is not None and np.ndim(initial):
+        raise ShapeError(f"The initial value of {name} is a scalar, not an array of shape {np.shape(initial)}.")
     if where is not None:
-        x = arithmetic.where(where, x, constant(dtypes.identity(primitive.operation, x.dtype), x.dtype))
+        x = arithmetic.where(boolean_mask(where), x, constant(dtypes.identity(primitive.operation, x.dtype), x.dtype))
     result = basics.convert(primitive.bind(x, axes=axes) if axes else x, x.dtype)
     if initial is not None:
         result = getattr(lax, primitive.operation)(result, cast(initial, x.dtype))
@@ -161,120 +170,6 @@ def count_nonzero(a: ArrayLike, axis: Axis = None, keepdims: bool = False) -> Ar
 def ptp(a: ArrayLike, axis: Axis = None, out: None = None, keepdims: bool = False) -> Array:
     """The largest element less the smallest."""
     return lax.sub(max(a, axis, out, keepdims), min(a, axis, out, keepdims))
-
-
-def _count(x: Array, axis: Axis, keepdims: bool, where: Any) -> Any:
-    if where is None:
-        return math.prod([x.shape[axis] for axis in axes_of(x, axis)])
-    return sum(basics.broadcast_to(truth(where), x.shape), axis, dtypes.real_part(x.dtype), keepdims=keepdims)
-
-
-def _for_moments(a: ArrayLike, dtype: Any) -> tuple[Array, DType]:
-    """`a` in the dtype that its moments are computed in, and the dtype that they are returned in."""
-    x = operand(a)
-    result = dtypes.to_inexact(x.dtype) if dtype is None else dtypes.named(dtype)
-    wide = dtypes.accumulator(dtypes.to_inexact(result))
-    if x.dtype.kind == "c":
-        wide = dtypes.promote((wide, False), (x.dtype, x.weak_type))[0]
-    return basics.convert(x, wide), result
-
-
-def mean(
-    a: ArrayLike, axis: Axis = None, dtype: Any = None, out: None = None, keepdims: bool = False, *, where: Any = None
-) -> Array:
-    """The arithmetic mean along `axis`.
-
-    `axis` is an axis, a tuple of them, or None for all, and `keepdims` leaves those with size one. Only elements where
-    `where` is true count. The mean of integers is a float.
-
-    >>> x = jnp.array([1, 2, -99])
-    >>> jnp.mean(x, where=x > 0)
-    Array(1.5, dtype=float32)
-    """
-    x, result = _for_moments(a, dtype)
-    total = _reduce(basics.reduce_sum_p, x, axis, out, keepdims, None, where)
-    return basics.convert(arithmetic.divide(total, _count(x, axis, keepdims, where)), result)
-
-
-def _spread(
-    a: ArrayLike, axis: Axis, dtype: Any, ddof: Any, keepdims: bool, where: Any, centre: Any, correction: Any
-) -> tuple[Array, DType]:
-    """The variance before it is rounded, and the dtype to round it to."""
-    if correction is not None and ddof != 0:
-        raise ValueError("Give either ddof or correction, which mean the same.")
-    x, result = _for_moments(a, dtype)
-    centred = arithmetic.subtract(x, mean(x, axis, keepdims=True, where=where) if centre is None else centre)
-    squares = lax.real(centred * lax.conj(centred)) if x.dtype in dtypes.COMPLEX else lax.square(centred)
-    freedom = _count(x, axis, keepdims, where) - (ddof if correction is None else correction)
-    if isinstance(freedom, Array):
-        freedom = arithmetic.where(freedom > 0, freedom, math.nan)
-    elif freedom <= 0:
-        freedom = math.nan
-    total = sum(squares, axis, keepdims=keepdims, where=where)
-    return arithmetic.divide(total, freedom), dtypes.real_part(result) if dtype is None else result
-
-
-def var(
-    a: ArrayLike,
-    axis: Axis = None,
-    dtype: Any = None,
-    out: None = None,
-    ddof: int = 0,
-    keepdims: bool = False,
-    *,
-    where: Any = None,
-    mean: Any = None,
-    correction: Any = None,
-) -> Array:
-    """The variance along `axis`: the squared distances from the mean, divided by their number less `ddof`.
-
-    `correction` is another name for `ddof`, and `mean` spares computing that again. The rest are as in
-    `ofx.numpy.mean`.
-
-    >>> jnp.var(jnp.array([1.0, 3.0]), ddof=1)
-    Array(2., dtype=float32)
-    """
-    no_out("var", out)
-    return basics.convert(*_spread(a, axis, dtype, ddof, keepdims, where, mean, correction))
-
-
-def std(
-    a: ArrayLike,
-    axis: Axis = None,
-    dtype: Any = None,
-    out: None = None,
-    ddof: int = 0,
-    keepdims: bool = False,
-    *,
-    where: Any = None,
-    mean: Any = None,
-    correction: Any = None,
-) -> Array:
-    """The square root of `var`.
-
-    The arguments are as in `var`: `ddof=1` gives the estimate from a sample.
-
-    >>> jnp.std(jnp.array([[1.0, 5.0], [2.0, 2.0]]), axis=1)
-    Array([2., 0.], dtype=float32)
-    """
-    no_out("std", out)
-    variance, result = _spread(a, axis, dtype, ddof, keepdims, where, mean, correction)
-    return basics.convert(lax.sqrt(variance), result)
-
-
-def average(
-    a: ArrayLike, axis: Axis = None, weights: Any = None, returned: bool = False, keepdims: bool = False
-) -> Any:
-    """The mean under `weights`, which have the shape of `a` or of its `axis`. `returned` adds their sum."""
-    x, scale = promote_inexact(a, 1 if weights is None else weights)
-    if weights is not None and scale.shape != x.shape:
-        axes = () if axis is None else canonical_axes(axis, x.ndim)
-        if axis is None or scale.shape != tuple(x.shape[axis] for axis in axes):
-            raise ShapeError(f"Weights {scale.type} fit neither {x.type} nor its axis {axis}.")
-        scale = lax.broadcast_in_dim(scale, x.shape, axes)
-    total = sum(basics.broadcast_to(scale, x.shape), axis, keepdims=keepdims)
-    result = mean(x, axis, keepdims=keepdims) if weights is None else sum(x * scale, axis, keepdims=keepdims) / total
-    return (result, total) if returned else result
 
 
 def _position(find: Callable[..., Array], a: ArrayLike, axis: int | None, out: None, keepdims: bool | None) -> Array:

@@ -24,6 +24,8 @@ class _Grid:
     def __getitem__(self, index: slice | tuple[slice, ...]) -> Any:
         if isinstance(index, slice):
             return _samples(index)
+        if not index:
+            return [] if self.sparse else arange(0)
         grids = meshgrid(*promote(*map(_samples, index)), sparse=self.sparse, indexing="ij")
         return grids if self.sparse else stack(grids)
 

@@ -7,12 +7,13 @@ from ofx.core.debug.errors import DTypeError, ShapeError
 from ofx.core.ir import dtypes
 from ofx.core.tracing.array import Array, ArrayLike
 from ofx.lax.operands import known
+from ofx.lax.primitives.bits import power_of_two_near
 from ofx.numpy import arithmetic
-from ofx.numpy.arithmetic import where
+from ofx.numpy.arithmetic import clip, where
 from ofx.numpy.creation import asarray, linspace, zeros
 from ofx.numpy.indexing import diagonal
 from ofx.numpy.ordering import searchsorted
-from ofx.numpy.promotion import inexact, operand, promote_inexact, promote_numeric
+from ofx.numpy.promotion import inexact, operand, promote_inexact, promote_numeric, widened
 from ofx.numpy.shapes import atleast_2d, broadcast_to, concatenate, ravel, shape, squeeze
 
 
@@ -22,7 +23,7 @@ def bincount(x: ArrayLike, weights: Any = None, minlength: int = 0, *, length: i
     if labels.ndim != 1 or labels.dtype.kind not in "biu":
         raise DTypeError(f"bincount takes a vector of integers, not {labels.type}.")
     if length is None:
-        length = max(minlength, int(known(labels, "bincount without `length`").max()) + 1 if labels.size else 0)
+        length = max(minlength, int(known(labels, "bincount without `length`").max(initial=0)) + bool(labels.size))
     (amounts,) = promote_numeric(asarray(1 if weights is None else weights))
     if weights is not None and amounts.shape != labels.shape:
         raise ShapeError(f"bincount needs a weight for each of {labels.type}, not {amounts.type}.")
@@ -90,22 +91,32 @@ def cov(
     dtype: Any = None,
 ) -> Array:
     """The covariance matrix of variables that are the rows, or without `rowvar` the columns, of `m` and `y`."""
+    if dtype is not None and not dtypes.is_inexact(dtypes.named(dtype)):
+        raise ValueError(f"The dtype of a covariance is a float or complex one, not {dtypes.named(dtype)}.")
     groups = [inexact(asarray(group, dtype)) for group in ([m] if y is None else [m, y])]
     if any(group.ndim > 2 for group in groups):
         raise ShapeError(f"cov takes vectors and matrices, but got {[group.type for group in groups]}.")
-    x = concatenate([atleast_2d(group if rowvar else group.T) for group in groups])
-    frequency, reliability = (asarray(1 if given is None else given, x.dtype) for given in (fweights, aweights))
+    given = concatenate([atleast_2d(group if rowvar else group.T) for group in groups])
+    x = widened(given)
+    frequency, reliability = (asarray(1 if each is None else each, x.dtype) for each in (fweights, aweights))
     weights = broadcast_to(frequency * reliability, x.shape[1])
     centred = x - (x * weights).sum(1, keepdims=True) / weights.sum()
     freedom = weights.sum() - (int(not bias) if ddof is None else ddof) * (weights * reliability).sum() / weights.sum()
-    return squeeze(centred @ arithmetic.conjugate(centred * weights).T / freedom)
+    return asarray(squeeze(centred @ arithmetic.conjugate(centred * weights).T / freedom), given.dtype)
 
 
 def corrcoef(x: ArrayLike, y: ArrayLike | None = None, rowvar: bool = True, dtype: Any = None) -> Array:
     """`cov`, scaled so that every variance is one."""
-    covariance = cov(x, y, rowvar, dtype=dtype)
+
+    def in_range(given: ArrayLike) -> Array:
+        """Each variable at a scale whose square fits."""
+        group = inexact(asarray(given))
+        peak = abs(group).max(int(bool(rowvar)) if group.ndim == 2 else None, keepdims=True, initial=0)
+        return group / power_of_two_near(peak).astype(group.dtype)
+
+    covariance = cov(in_range(x), None if y is None else in_range(y), rowvar, dtype=dtype)
     if not covariance.ndim:
         return covariance / covariance
     spread = lax.sqrt(diagonal(covariance).real)
     result = covariance / spread[:, None] / spread
-    return result if result.dtype in dtypes.COMPLEX else arithmetic.clip(result, -1, 1)
+    return result if result.dtype in dtypes.COMPLEX else clip(result, -1, 1)

@@ -132,7 +132,9 @@ class Selection:
         axis = len(self.ranges)
         if not mask.ndim:
             self.whole.insert(axis, 1)
-        elif mask.shape != (covered := tuple(self.whole[axis : axis + mask.ndim])):
+        covered = tuple(self.whole[axis : axis + mask.ndim])
+        # As in NumPy, an empty axis of a mask fits any.
+        if any(size not in (0, other) for size, other in zip(mask.shape, covered)):
             raise IndexError(f"A mask of shape {mask.shape} does not match the axes of sizes {covered} it indexes.")
         for positions in np.atleast_1d(mask).nonzero():
             self._add_pick(positions)

@@ -11,11 +11,12 @@ from ofx.core.ir import dtypes
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array, ArrayLike
 from ofx.core.tracing.basics import Elementwise
+from ofx.lax.operands import same_shape
 from ofx.lax.primitives import bits, elementwise
 from ofx.lax.primitives.operation import Unary, named
 from ofx.lax.special import functions
-from ofx.numpy.arithmetic import binary, copysign, imag, isinf, isnan, real, trunc, where
-from ofx.numpy.promotion import inexact, no_out, operand, promote_inexact, restored, widened
+from ofx.numpy.arithmetic import binary, copysign, imag, isinf, isnan, real, rint, trunc, where
+from ofx.numpy.promotion import float_pair, inexact, no_out, operand, promote_inexact, promote_real, restored, widened
 
 
 def sqrt(x: ArrayLike, /) -> Array:
@@ -98,19 +99,19 @@ arcsinh = asinh = _unary("arcsinh", elementwise.asinh_p, "The inverse hyperbolic
 arccosh = acosh = _unary("arccosh", elementwise.acosh_p, "The inverse hyperbolic cosine.")
 arctanh = atanh = _unary("arctanh", elementwise.atanh_p, "The inverse hyperbolic tangent.")
 arctan2 = atan2 = binary("arctan2", elementwise.atan2_p, "The angle of a point, ordinate first.", promote_inexact)
-logaddexp = binary("logaddexp", functions.logaddexp_p, "`log(exp(x) + exp(y))`, without overflow.", promote_inexact)
 
 
 def _logarithm(x: ArrayLike, base: int) -> Array:
     x = inexact(x)
-    result = lax.log(widened(x)) / math.log(base)
-    if x.dtype not in dtypes.COMPLEX:
-        # A power of the base must give its exponent exactly, or the floor of the result would be off by one.
-        fixed = lax.stop_gradient(result)
-        whole = elementwise.rint_p.bind(fixed)
-        exact = (lax.exp2(whole) if base == 2 else lax.pow(float(base), whole)) == x
-        result = result + lax.select(exact & lax.is_finite(whole), whole - fixed, 0)
-    return restored(result, x)
+    natural = lax.log(widened(x))
+    if x.dtype in dtypes.COMPLEX:  # By parts, so that an infinite one leaves the other alone.
+        return restored(lax.complex(real(natural) / math.log(base), imag(natural) / math.log(base)), x)
+    # A power of the base must give its exponent exactly, or the floor of the result would be off by one.
+    result = natural / math.log(base)
+    fixed = lax.stop_gradient(result)
+    whole = elementwise.rint_p.bind(fixed)
+    exact = (lax.exp2(whole) if base == 2 else lax.pow(float(base), whole)) == x
+    return restored(result + lax.select(exact & lax.is_finite(whole), whole - fixed, 0), x)
 
 
 def log2(x: ArrayLike, /) -> Array:
@@ -123,6 +124,16 @@ def log10(x: ArrayLike, /) -> Array:
     return _logarithm(x, 10)
 
 
+def logaddexp(x1: ArrayLike, x2: ArrayLike, /) -> Array:
+    """`log(exp(x1) + exp(x2))`, without overflow."""
+    x, y = same_shape("logaddexp", *(float_pair(x1, x2) or promote_inexact(x1, x2)))
+    if x.dtype not in dtypes.COMPLEX:
+        return functions.logaddexp_p.bind(x, y)
+    peak = lax.stop_gradient(lax.max(real(x), real(y)))
+    peak = restored(where(lax.is_finite(peak), peak, 0), x)
+    return peak + lax.log(lax.exp(x - peak) + lax.exp(y - peak))
+
+
 def logaddexp2(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """`log2(2 ** x1 + 2 ** x2)`, without overflow."""
     x, y = promote_inexact(x1, x2)
@@ -131,8 +142,7 @@ def logaddexp2(x1: ArrayLike, x2: ArrayLike, /) -> Array:
 
 def hypot(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     """`sqrt(x1 ** 2 + x2 ** 2)`, without overflow."""
-    x, y = promote_inexact(x1, x2)
-    return restored(lax.abs(lax.complex(widened(x), widened(y))), x)
+    return elementwise.hypot_p.bind(*same_shape("hypot", *promote_real("hypot", x1, x2)))
 
 
 def angle(z: ArrayLike, deg: bool = False) -> Array:
@@ -157,12 +167,15 @@ radians, degrees = deg2rad, rad2deg
 def sinc(x: ArrayLike, /) -> Array:
     """`sin(pi * x) / (pi * x)`, and 1 at zero."""
     x = inexact(x)
-    turn = widened(x) * math.pi
+    wide = widened(x)
+    turn = wide * math.pi
     # Near zero the quotient's derivatives cancel badly, and the series does not.
     small, square = lax.abs(turn) < 0.05, turn * turn
     series = 1 - square / 6 * (1 - square / 20 * (1 - square / 42 * (1 - square / 72)))
-    safe = where(small, 1, turn)
-    return restored(where(small, series, lax.sin(safe) / safe), x)
+    # Whole half turns come off exactly, before the product with pi is rounded.
+    whole = rint(real(wide))
+    sine = lax.sin((wide - whole) * math.pi) * where(rint(whole / 2) * 2 == whole, 1 / math.pi, -1 / math.pi)
+    return restored(where(small, series, where(isinf(whole), 0, sine / where(small, 1, wide))), x)
 
 
 def heaviside(x1: ArrayLike, x2: ArrayLike, /) -> Array:

@@ -44,8 +44,13 @@ def integer_dtype(name: str, dtype: Any) -> DType:
     return found
 
 
-def is_fine(mode: str | None) -> bool:
-    """Whether a sampler's `mode` asks for two uniform numbers a sample, which resolve smaller probabilities."""
-    if mode not in (None, "low", "high"):
-        raise ValueError(f"mode is 'low' or 'high', not {mode!r}.")
-    return mode == "high"
+def working_dtype(dtype: DType) -> DType:
+    """What samples of `dtype` are worked out in, to be rounded once."""
+    return dtypes.float32 if dtype.itemsize < 4 else dtype
+
+
+def checked_mode(mode: str | None, *others: str) -> str:
+    """A sampler's `mode`. All but "low" draw two numbers a sample, which resolve smaller probabilities."""
+    if mode not in (None, "low", "high", *others):
+        raise ValueError(f"mode is one of {('low', 'high', *others)}, not {mode!r}.")
+    return mode or "low"

@@ -11,9 +11,9 @@ from ofx.core.ir.dtypes import DType
 from ofx.core.ir.types import Shape
 from ofx.core.tracing.array import Array, ArrayLike
 from ofx.lax.out_sharding import with_out_sharding
-from ofx.lax.special.incomplete import log_rising
+from ofx.lax.special.logarithms import log_rising
 from ofx.lax.special.series import cases
-from ofx.numpy.promotion import inexact, promote_inexact
+from ofx.numpy.promotion import inexact, promote_inexact, widened
 from ofx.random.arguments import as_shape, float_dtype, integer_dtype
 from ofx.random.continuous import uniform
 from ofx.random.keys import one_key, split
@@ -129,7 +129,7 @@ def multinomial(
 
 @deferred_jit(static_argnums=3)
 def _multinomial(key: Array, n: Array, p: Array, shape: Shape) -> Array:
-    n, p = promote_inexact(n, p)
+    n, p = promote_inexact(n, widened(inexact(p)))
     chances = jnp.moveaxis(jnp.broadcast_to(p, shape), -1, 0)
     rests = lax.cumsum(chances, reverse=True)
 

@@ -17,10 +17,13 @@ from ofx.core.tracing.array import Array, ArrayLike, as_array, constant
 from ofx.core.tracing.basics import convert, move_axis
 from ofx.lax.operands import canonical_axis, inserted, replaced
 from ofx.lax.out_sharding import with_out_sharding
-from ofx.random.arguments import as_shape, is_fine, optional_shape, result_shape
-from ofx.random.continuous import gumbel, uniform
+from ofx.random.arguments import as_shape, checked_mode, float_dtype, optional_shape, result_shape, working_dtype
+from ofx.random.continuous import fine_gumbel, fine_uniform
 from ofx.random.keys import bits, one_key, split
 from ofx.transforms.jit.deferred import deferred_jit
+
+# Up to this span, the remainder of a 32-bit word favours no value by more than 0.4%.
+_SHORT_SPAN = 2**24
 
 
 @with_out_sharding
@@ -32,7 +35,7 @@ def bernoulli(key: ArrayLike, p: ArrayLike = 0.5, shape: Any = None, mode: str =
     >>> ofx.random.bernoulli(ofx.random.key(0), jnp.array([0.0, 0.5, 1.0]))
     Array([False, False,  True], dtype=bool)
     """
-    return _bernoulli(key, p, optional_shape(shape), is_fine(mode))
+    return _bernoulli(key, p, optional_shape(shape), checked_mode(mode) == "high")
 
 
 @deferred_jit(static_argnums=(2, 3))
@@ -40,10 +43,9 @@ def _bernoulli(key: Array, p: Array, shape: Shape | None, fine: bool) -> Array:
     if dtypes.kind(p.dtype) != "f":
         raise DTypeError(f"The probability of bernoulli must be a float, not {p.type}.")
     key, shape = one_key(key, "bernoulli"), result_shape("bernoulli", shape, p.shape)
-    if not fine:
-        return uniform(key, shape, p.dtype) < p
-    coarse, detail = uniform(key, (2, *shape), p.dtype)
-    return detail * float(ml_dtypes.finfo(p.dtype).eps) < p - coarse
+    shares = fine_uniform(key, (2, *shape) if fine else shape, p.dtype)
+    p = convert(p, shares.dtype)
+    return shares[1] * float(np.finfo(p.dtype).eps) < p - shares[0] if fine else shares < p
 
 
 @with_out_sharding
@@ -58,7 +60,8 @@ def randint(key: ArrayLike, shape: Any, minval: ArrayLike, maxval: ArrayLike, dt
         raise DTypeError(f"randint gives integers, not {dtype}.")
     # A Python bound may lie beyond the default integer dtype.
     bounds = [constant(x, np.asarray(x).dtype) if type(x) is int and abs(x) >= 2**31 else x for x in (minval, maxval)]
-    return _randint(key, *bounds, as_shape(shape), dtype)
+    is_short = dtype.itemsize < 4 or (type(minval) is int and type(maxval) is int and maxval - minval <= _SHORT_SPAN)
+    return _randint(key, *bounds, as_shape(shape), dtype, is_short)
 
 
 def _saturated(bound: Array, dtype: DType) -> tuple[Array, Array]:
@@ -69,18 +72,29 @@ def _saturated(bound: Array, dtype: DType) -> tuple[Array, Array]:
     return convert(lax.clamp(low, bound, high), dtype), bound > high
 
 
-@deferred_jit(static_argnums=(3, 4))
-def _randint(key: Array, minval: Array, maxval: Array, shape: Shape, dtype: DType) -> Array:
+@deferred_jit(static_argnums=(3, 4, 5))
+def _randint(key: Array, minval: Array, maxval: Array, shape: Shape, dtype: DType, is_short: bool) -> Array:
     result_shape("randint", shape, minval.shape, maxval.shape)
     (low, _), (high, includes_high) = _saturated(minval, dtype), _saturated(maxval, dtype)
     unsigned = dtypes.uint64 if dtype.itemsize == 8 else dtypes.uint32
     # The span of the whole dtype wraps to 0, and a remainder by 0 leaves its operand as it is.
     span = jnp.where(high > low, convert(high, unsigned) - convert(low, unsigned) + convert(includes_high, unsigned), 1)
     # The remainder of a number of two words has less bias than that of one.
-    upper, lower = (lax.rem(bits(part, shape, unsigned), span) for part in split(one_key(key, "randint")))
+    upper, lower = (bits(part, shape, unsigned) for part in split(one_key(key, "randint")))
     root = lax.rem(constant(1 << 4 * unsigned.itemsize, unsigned), span)
-    offset = lax.rem(upper * lax.rem(root * root, span) + lower, span)
+    offset = lax.rem(lax.rem(upper, span) * lax.rem(root * root, span) + lax.rem(lower, span), span)
+    if not is_short:
+        # For a long span that is the remainder of `lower` alone, whose last, partial round favours the low offsets.
+        is_long = span > constant(_SHORT_SPAN << 8 * unsigned.itemsize - 32, unsigned)
+        again = _scaled(upper, lower * constant(0x9E3779B1, unsigned), span)
+        offset = lax.select(is_long & (lower - offset > 0 - span), again, offset)
     return low + convert(offset, dtype)
+
+
+def _scaled(upper: Array, lower: Array, span: Array) -> Array:
+    """The whole part of `span` times the fraction whose digits are two words."""
+    rest = upper * span
+    return lax.mulhi(upper, span) + convert(rest + lax.mulhi(lower, span) < rest, span.dtype)
 
 
 @with_out_sharding
@@ -94,22 +108,29 @@ def categorical(
     >>> ofx.random.categorical(ofx.random.key(0), jnp.log(jnp.array([0.2, 0.0, 0.8])), shape=(6,))
     Array([0, 2, 2, 2, 2, 0], dtype=int32)
     """
-    return _categorical(key, logits, operator.index(axis), optional_shape(shape), replace, mode)
+    return _categorical(
+        key, logits, operator.index(axis), optional_shape(shape), replace, checked_mode(mode, "highest")
+    )
 
 
 @deferred_jit(static_argnums=(2, 3, 4, 5))
-def _categorical(key: Array, logits: Array, axis: int, shape: Shape | None, replace: bool, mode: str | None) -> Array:
+def _categorical(key: Array, logits: Array, axis: int, shape: Shape | None, replace: bool, mode: str) -> Array:
     key, axis = one_key(key, "categorical"), canonical_axis(axis, logits.ndim)
     others = replaced(logits.shape, axis)
     shape = result_shape("categorical", shape, others)
     extra = len(shape) - len(others)
+    dtype = float_dtype("categorical", logits.dtype)
+    logits = convert(logits, working_dtype(dtype))
+    # Beside large logits, the noise would be rounded away.
+    peak = logits.max(axis, keepdims=True, initial=-math.inf)
+    logits = logits - jnp.where((abs(peak) > 256) & lax.is_finite(peak), peak, 0)
     if replace:
-        noise = gumbel(key, inserted(shape, extra + axis, logits.shape[axis]), logits.dtype, mode)
+        noise = fine_gumbel(key, inserted(shape, extra + axis, logits.shape[axis]), dtype, mode)
         return lax.argmax(noise + logits, extra + axis, dtypes.named(int))
     draws = math.prod(shape[:extra])
     if draws > logits.shape[axis]:
         raise ValueError(f"Cannot draw {draws} samples without replacement from {logits.shape[axis]} categories.")
-    scores = move_axis(logits + gumbel(key, logits.shape, logits.dtype, mode), axis, logits.ndim - 1)
+    scores = move_axis(logits + fine_gumbel(key, logits.shape, dtype, mode), axis, logits.ndim - 1)
     return move_axis(lax.top_k(scores, draws)[1], logits.ndim - 1, 0).reshape(shape)
 
 
@@ -185,12 +206,13 @@ def _choice(
     elif p.shape != (count,):
         raise ShapeError(f"choice needs a probability for each of {count} items, but p is {p.type}.")
     else:
-        p = convert(p, dtypes.to_inexact(p.dtype))
+        dtype = dtypes.to_inexact(p.dtype)
+        p = convert(p, working_dtype(dtype))
         if replace:
             totals = lax.cumsum(p)
-            chosen = _count_below(totals, totals[-1] * (1 - uniform(key, shape, p.dtype)))
+            chosen = _count_below(totals, totals[-1] * (1 - fine_uniform(key, shape, dtype)))
         else:
-            chosen = lax.top_k(gumbel(key, p.shape, p.dtype, mode) + lax.log(p), draws)[1]
+            chosen = lax.top_k(fine_gumbel(key, p.shape, dtype, checked_mode(mode, "highest")) + lax.log(p), draws)[1]
     chosen = convert(chosen.reshape(shape), dtypes.named(int))
     return chosen if items is None else jnp.take(items, chosen, axis)
 

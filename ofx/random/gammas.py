@@ -17,6 +17,13 @@ from ofx.transforms.custom import custom_jvp
 from ofx.transforms.vmap import vmap
 
 
+def _log_less_linear(step: Array) -> Array:
+    """`1 - v + log(v)` for `v = (1 + step) ** 3`. A large shape makes the step small, and the terms cancel."""
+    cube = (1 + step) ** 3
+    series = -step * step * (4.5 + step * step * (0.75 + step * (-0.6 + step * 0.5)))
+    return lax.select(abs(step) < 0.01, series, 1 - cube + lax.log(cube))
+
+
 def _one_sample(key: Array, a: Array) -> tuple[Array, Array]:
     """Marsaglia and Tsang, "A simple method for generating gamma variables" (2000), drawing keys as JAX does.
 
@@ -33,8 +40,7 @@ def _one_sample(key: Array, a: Array) -> tuple[Array, Array]:
         normals, for_normal = split(normals)
         x, test = normal(for_normal, (), a.dtype), uniform(for_test, (), a.dtype)
         root, square = 1 + x * spread, x * x
-        cube = root * root * root
-        is_outside = lax.log(test) >= square / 2 + centre * (1 - cube + lax.log(cube))
+        is_outside = lax.log(test) >= square / 2 + centre * _log_less_linear(x * spread)
         return rounds, normals, for_test, root, (root <= 0) | ((test >= 1 - 0.0331 * square * square) & is_outside)
 
     rounds, for_factor = split(key)
@@ -119,8 +125,15 @@ def f(key: ArrayLike, dfnum: ArrayLike, dfden: ArrayLike, shape: Any = None, dty
 
 @sampler
 def _f(key: Array, shape: Shape, dtype: DType, dfnum: Array, dfden: Array) -> Array:
-    below, above = (chisquare(part, df, shape, dtype) / df for part, df in zip(split(key), (dfden, dfnum)))
-    return above / below
+    # By logarithms, since with few degrees of freedom both may underflow.
+    below, above = (_log_mean_square(part, df) for part, df in zip(split(key), (dfden, dfnum)))
+    return lax.exp(above - below)
+
+
+def _log_mean_square(key: Array, df: Array) -> Array:
+    """`log(chisquare(key, df) / df)`."""
+    sample, log_factor = _sample_and_log_factor(key, df / 2)
+    return lax.log(2 * sample / df) + log_factor
 
 
 @with_out_sharding
@@ -132,7 +145,7 @@ def t(key: ArrayLike, df: ArrayLike, shape: Any = None, dtype: Any = None) -> Ar
 @sampler
 def _t(key: Array, shape: Shape, dtype: DType, df: Array) -> Array:
     above, below = split(key)
-    return normal(above, shape, dtype) * lax.sqrt(df / chisquare(below, df, shape, dtype))
+    return normal(above, shape, dtype) * lax.exp(_log_mean_square(below, df) / -2)
 
 
 @with_out_sharding

@@ -21,11 +21,13 @@ from ofx.transforms.jit.deferred import deferred_jit
 from ofx.transforms.jit.jitted import jit
 
 
-def _require_threefry(impl: str | None, dtype: Any = None) -> None:
-    if dtype is not None and dtype != dtypes.key:
-        raise ValueError(f"The dtype of keys is ofx.random.key_dtype(), not {dtype!r}.")
-    if impl not in (None, "threefry2x32"):
-        raise ValueError(f"The only kind of key is 'threefry2x32', not {impl!r}.")
+def _require_threefry(impl: Any, dtype: Any = None) -> None:
+    """Either argument may give the generator's name or the dtype of its keys."""
+    if not (impl is None or dtype is None):
+        raise ValueError("The kind of a key is given by impl or by dtype, but not by both.")
+    kind = dtype if impl is None else impl
+    if not (kind is None or (kind == "threefry2x32" if isinstance(kind, str) else kind == dtypes.key)):
+        raise ValueError(f"The only kind of key is 'threefry2x32', not {kind!r}.")
 
 
 def key_dtype(impl_spec: str | None = None) -> DType:

@@ -9,7 +9,7 @@ from ofx.core.debug.errors import ShapeError
 from ofx.core.tracing.array import Array, ArrayLike
 from ofx.lax.out_sharding import with_out_sharding
 from ofx.numpy.promotion import operand, promote_inexact
-from ofx.random.arguments import as_shape, optional_shape, result_shape
+from ofx.random.arguments import as_shape, float_dtype, optional_shape, result_shape, working_dtype
 from ofx.random.continuous import exponential, normal
 from ofx.random.gammas import generalized_normal, loggamma
 from ofx.random.keys import split
@@ -22,9 +22,10 @@ def dirichlet(key: ArrayLike, alpha: ArrayLike, shape: Any = None, dtype: Any = 
     if not alpha.shape:
         raise ShapeError(f"dirichlet needs a vector of concentrations, not {alpha.type}.")
     shape = result_shape("dirichlet", optional_shape(shape), alpha.shape[:-1])
-    logarithms = loggamma(key, alpha, shape + alpha.shape[-1:], dtype)
+    dtype = float_dtype("dirichlet", dtype)
+    logarithms = loggamma(key, alpha, shape + alpha.shape[-1:], working_dtype(dtype))
     weights = lax.exp(logarithms - lax.stop_gradient(logarithms).max(-1, keepdims=True))
-    return weights / weights.sum(-1, keepdims=True)
+    return (weights / weights.sum(-1, keepdims=True)).astype(dtype)
 
 
 @with_out_sharding
@@ -41,7 +42,11 @@ def multivariate_normal(
         root = jnp.linalg.cholesky(covariance)
     elif method in ("svd", "eigh"):
         axes, variances = jnp.linalg.svd(covariance)[:2] if method == "svd" else jnp.linalg.eigh(covariance)[::-1]
-        root = axes * lax.sqrt(variances)[..., None, :]
+        # Rounding may take a variance of zero just below it.
+        noise = (
+            10 * centre.shape[-1] * jnp.finfo(variances.dtype).eps * abs(variances).max(-1, keepdims=True, initial=0)
+        )
+        root = axes * jnp.where((variances <= 0) & (variances >= -noise), 0, lax.sqrt(variances))[..., None, :]
     else:
         raise ValueError(f"The method of multivariate_normal is 'cholesky', 'svd' or 'eigh', not {method!r}.")
     shape = result_shape("multivariate_normal", optional_shape(shape), centre.shape[:-1], covariance.shape[:-2])

@@ -12,7 +12,7 @@ from ofx.core.ir.types import Shape
 from ofx.core.tracing.array import Array, ArrayLike
 from ofx.lax.out_sharding import with_out_sharding
 from ofx.numpy.promotion import inexact
-from ofx.random.arguments import as_shape, integer_dtype
+from ofx.random.arguments import as_shape, float_dtype, integer_dtype, working_dtype
 from ofx.random.continuous import exponential, normal, uniform
 from ofx.random.discrete import bernoulli
 from ofx.random.keys import split
@@ -119,7 +119,9 @@ def weibull_min(
     key: ArrayLike, scale: ArrayLike, concentration: ArrayLike, shape: Any = (), dtype: Any = None
 ) -> Array:
     """Floats that exceed `x` with the probability `exp(-(x / scale) ** concentration)`."""
-    return jnp.multiply(scale, exponential(key, shape, dtype) ** jnp.reciprocal(concentration))
+    dtype = float_dtype("weibull_min", dtype)
+    samples = jnp.multiply(scale, exponential(key, shape, working_dtype(dtype)) ** jnp.reciprocal(concentration))
+    return samples.astype(jnp.result_type(dtype, scale, concentration))
 
 
 @with_out_sharding
@@ -148,7 +150,7 @@ def _wald(key: Array, shape: Shape, dtype: DType, mean: Array) -> Array:
     # Michael, Schucany and Haas (1976) choose between two roots. These are mean / ratio and mean * ratio.
     for_roots, for_choice = split(key)
     half = mean * lax.square(normal(for_roots, shape, dtype)) / 2
-    ratio = 1 + half + lax.sqrt(half * (half + 2))
+    ratio = 1 + half + lax.sqrt(half) * lax.sqrt(half + 2)
     return lax.select(uniform(for_choice, shape, dtype) <= ratio / (ratio + 1), mean / ratio, mean * ratio)
 
 
@@ -161,7 +163,7 @@ def rademacher(key: ArrayLike, shape: Any = (), dtype: Any = None) -> Array:
 @with_out_sharding
 def geometric(key: ArrayLike, p: ArrayLike, shape: Any = None, dtype: Any = None) -> Array:
     """The number of trials up to and including the first success, where each succeeds with probability `p`."""
-    return _geometric(key, shape, inexact(p).dtype, p).astype(integer_dtype("geometric", dtype))
+    return _geometric(key, shape, working_dtype(inexact(p).dtype), p).astype(integer_dtype("geometric", dtype))
 
 
 @sampler

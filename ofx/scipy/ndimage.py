@@ -11,7 +11,7 @@ from ofx import lax
 from ofx.core.debug.errors import ShapeError
 from ofx.core.ir import dtypes
 from ofx.core.tracing.array import Array, ArrayLike
-from ofx.numpy.promotion import inexact
+from ofx.numpy.promotion import inexact, widened
 from ofx.transforms.jit.jitted import jit
 
 __all__ = ["map_coordinates"]
@@ -39,17 +39,20 @@ def map_coordinates(
         raise NotImplementedError(f"order is 0 or 1, and mode is one of {', '.join(_FOLDS)}: got {order}, {mode!r}.")
 
     def neighbours(place: Array, size: int) -> list[tuple[Array, object]]:
+        place = lax.clamp(-1, place, size) if mode == "nearest" else place
         below = lax.floor(place) if order else lax.round(place)
         weights = [1 - (place - below), place - below] if order else [1]
         return [(_FOLDS[mode](below.astype(int) + step, size), weight) for step, weight in enumerate(weights)]
 
     terms = []
-    for corner in itertools.product(*map(neighbours, map(inexact, coordinates), input.shape)):
+    for corner in itertools.product(*map(neighbours, [widened(inexact(x)) for x in coordinates], input.shape)):
         indices, weights = zip(*corner)
         value = input[indices]
         if mode == "constant":
             is_inside = functools.reduce(operator.and_, [(i >= 0) & (i < n) for i, n in zip(indices, input.shape)])
             value = jnp.where(is_inside, value, jnp.asarray(cval).astype(input.dtype))
-        terms.append(value * math.prod(weights))
+        # A neighbour of no weight may be NaN, as the filler often is.
+        weight = math.prod(weights)
+        terms.append(jnp.where((weight == 0) & ~jnp.isfinite(value), 0, value) * weight)
     total = functools.reduce(operator.add, terms)
     return (lax.round(total) if order and dtypes.is_integer(input.dtype) else total).astype(input.dtype)

@@ -98,7 +98,10 @@ def _bfgs(
         start = _Trial(jnp.zeros_like(step), now.fun, _times(now.jac, direction), now.jac)
         best, count = _line_search(attempt, start, step, line_search_maxiter)
         moved = best.step * direction
-        inverse = _updated_inverse(now.hess_inv, moved, best.gradient - now.jac)
+        change = best.gradient - now.jac
+        # The identity may be off by a factor that rounding would never let the updates undo (equation 6.20).
+        unit = _times(moved, change / (length := jnp.linalg.norm(change))) / length
+        inverse = _updated_inverse(now.hess_inv * jnp.where((now.nit == 0) & (unit > 0), unit, 1), moved, change)
         status, calls = jnp.where((now.x + moved == now.x).all() | (best.step == 0), 3, 1), now.nfev + count
         is_level = jnp.linalg.norm(best.gradient, norm) < gtol
         point = jnp.where(best.step == 0, now.x, now.x + moved)

@@ -50,7 +50,7 @@ def adjoint(a: Array) -> Array:
 
 
 def hermitian_part(a: Array) -> Array:
-    return (a + adjoint(a)) / 2
+    return a / 2 + adjoint(a) / 2
 
 
 def product(*factors: Array) -> Array:

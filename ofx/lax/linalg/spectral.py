@@ -3,6 +3,8 @@
 import enum
 from typing import Any
 
+import numpy as np
+
 from ofx.core.ir import dtypes
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array, ArrayLike, constant
@@ -13,6 +15,7 @@ from ofx.lax.linalg.cholesky_lu import lu, lu_solve
 from ofx.lax.linalg.householder import qr
 from ofx.lax.primitives import elementwise as lax
 from ofx.lax.primitives import movement, reductions
+from ofx.lax.primitives.bits import power_of_two_near
 
 
 class EigImplementation(enum.Enum):
@@ -48,10 +51,29 @@ def _iterate(routine: Primitive, a: Array, **params: Any) -> list[Array]:
     return [m.nan_unless(finite & (status == 0), m.transposed(x) if x.ndim == a.ndim else x) for x in results]
 
 
-def _over_gaps(values: Array) -> Array:
-    """`1 / (values[j] - values[i])` at row i and column j, and zero on the diagonal."""
-    gaps = values[..., None, :] - values[..., None]
-    return m.where(m.band(gaps) == 0, 0, 1 / m.where(m.band(gaps) == 0, 1, gaps))
+class GapQuotient(lax.Scaling):
+    """`t / gap`, where zero stays zero. So vectors that get no cotangent add nothing, even if their values tie."""
+
+    def __init__(self) -> None:
+        slopes = [lambda t, r, x, gap: self.bind(t, gap), lambda t, r, x, gap: self.bind(-t * r, gap)]
+        super().__init__("gap_quotient", "fc", lambda t, gap: np.where(t == 0, t, t / gap), slopes)
+
+    def expand(self, t: Array, gap: Array) -> Array:
+        return lax.select(t == 0, t, t / gap)
+
+
+gap_quotient_p = GapQuotient()
+
+
+def _over(x: Array, gaps: Array) -> Array:
+    """`x / gaps`, and zero on the diagonal."""
+    is_diagonal = m.band(x) == 0
+    return m.where(is_diagonal, 0, gap_quotient_p.bind(x, basics.convert(m.where(is_diagonal, 1, gaps), x.dtype)))
+
+
+def _over_gaps(x: Array, values: Array) -> Array:
+    """`x` divided by `values[j] - values[i]` at row i and column j."""
+    return _over(x, values[..., None, :] - values[..., None])
 
 
 def _subset(span: tuple[int, int] | None, size: int) -> slice:
@@ -72,7 +94,7 @@ def hermitian_eigen(x: ArrayLike, lower: bool, symmetrize: bool, vectors: bool) 
             inner = m.product(m.adjoint(basis), a_dot, basis)
             if not vectors:
                 return [values], [m.real(m.diagonal(inner))]
-            return [values, basis], [m.real(m.diagonal(inner)), m.product(basis, inner * _over_gaps(values))]
+            return [values, basis], [m.real(m.diagonal(inner)), m.product(basis, _over_gaps(inner, values))]
 
         return m.with_derivative(body, rule, a)
 
@@ -110,7 +132,7 @@ def _eigen_tangents(values: Array, basis: Array, a_dot: Array, vectors: bool) ->
     inner = lu_solve(both, order, m.product(a_dot, basis))
     if not vectors:
         return [m.diagonal(inner)]
-    moved, axis = m.product(basis, inner * _over_gaps(values)), basis.ndim - 2
+    moved, axis = m.product(basis, _over_gaps(inner, values)), basis.ndim - 2
 
     def down_columns(x: Array) -> Array:
         return basics.reduce_sum(x, (axis,))[..., None, :]
@@ -137,8 +159,10 @@ def eig(
     left, right = bool(compute_left_eigenvectors), bool(compute_right_eigenvectors)
 
     def body(a: Array) -> list[Array]:
-        values, *bases = _iterate(lapack.geev_p, a, left=left, right=right)
-        return [values, *(x if x.dtype in dtypes.COMPLEX else _unpaired(values, x) for x in bases)]
+        # SciPy 1.17's geev scales a very large or small matrix, and does not scale the eigenvalues back.
+        unit = basics.convert(power_of_two_near(abs(a).max((-2, -1), keepdims=True, initial=0)), a.dtype)
+        values, *bases = _iterate(lapack.geev_p, a / unit, left=left, right=right)
+        return [values * unit[..., 0], *(x if x.dtype in dtypes.COMPLEX else _unpaired(values, x) for x in bases)]
 
     def rule(a: Array, a_dot: Array) -> Any:
         values, *bases = results = eig(a, compute_left_eigenvectors=left)
@@ -185,11 +209,12 @@ def _svd(a: Array, full: bool, vectors: bool) -> list[Array]:
         inner = m.product(m.adjoint(u), a_dot, v)
         if not vectors:
             return [values], [m.real(m.diagonal(inner))]
-        across, gaps = values[..., None, :], _over_gaps(values * values)
+        across, even = values[..., None, :], m.hermitian_part(inner)
         inverses = m.where(across == 0, 0, 1 / m.where(across == 0, 1, across))
-        u_turn, v_turn = (2 * m.hermitian_part(inner * scales) * gaps for scales in (across, values[..., None]))
+        shared, opposed = _over_gaps(even, values), _over(inner - even, across + values[..., None])
+        u_turn, v_turn = shared + opposed, shared - opposed
         if a.dtype in dtypes.COMPLEX:  # U takes all of the change in phase.
-            u_turn = u_turn + m.where(m.band(inner) == 0, (inner - m.hermitian_part(inner)) * inverses, 0)
+            u_turn = u_turn + m.where(m.band(inner) == 0, (inner - even) * inverses, 0)
         u_dot, v_dot = m.product(u, u_turn), m.product(v, v_turn)
         if rows > columns:
             u_dot = u_dot + (m.product(a_dot, v) - m.product(u, inner)) * inverses

@@ -1,5 +1,6 @@
 """Solving triangular and tridiagonal systems."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -103,6 +104,7 @@ def tridiagonal_solve(dl: Array, d: Array, du: Array, b: Array, *, perturb_singu
     zero = basics.zeros(d[:1].type)
     dl, du = movement.concatenate([dl[1:], zero], 0), movement.concatenate([du[:-1], zero], 0)
     smallest = reductions.reduce_max(abs(dl) + abs(d) + abs(du), (0,)) * float(np.finfo(b.dtype).eps)
+    smallest = m.where(smallest == 0, math.sqrt(np.finfo(b.dtype).tiny), smallest)
 
     def eliminate(carried: Any, following: Any) -> Any:
         row = (*carried[:2], zero[0], carried[2])

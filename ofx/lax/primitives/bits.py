@@ -84,3 +84,10 @@ def reduce_precision(operand: ArrayLike, exponent_bits: int, mantissa_bits: int)
     if exponent_bits < 1 or mantissa_bits < 0:
         raise ValueError(f"A float cannot have {exponent_bits} exponent bits and {mantissa_bits} mantissa bits.")
     return reduce_precision_p.bind(as_array(operand), exponent_bits=exponent_bits, mantissa_bits=mantissa_bits)
+
+
+def power_of_two_near(size: Array) -> Array:
+    """A constant that brings the float `size` near one, and whose quotients are exact. It is one for 0, inf and NaN."""
+    digits = ml_dtypes.finfo(size.dtype).nmant
+    power = bitcast(as_integers(lax.stop_gradient(size), "u") >> digits << digits, size.dtype)
+    return lax.select((power > 0) & lax.is_finite(power), power, 1)

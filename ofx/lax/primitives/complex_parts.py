@@ -1,7 +1,10 @@
 """How each elementwise primitive acts on the real and imaginary parts of complex operands."""
 
 import math
+from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array
@@ -40,6 +43,23 @@ def _scaled(length: Array, factor: Array) -> Array:
     return lax.select(factor == 0, factor, length * factor)
 
 
+def _with_sign(size: Array, x: Array) -> Array:
+    return lax.select(_is_negative(x), -size, size)
+
+
+def _unless_far(z: Parts, near: Parts, far: Parts) -> Parts:
+    """`far` where one is lost beside the square of `z`, and the usual formulas might overflow."""
+    is_far = lax.max(abs(z[0]), abs(z[1])) > 1e9
+    return lax.select(is_far, far[0], near[0]), lax.select(is_far, far[1], near[1])
+
+
+def _growth(function: Callable[[Array], Array], x: Array, factor: Array) -> Array:
+    """`function(x) * factor`, for exp, sinh or cosh. Where the first alone would overflow, it comes in two halves."""
+    is_large = (x if function is lax.exp else abs(x)) > math.log(np.finfo(x.dtype).max) - 1
+    first = function(lax.select(is_large, x / 2, x))
+    return _scaled(lax.select(is_large, first if function is lax.exp else 2 * abs(first), 1), _scaled(first, factor))
+
+
 RULES[lax.complex_p] = lambda x, y: tuple(basics.broadcast_to(part, x.shape or y.shape) for part in (x, y))
 RULES[lax.real_p] = lambda z: z[0]
 RULES[lax.imag_p] = lambda z: z[1]
@@ -68,41 +88,48 @@ def _div(z: Parts, w: Parts) -> Parts:
 
 @_rule_of(lax.abs_p)
 def _abs(z: Parts) -> Array:
-    x, y = abs(z[0]), abs(z[1])
-    large, small = lax.max(x, y), lax.min(x, y)
-    length = lax.select(large == 0, large, large * lax.sqrt(1 + lax.square(small / large)))
-    return lax.select((x == math.inf) | (y == math.inf), math.inf, length)
+    return lax.hypot_p.bind(*z)
 
 
 @_rule_of(lax.sign_p)
 def _sign(z: Parts) -> Parts:
-    length = _abs(z)
+    # The length may overflow, and an infinite part outweighs any other.
+    size = lax.max(abs(z[0]), abs(z[1]))
+    x, y = (lax.select(abs(part) == math.inf, lax.sign(part), part / lax.max(size, 1)) for part in z)
+    length = _abs((x, y))
     length = lax.select(length == 0, 1, length)
-    return z[0] / length, z[1] / length
+    return x / length, y / length
+
+
+def _square(z: Parts) -> Parts:
+    return (z[0] - z[1]) * (z[0] + z[1]), 2 * (z[0] * z[1])
 
 
 @_rule_of(lax.integer_pow_p)
 def _integer_pow(z: Parts, *, y: int) -> Parts:
     if y == 0:
         return _constant(1, z)
-    power = formulas.by_squaring(z, abs(y), _mul)
+    power = formulas.by_squaring(z, abs(y), lambda a, b: _square(a) if a is b else _mul(a, b))
     return _div(_constant(1, z), power) if y < 0 else power
 
 
 @_rule_of(lax.exp_p)
 def _exp(z: Parts) -> Parts:
-    length = lax.exp(z[0])
-    return length * lax.cos(z[1]), _scaled(length, lax.sin(z[1]))
+    return _growth(lax.exp, z[0], lax.cos(z[1])), _growth(lax.exp, z[0], lax.sin(z[1]))
 
 
 @_rule_of(lax.expm1_p)
 def _expm1(z: Parts) -> Parts:
-    return lax.expm1(z[0]) * lax.cos(z[1]) - 2 * lax.square(lax.sin(z[1] / 2)), _exp(z)[1]
+    real, imaginary = _exp(z)
+    near = lax.expm1(z[0]) * lax.cos(z[1]) - 2 * lax.square(lax.sin(z[1] / 2))
+    return lax.select(z[0] > 1, real - 1, near), imaginary
 
 
 @_rule_of(lax.log_p)
 def _log(z: Parts) -> Parts:
-    return lax.log(_abs(z)), lax.atan2(z[1], z[0])
+    large, small = lax.max(abs(z[0]), abs(z[1])), lax.min(abs(z[0]), abs(z[1]))
+    ratio = lax.select(small == large, 1, small / large)
+    return lax.log(large) + lax.log1p(ratio * ratio) / 2, lax.atan2(z[1], z[0])
 
 
 @_rule_of(lax.log1p_p)
@@ -122,20 +149,22 @@ def _pow(z: Parts, w: Parts) -> Parts:
 @_rule_of(lax.sqrt_p)
 def _sqrt(z: Parts) -> Parts:
     x, y = z
-    large = lax.sqrt(abs(x) / 2 + _abs(z) / 2)
+    # Scaling by a power of four is exact, and keeps the sum away from both ends of the range.
+    root = lax.select(abs(x) + abs(y) > 1, basics.zero_like(x) + 0.5, 2.0**12)
+    large = lax.sqrt((abs(x * root**2) + _abs((x * root**2, y * root**2))) / 2) / root
     small = lax.select((large == 0) | (abs(y) == math.inf), large, abs(y) / (2 * large))
     height = lax.select(x < 0, large, small)
-    return lax.select(x < 0, small, large), lax.select(_is_negative(y), -height, height)
+    return lax.select(x < 0, small, large), _with_sign(height, y)
 
 
 @_rule_of(lax.sinh_p)
 def _sinh(z: Parts) -> Parts:
-    return lax.sinh(z[0]) * lax.cos(z[1]), _scaled(lax.cosh(z[0]), lax.sin(z[1]))
+    return _growth(lax.sinh, z[0], lax.cos(z[1])), _growth(lax.cosh, z[0], lax.sin(z[1]))
 
 
 @_rule_of(lax.cosh_p)
 def _cosh(z: Parts) -> Parts:
-    return lax.cosh(z[0]) * lax.cos(z[1]), _scaled(lax.sinh(z[0]), lax.sin(z[1]))
+    return _growth(lax.cosh, z[0], lax.cos(z[1])), _growth(lax.sinh, z[0], lax.sin(z[1]))
 
 
 @_rule_of(lax.tanh_p)
@@ -154,25 +183,29 @@ def _roots_beside_one(z: Parts) -> tuple[Parts, Parts]:
 @_rule_of(lax.asin_p)
 def _asin(z: Parts) -> Parts:
     (a, b), (c, d) = _roots_beside_one(z)
-    return lax.atan2(z[0], a * c - b * d), lax.asinh(a * d - b * c)
+    far = lax.atan2(z[0], abs(z[1])), _with_sign(_log(z)[0] + math.log(2), z[1])
+    return _unless_far(z, (lax.atan2(z[0], a * c - b * d), lax.asinh(a * d - b * c)), far)
 
 
 @_rule_of(lax.acos_p)
 def _acos(z: Parts) -> Parts:
     (a, b), (c, d) = _roots_beside_one(z)
-    return 2 * lax.atan2(a, c), lax.asinh(c * b - d * a)
+    far = lax.atan2(abs(z[1]), z[0]), -_with_sign(_log(z)[0] + math.log(2), z[1])
+    return _unless_far(z, (2 * lax.atan2(a, c), lax.asinh(c * b - d * a)), far)
 
 
 @_rule_of(lax.acosh_p)
 def _acosh(z: Parts) -> Parts:
     (a, b), (c, d) = _sqrt((z[0] - 1, z[1])), _sqrt((z[0] + 1, z[1]))
-    return lax.asinh(a * c + b * d), 2 * lax.atan2(b, c)
+    size, angle = _log(z)
+    return _unless_far(z, (lax.asinh(a * c + b * d), 2 * lax.atan2(b, c)), (size + math.log(2), angle))
 
 
 @_rule_of(lax.atanh_p)
 def _atanh(z: Parts) -> Parts:
     above, below = _log1p(z), _log1p((-z[0], -z[1]))
-    return (above[0] - below[0]) / 2, (above[1] - below[1]) / 2
+    angle = (above[1] - below[1]) / 2
+    return _unless_far(z, ((above[0] - below[0]) / 2, angle), (_sign(z)[0] / _abs(z), angle))
 
 
 @_rule_of(lax.logistic_p)

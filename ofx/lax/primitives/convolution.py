@@ -170,8 +170,11 @@ class Convolution(Bilinear):
             kernels = movement.collapse(move_batch(kernel, size, last + 1), last)
             result = self.bind(x.value, kernels, groups=groups, **params)
             return Batched(reshape(result, (*result.shape[:-1], kernel.shape[-1], size)), last + 1)
+        if not size:
+            example = self.infer(*[z.value.type.with_shape(z.shape) for z in (x, kernel)], groups=groups, **params)
+            return Batched(basics.zeros(example.with_shape((0, *example.shape))), 0)
         merged = [movement.collapse(move_batch(operand, size, last), last) for operand in (x, kernel)]
-        result = self.bind(*merged, groups=groups * max(size, 1), **params)
+        result = self.bind(*merged, groups=groups * size, **params)
         return Batched(reshape(result, (*result.shape[:-1], size, kernel.shape[-1])), last)
 
 

@@ -72,6 +72,46 @@ class Choice(Operation):
         return select_p.bind(bitwise_or(is_first, ne(x, x)), x, y)
 
 
+class Sign(Operation):
+    """Flat for real numbers. A complex one's sign turns with it."""
+
+    def jvp(self, primals: Sequence[Array], tangents: Sequence[Any], **_: Any) -> tuple[Array, Tangent]:
+        (x,), (t,), result = primals, tangents, self.bind(*primals)
+        if x.dtype not in dtypes.COMPLEX:
+            return result, None
+        return result, mul(result, complex(0, div(imag(mul(t, conj(result))), _nonzero(abs(x)))))
+
+
+class Hypotenuse(Elementwise):
+    """`sqrt(x * x + y * y)`, without forming squares that might leave the range."""
+
+    def expand(self, *operands: Array) -> Array:
+        _, dtype, weak_type = self.infer(*[x.type for x in operands])
+        x, y = (abs(basics.convert(side, dtypes.accumulator(dtype))) for side in operands)
+        large, small = max(x, y), min(x, y)
+        length = select(eq(large, 0), large, mul(large, sqrt(add(square(div(small, large)), 1))))
+        return basics.convert(select(bitwise_or(eq(x, math.inf), eq(y, math.inf)), math.inf, length), dtype, weak_type)
+
+
+def _nonzero(x: Array) -> Array:
+    return select(eq(x, 0), 1, x)
+
+
+def _cosine(side: Array, length: Array) -> Array:
+    """`side / length`, also at the origin and at infinity."""
+    return select(eq(abs(side), math.inf), sign(side), div(side, _nonzero(length)))
+
+
+def _angle_slope(x: Array, y: Array) -> Array:
+    """The derivative in `y` of the angle of the point (x, y). It is zero at the origin."""
+    length = hypot_p.bind(x, y)
+    return div(_cosine(x, length), _nonzero(length))
+
+
+def _asinh_tangent(t: Array, r: Array, x: Array) -> Array:
+    return div(t, cosh(r) if x.dtype in dtypes.COMPLEX else hypot_p.bind(x, number(1, x.dtype)))
+
+
 def _share(t: Array, r: Array, own: Array, other: Array) -> Array:
     """The tangent that an operand of max or min contributes. A tie is split evenly."""
     return mul(t, select(eq(own, r), select(eq(other, r), number(0.5, r.dtype), 1), 0))
@@ -79,7 +119,7 @@ def _share(t: Array, r: Array, own: Array, other: Array) -> Array:
 
 def _abs_tangent(t: Array, r: Array, x: Array) -> Array:
     if x.dtype in dtypes.COMPLEX:
-        return div(real(mul(t, conj(x))), select(eq(r, 0), 1, r))
+        return add(mul(real(t), _cosine(real(x), r)), mul(imag(t), _cosine(imag(x), r)))
     return mul(t, select(lt(x, 0), number(-1, x.dtype), 1))
 
 
@@ -116,7 +156,10 @@ div_p = Scaling(
 rem_p = Operation("rem", "iuf", formulas.remainder, [lambda t, *_: t, _divisor_tangent])
 neg_p = Operation("neg", "iufc", np.negative, [lambda t, *_: neg(t)], lambda cotangent, x: [neg(cotangent)])
 abs_p = RealValued("abs", "ifc", np.abs, [_abs_tangent])
-sign_p = Operation("sign", "iufc", formulas.sign, formula=formulas.render_sign)
+hypot_p = Hypotenuse(
+    "hypot", "f", np.hypot, [lambda t, r, x, y: mul(t, _cosine(x, r)), lambda t, r, x, y: mul(t, _cosine(y, r))]
+)
+sign_p = Sign("sign", "iufc", formulas.sign, formula=formulas.render_sign)
 max_p = Choice("max", "biuf", np.maximum, _EXTREMUM)
 min_p = Choice("min", "biuf", np.minimum, _EXTREMUM)
 floor_p = Operation("floor", "f", np.floor)
@@ -153,11 +196,11 @@ pow_p = Operation(
     formula=formulas.render_power,
 )
 sqrt_p = Operation("sqrt", "fc", np.sqrt, [lambda t, r, x: div(mul(t, 0.5), r)])
-rsqrt_p = Operation("rsqrt", "fc", lambda x: 1 / np.sqrt(x), [lambda t, r, x: mul(t, mul(div(r, x), -0.5))])
+rsqrt_p = Operation("rsqrt", "fc", lambda x: 1 / np.sqrt(x), [lambda t, r, x: div(mul(t, mul(r, -0.5)), x)])
 cbrt_p = Operation("cbrt", "f", np.cbrt, [lambda t, r, x: div(t, mul(square(r), 3))])
 exp_p = Operation("exp", "fc", np.exp, [lambda t, r, x: mul(t, r)])
 exp2_p = Operation("exp2", "fc", np.exp2, [lambda t, r, x: mul(mul(t, r), math.log(2))])
-expm1_p = Operation("expm1", "fc", np.expm1, [lambda t, r, x: mul(t, exp(x))])
+expm1_p = Operation("expm1", "fc", formulas.expm1, [lambda t, r, x: mul(t, exp(x))])
 log_p = Operation("log", "fc", np.log, [lambda t, r, x: div(t, x)])
 log1p_p = Operation("log1p", "fc", formulas.log1p, [lambda t, r, x: div(t, add(x, 1))])
 sin_p = Operation("sin", "fc", np.sin, [lambda t, r, x: mul(t, cos(x))])
@@ -170,15 +213,12 @@ atan2_p = Operation(
     "atan2",
     "f",
     np.arctan2,
-    [
-        lambda t, r, y, x: mul(t, div(x, add(square(x), square(y)))),
-        lambda t, r, y, x: mul(t, div(neg(y), add(square(x), square(y)))),
-    ],
+    [lambda t, r, y, x: mul(t, _angle_slope(x, y)), lambda t, r, y, x: mul(t, neg(_angle_slope(y, x)))],
 )
 sinh_p = Operation("sinh", "fc", np.sinh, [lambda t, r, x: mul(t, cosh(x))])
 cosh_p = Operation("cosh", "fc", np.cosh, [lambda t, r, x: mul(t, sinh(x))])
 tanh_p = Operation("tanh", "fc", np.tanh, [lambda t, r, x: tanh_tangent_p.bind(t, r)])
-asinh_p = Operation("asinh", "fc", np.arcsinh, [lambda t, r, x: mul(t, rsqrt(add(square(x), 1)))])
+asinh_p = Operation("asinh", "fc", np.arcsinh, [_asinh_tangent])
 acosh_p = Operation("acosh", "fc", np.arccosh, [lambda t, r, x: mul(t, mul(rsqrt(sub(x, 1)), rsqrt(add(x, 1))))])
 atanh_p = Operation("atanh", "fc", np.arctanh, [lambda t, r, x: div(t, _one_minus_square(x))])
 logistic_p = Operation(
@@ -398,6 +438,11 @@ def nextafter(x1: ArrayLike, x2: ArrayLike) -> Array:
 def select(pred: ArrayLike, on_true: ArrayLike, on_false: ArrayLike) -> Array:
     """`on_true` where `pred` holds, and `on_false` elsewhere."""
     return select_p.bind(*same_shape("select", as_array(pred), *same_dtype(on_true, on_false)))
+
+
+def choose(pred: Array, on_true: ArrayLike, on_false: ArrayLike) -> Array:
+    """`select` by way of `Choose`."""
+    return choose_p.bind(*same_shape("choose", pred, *same_dtype(on_true, on_false)))
 
 
 def select_n(which: ArrayLike, *cases: ArrayLike) -> Array:

@@ -103,7 +103,7 @@ def render_power(x: Scalar, y: Scalar) -> Scalar:
 
 
 def sign(x: np.ndarray) -> np.ndarray:
-    return np.where(x == 0, x, np.sign(x))
+    return np.where(x == 0, x, np.sign(x.astype(complex)).astype(x.dtype) if x.dtype.kind == "c" else np.sign(x))
 
 
 def render_sign(x: Scalar) -> Scalar:
@@ -112,12 +112,16 @@ def render_sign(x: Scalar) -> Scalar:
 
 
 def log1p(x: np.ndarray) -> np.ndarray:
-    result = np.log1p(x)
     if x.dtype.kind != "c":
-        return result
-    # NumPy's complex log1p rounds 1 + x first, and so loses a small real part.
-    near = np.log1p(x.real * (2 + x.real) + x.imag * x.imag) / 2
-    return make_complex(np.where(abs(x) < 0.5, near, result.real), result.imag)
+        return np.log1p(x)
+    # NumPy's complex log1p loses a small real part, and overflows for a large one.
+    near, far = np.log1p(x.real * (2 + x.real) + x.imag * x.imag) / 2, np.log(make_complex(1 + x.real, x.imag))
+    return make_complex(np.where(abs(x) < 0.5, near, far.real), far.imag)
+
+
+def expm1(x: np.ndarray) -> np.ndarray:
+    # NumPy's complex expm1 overflows before its exp does.
+    return np.where(abs(x.real) > 1, np.exp(x) - 1, np.expm1(x)) if x.dtype.kind == "c" else np.expm1(x)
 
 
 def logistic(x: np.ndarray) -> np.ndarray:

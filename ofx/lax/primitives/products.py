@@ -208,6 +208,9 @@ def multiply(primitive: Bilinear, lhs: ArrayLike, rhs: ArrayLike, preferred: Any
     x, y = as_array(lhs), as_array(rhs)
     if preferred is None and x.dtype == y.dtype != dtypes.bool_:
         return primitive.bind(x, y, dtype=x.dtype, **params)
+    if x.dtype != y.dtype and all(z.dtype in dtypes.SMALL and dtypes.is_inexact(z.dtype) for z in (x, y)):
+        preferred = dtypes.float32 if preferred is None else preferred
+        x, y = basics.convert(x, dtypes.bfloat16), basics.convert(y, dtypes.bfloat16)  # which holds every small float
     shared = x.dtype if x.dtype == y.dtype else dtypes.promote(x.type[1:], y.type[1:])[0]
     dtype = computed = shared if preferred is None else dtypes.named(preferred)
     widens = dtypes.is_integer(shared) and dtypes.is_integer(dtype) and dtype.itemsize > shared.itemsize

@@ -17,8 +17,9 @@ from ofx.lax.primitives import formulas
 from ofx.lax.primitives.operation import Operation, unary
 
 _ON_HOST = SimpleNamespace(
-    **{name: getattr(np, name) for name in ("log", "log1p", "sqrt", "exp", "tan", "floor", "sign")},
+    **{name: getattr(np, name) for name in ("log", "log1p", "sqrt", "exp", "tan", "tanh", "floor", "sign")},
     select=np.where,
+    logistic=formulas.logistic,
     erf=lambda x: lax.erf_p.reference(np.asarray(x)),
     erfc=lambda x: lax.erfc_p.reference(np.asarray(x)),
 )
@@ -36,7 +37,7 @@ class Composed(Operation):
         return basics.convert(self.composition(lax, wide, **params), x.dtype, x.weak_type)
 
 
-def _polynomial(x: Any, coefficients: Sequence[float]) -> Any:
+def polynomial(x: Any, coefficients: Sequence[float]) -> Any:
     """Horner's rule, from the highest power down."""
     total = coefficients[0]
     for coefficient in coefficients[1:]:
@@ -57,7 +58,7 @@ _TAILS = (
 
 def _erf_inv(xp: Any, x: Any) -> Any:
     w = -xp.log1p(x * -x)
-    y = xp.select(w < 5, _polynomial(w - 2.5, _CENTRE), _polynomial(xp.sqrt(w) - 3, _TAILS)) * x
+    y = xp.select(w < 5, polynomial(w - 2.5, _CENTRE), polynomial(xp.sqrt(w) - 3, _TAILS)) * x
     if x.dtype == dtypes.float64:
         # Past the polynomials' range, start from erfc's asymptote. Halley's method then gives all the digits.
         size = abs(x)
@@ -82,7 +83,7 @@ def _polygamma(xp: Any, x: Any, *, order: int) -> Any:
         steps, z = steps + (1 / z) ** (order + 1), z + 1
     factorial = math.factorial
     series = [b * factorial(2 * k + order - 1) / factorial(2 * k) for k, b in enumerate(BERNOULLI, 1)]
-    tail = (_polynomial(1 / (z * z), [*series[::-1], 0]) + factorial(order) / (2 * z)) * (1 / z) ** order
+    tail = (polynomial(1 / (z * z), [*series[::-1], 0]) + factorial(order) / (2 * z)) * (1 / z) ** order
     leading = factorial(order - 1) * (1 / z) ** order if order else -xp.log(z)
     positive = (-1) ** (order + 1) * (leading + tail + float(factorial(order)) * steps)
     # Each derivative of the cotangent is a polynomial in the cotangent.
@@ -90,9 +91,10 @@ def _polygamma(xp: Any, x: Any, *, order: int) -> Any:
     for _ in range(order):
         slope = np.polymul(np.polyder(slope), [-math.pi, 0, -math.pi])
     cotangent = 1 / xp.tan(math.pi * (x - xp.floor(x + 0.5)))
-    reflected = (-1) ** order * positive - math.pi * _polynomial(cotangent, slope.tolist())
+    reflected = (-1) ** order * positive - math.pi * polynomial(cotangent, slope.tolist())
     pole = (x <= 0) & (x == xp.floor(x))
-    return xp.select(pole, math.inf if order % 2 else math.nan, xp.select(x < 0, reflected, positive))
+    # The sign of a zero says which side of its pole is meant.
+    return xp.select(pole & (x != 0), math.inf if order % 2 else math.nan, xp.select(x < 0, reflected, positive))
 
 
 def _render_logaddexp(x: Scalar, y: Scalar) -> Scalar:
@@ -146,7 +148,10 @@ def polygamma(m: ArrayLike, x: ArrayLike) -> Array:
     order = known(m, "The order of polygamma")
     if order.size != 1 or order.item() < 0 or order.item() % 1:
         raise ValueError(f"polygamma needs one whole, non-negative order, not {m}.")
-    return polygamma_p.bind(as_array(x), order=int(order.item()))
+    x = as_array(x)
+    # The factorials of a high order overflow float32.
+    wide = basics.convert(x, dtypes.float64) if order.item() > 8 and dtypes.kind(x.dtype) == "f" else x
+    return basics.convert(polygamma_p.bind(wide, order=int(order.item())), x.dtype, x.weak_type)
 
 
 def logaddexp(x: ArrayLike, y: ArrayLike) -> Array:

@@ -120,7 +120,8 @@ def _accumulate(advance: Callable[..., Any], memory: Array, wanted: Array, at_le
     one = full_like(memory, 1)
     real_one = abs(one)
     n, total, *_, peak, _ = repeat_while(goes_on, step, real_one, one, one, real_one, real_one, real_one, memory)
-    return lax.select((n > _MAX_TERMS) | (peak > 1e12 * lax.max(abs(total), 1)), math.nan, total)
+    # A factor, so that the derivatives are NaN too.
+    return total * lax.select((n > _MAX_TERMS) | (peak > 1e12 * lax.max(abs(total), 1)), math.nan, one)
 
 
 def series(

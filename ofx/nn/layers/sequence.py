@@ -3,6 +3,7 @@
 The batch axis may be left out.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -11,6 +12,7 @@ from ofx import numpy as jnp
 from ofx.core.tracing.array import Array
 from ofx.errors import ShapeError
 from ofx.nn.activations import sigmoid
+from ofx.nn.attention import biased, exclusion
 from ofx.nn.layers.basic import Linear, dropout, dropout_rate, uniform_weights
 from ofx.nn.module import Module
 from ofx.nn.normalization import softmax
@@ -21,10 +23,17 @@ def _require_sequence(layer: Module, x: Array, features: int) -> None:
         raise ShapeError(f"{type(layer).__name__} takes sequences of {features} features, but got the shape {x.shape}.")
 
 
-def _masked(scores: Array, mask: Array) -> Array:
-    if jnp.issubdtype(mask.dtype, jnp.integer):
+def _masked(scores: Array, masks: list[Array], is_causal: bool) -> tuple[Array, Array | None]:
+    """The scores with all masks applied, and whether each query is left with no key, if one can be."""
+    if any(jnp.issubdtype(mask.dtype, jnp.integer) for mask in masks):
         raise TypeError("A mask is boolean or float. For one that is 0 at padding, pass `mask == 0`.")
-    return jnp.where(mask, -jnp.inf, scores) if mask.dtype == bool else scores + mask
+    for bias in [mask for mask in masks if mask.dtype != bool]:
+        scores = biased(scores, bias)
+    future = [jnp.arange(scores.shape[-2])[:, None] < jnp.arange(scores.shape[-1])] if is_causal else []
+    for is_hidden in [*future, *[mask for mask in masks if mask.dtype == bool]]:
+        scores = jnp.where(is_hidden, exclusion(scores.dtype), scores)
+    hidden = [mask if mask.dtype == bool else mask == -jnp.inf for mask in masks]
+    return scores, functools.reduce(jnp.logical_or, future + hidden).all(-1, keepdims=True) if masks else None
 
 
 class MultiheadAttention(Module):
@@ -32,6 +41,7 @@ class MultiheadAttention(Module):
 
     As in PyTorch, a boolean mask is true where attention is *not* allowed, and a float one is added to the scores.
     `attn_mask` is `[queries, keys]` or `[batch * heads, queries, keys]`, and `key_padding_mask` is `[batch, keys]`.
+    A query that may attend to no key has weights of zero.
     """
 
     def __init__(
@@ -78,17 +88,19 @@ class MultiheadAttention(Module):
         q, k, v = heads(query, 0), heads(key, 1), heads(value, 2)
         wide = jnp.promote_types(q.dtype, jnp.float32)
         scores = jnp.einsum("...qhd,...khd->...hqk", q, k, preferred_element_type=wide) * q.shape[-1] ** -0.5
-        pairs = scores.shape[-2:]
-        if is_causal:
-            scores = _masked(scores, jnp.arange(pairs[0])[:, None] < jnp.arange(pairs[1]))
+        pairs, masks = scores.shape[-2:], []
         if attn_mask is not None:
             if attn_mask.shape not in (pairs, by_head := (math.prod(scores.shape[:-2]), *pairs)):
                 raise ShapeError(f"attn_mask needs the shape {pairs} or {by_head}, not {attn_mask.shape}.")
-            scores = _masked(scores, attn_mask if attn_mask.ndim == 2 else attn_mask.reshape(scores.shape))
+            masks.append(attn_mask if attn_mask.ndim == 2 else attn_mask.reshape(scores.shape))
         if key_padding_mask is not None:
-            scores = _masked(scores, key_padding_mask[..., None, None, :])
+            masks.append(key_padding_mask[..., None, None, :])
+        scores, is_blind = _masked(scores, masks, is_causal)
         weights = dropout(softmax(scores).astype(v.dtype), self.dropout, self.training)
-        y = self.out_proj(jnp.einsum("...hqk,...khd->...qhd", weights, v).reshape(*q.shape[:-2], width))
+        mixed = jnp.einsum("...hqk,...khd->...hqd", weights, v)
+        if is_blind is not None:
+            mixed, weights = jnp.where(is_blind, 0, mixed), jnp.where(is_blind, 0, weights)
+        y = self.out_proj(mixed.swapaxes(-3, -2).reshape(*q.shape[:-2], width))
         return y.swapaxes(0, 1) if is_swapped else y, weights.mean(-3) if need_weights else None
 
 

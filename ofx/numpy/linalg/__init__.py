@@ -2,9 +2,10 @@
 
 from ofx.lax.out_sharding import with_out_sharding
 from ofx.numpy.linalg.decompositions import cholesky, eig, eigh, eigvals, eigvalsh, qr, svd, svdvals
+from ofx.numpy.linalg.determinants import det, slogdet
 from ofx.numpy.linalg.norms import cond, matrix_norm, matrix_rank, norm, vector_norm
 from ofx.numpy.linalg.products import cross, diagonal, matrix_power, multi_dot, outer, trace
-from ofx.numpy.linalg.systems import det, inv, lstsq, pinv, slogdet, solve, tensorinv, tensorsolve
+from ofx.numpy.linalg.systems import inv, lstsq, pinv, solve, tensorinv, tensorsolve
 from ofx.numpy.products import matmul, tensordot, vecdot
 from ofx.numpy.shapes import matrix_transpose
 

@@ -10,6 +10,7 @@ from ofx.lax.linalg import matrices as m
 from ofx.lax.operands import canonical_axes
 from ofx.numpy.linalg.decompositions import svd, svdvals
 from ofx.numpy.linalg.systems import epsilon, inv
+from ofx.numpy.moments import root_sum_of_squares
 from ofx.numpy.promotion import inexact, restored, widened
 from ofx.numpy.shapes import moveaxis
 
@@ -21,15 +22,22 @@ def vector_norm(x: ArrayLike, /, *, axis: Any = None, keepdims: bool = False, or
     x, options = inexact(x), {"axis": axis, "keepdims": keepdims}
     wide = widened(x)
     if ord is None or ord == 2:
-        result = lax.sqrt(m.real(wide * m.conjugate(wide)).sum(**options))
+        result = root_sum_of_squares(wide, axis, keepdims)
     elif ord == math.inf:
         result = abs(wide).max(initial=0, **options)
     elif ord == -math.inf:
         result = abs(wide).min(**options)
     elif ord == 0:
         result = (wide != 0).sum(dtype=m.real(wide).dtype, **options)
+    elif ord == 1:
+        result = abs(wide).sum(**options)
     else:
-        result = abs(wide).sum(**options) if ord == 1 else (abs(wide) ** ord).sum(**options) ** (1 / ord)
+        # Powers of the elements would leave the range long before the norm does.
+        unit = vector_norm(lax.stop_gradient(wide), axis=axis, keepdims=True, ord=math.copysign(math.inf, ord))
+        unit = m.where((unit > 0) & (unit < math.inf), unit, 1)
+        total = ((abs(wide) / unit) ** ord).sum(**options)
+        root = total ** (1 / ord) * unit.reshape(total.shape)
+        result = m.where(total == 0, 0, root) if ord > 0 else root
     return result if wide is x else restored(result, x)
 
 

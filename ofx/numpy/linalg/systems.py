@@ -1,27 +1,21 @@
-"""Linear systems, inverses and determinants."""
+"""Linear systems and inverses."""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ofx import lax
 from ofx.core.debug.errors import ShapeError
-from ofx.core.ir import dtypes
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array, ArrayLike
 from ofx.lax.control.custom import custom_call
 from ofx.lax.linalg import matrices as m
 from ofx.lax.linalg.cholesky_lu import lu_solve
-from ofx.numpy.linalg.decompositions import qr, svd
+from ofx.numpy.linalg.decompositions import svd
 from ofx.numpy.promotion import inexact, promote_inexact
 from ofx.numpy.shapes import moveaxis
-
-
-class SlogdetResult(NamedTuple):
-    sign: Array
-    logabsdet: Array
 
 
 def epsilon(x: Array) -> float:
@@ -71,85 +65,19 @@ def inv(a: ArrayLike) -> Array:
     return solve_general(x, m.identity(x, *x.shape[-2:]))
 
 
-def _parity(pivots: Array, like: Array) -> Array:
-    swaps = (pivots != m.indices(pivots.shape[-1])).sum(-1)
-    return basics.convert(1 - 2 * (swaps % 2), like.dtype)
-
-
-def _trace_of_solution(a: Array, b: Array) -> Array:
-    return (m.transposed(inv(a)) * b).sum((-2, -1))
-
-
-def slogdet(a: ArrayLike, *, method: str | None = None) -> SlogdetResult:
-    """The sign of the determinant and the logarithm of its size, which does not overflow. `method` is "lu" or "qr"."""
-    if method not in (None, "lu", "qr"):
-        raise ValueError(f'method is "lu" or "qr", not {method!r}.')
-
-    def body(a: Array) -> list[Array]:
-        if method == "qr":
-            factors, taus = qr(a, "raw")
-            sign = m.where(taus == 0, 1, -taus / m.conjugate(taus)).prod(-1)
-        else:
-            factors, pivots, _ = lax.linalg.lu(a)
-            sign = _parity(pivots, a)
-        diagonal = m.diagonal(factors)
-        return [sign * lax.sign(diagonal).prod(-1) + 0, lax.log(abs(diagonal)).sum(-1)]
-
-    def rule(a: Array, a_dot: Array) -> Any:
-        result, change = slogdet(a, method=method), _trace_of_solution(a, a_dot)
-        turn = (change - m.real(change)) * result.sign if a.dtype in dtypes.COMPLEX else None
-        return result, [turn, m.real(change)]
-
-    return SlogdetResult(*m.with_derivative(body, rule, m.matrices("slogdet", inexact(a), square=True)))
-
-
-def _adjugate(a: Array) -> Array:
-    """`det(a) * inv(a)`, also where one pivot is zero.
-
-    The smallest pivot is swapped for one as large as any, and the Sherman-Morrison formula then undoes that.
-    """
-    both, pivots, order = lax.linalg.lu(a)
-    diagonal, size = m.diagonal(both), a.shape[-1]
-    is_least = m.indices(size) == abs(diagonal).argmin(-1)[..., None]
-    scale = lax.stop_gradient(abs(diagonal).max(-1, keepdims=True))
-    scale = basics.convert(m.where(scale == 0, 1, scale), a.dtype)
-    least, others = m.where(is_least, diagonal, 0).sum(-1, keepdims=True), m.where(is_least, 1, diagonal).prod(-1)
-    swapped = m.where((m.band(a) == 0) & (is_least | (diagonal == 0))[..., None], scale[..., None], both)
-    inverse = lu_solve(swapped, order, m.identity(a, size, size))
-    column = lax.linalg.triangular_solve(swapped, basics.convert(is_least, a.dtype), left_side=True)
-    row = m.where(is_least[..., None], inverse, 0).sum(-2, keepdims=True)
-    correction = ((scale - least) * (scale * column))[..., None] * row
-    return (others * _parity(pivots, a))[..., None, None] * (least[..., None] * inverse + correction)
-
-
-def det(a: ArrayLike) -> Array:
-    """The determinant."""
-    x = m.matrices("det", inexact(a), square=True)
-    if x.shape[-1] == 2:
-        return x[..., 0, 0] * x[..., 1, 1] - x[..., 0, 1] * x[..., 1, 0]
-    if x.shape[-1] == 3:
-        minors = (x[..., 1, j] * x[..., 2, k] - x[..., 1, k] * x[..., 2, j] for j, k in ((1, 2), (2, 0), (0, 1)))
-        return sum(x[..., 0, i] * minor for i, minor in enumerate(minors))  # type: ignore[return-value]
-    if x.shape[-1] < 2:
-        return m.diagonal(x).prod(-1)
-
-    def body(a: Array) -> list[Array]:
-        # By logarithms, since a product of pivots can overflow on its way to a moderate result.
-        sign, logarithm = slogdet(a)
-        both, pivots, _ = lax.linalg.lu(a)
-        direct = _parity(pivots, a) * m.diagonal(both).prod(-1)
-        is_safe = abs(lax.log(abs(m.diagonal(both)))).sum(-1) < -math.log(np.finfo(a.dtype).tiny)
-        return [m.where(is_safe, direct, sign * lax.exp(logarithm))]
-
-    def rule(a: Array, a_dot: Array) -> Any:
-        return [det(a)], [(m.transposed(_adjugate(a)) * a_dot).sum((-2, -1))]
-
-    return m.with_derivative(body, rule, x)[0]
+def _wide_pinv_tangent(a: Array, p: Array, a_dot: Array) -> Array:
+    """Golub and Pereyra's formula, which holds while the rank stays the same. Its squares are all of the short side."""
+    turned = m.adjoint(m.product(a_dot, p))
+    right = m.product(m.adjoint(a_dot), m.product(m.adjoint(p), p))
+    inner = turned - m.adjoint(turned) - m.product(turned, m.product(a, p)) - m.product(a, right)
+    return right + m.product(p, inner)
 
 
 def pinv(a: ArrayLike, rtol: Any = None, hermitian: bool = False, *, rcond: Any = None) -> Array:
     """The pseudo-inverse. Singular values up to `rtol`, or `rcond`, times the largest count as zero."""
     x = m.matrices("pinv", inexact(a))
+    if not (rtol is None or rcond is None):
+        raise ValueError("pinv takes rtol or rcond, but not both.")
     rtol = rcond if rtol is None else rtol
     cutoff = basics.convert(inexact(10 * max(x.shape[-2:]) * epsilon(x) if rtol is None else rtol), m.real(x).dtype)
 
@@ -163,10 +91,10 @@ def pinv(a: ArrayLike, rtol: Any = None, hermitian: bool = False, *, rcond: Any 
         p = pinv(a, cutoff, hermitian)
         if a_dot is None:
             return [p], [None]
-        # Golub and Pereyra's formula, which holds for as long as the rank stays the same.
         a_dot = m.hermitian_part(a_dot) if hermitian else a_dot
-        left, right = m.product(p, m.adjoint(p), m.adjoint(a_dot)), m.product(m.adjoint(a_dot), m.adjoint(p), p)
-        return [p], [left + right - m.product(m.product(left, a) + m.product(p, a_dot), p) - m.product(p, a, right)]
+        if a.shape[-2] <= a.shape[-1]:
+            return [p], [_wide_pinv_tangent(a, p, a_dot)]
+        return [p], [m.adjoint(_wide_pinv_tangent(*map(m.adjoint, (a, p, a_dot))))]
 
     return custom_call(body, rule, [x, cutoff])[0]
 

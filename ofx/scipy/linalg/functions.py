@@ -20,17 +20,18 @@ from ofx.transforms.jit.jitted import jit
 _PADE = {dtypes.float32: (7, 3.925724783138660), dtypes.float64: (13, 5.371920351148152)}
 
 
-def expm(A: ArrayLike, *, upper_triangular: bool = False, max_squarings: int = 16) -> Array:
-    """The matrix exponential, by scaling and squaring. It is NaN if that would need more than `max_squarings`."""
+def expm(A: ArrayLike, *, upper_triangular: bool = False, max_squarings: int | None = None) -> Array:
+    """The matrix exponential, by scaling and squaring. It is NaN if that would need more than any `max_squarings`."""
     return _expm(m.matrices("expm", inexact(A), square=True), bool(upper_triangular), max_squarings)
 
 
 @jit(static_argnums=(1, 2))
-def _expm(a: Array, upper_triangular: bool, max_squarings: int) -> Array:
+def _expm(a: Array, upper_triangular: bool, max_squarings: int | None) -> Array:
+    most = jnp.finfo(a.dtype).maxexp if max_squarings is None else max_squarings
     degree, reach = _PADE[dtypes.real_part(a.dtype)]
     excess = jnp.log2(lax.stop_gradient(jnp.linalg.matrix_norm(a, ord=1, keepdims=True)) / reach)
-    squarings = jnp.clip(jnp.ceil(excess), 0, max_squarings)
-    scaled = a * jnp.ldexp(jnp.ones_like(excess), -squarings.astype(int))
+    squarings = jnp.where(excess < most + 1, jnp.clip(jnp.ceil(excess), 0, most), 0).astype(int)
+    scaled = a * jnp.ldexp(jnp.ones_like(excess), -squarings)
     powers = [m.identity(a, *a.shape[-2:]), m.product(scaled, scaled)]
     while len(powers) <= degree // 2:
         powers.append(m.product(powers[-1], powers[1]))
@@ -38,11 +39,17 @@ def _expm(a: Array, upper_triangular: bool, max_squarings: int) -> Array:
     even, odd = sum(terms[2::2], terms[0]), m.product(scaled, sum(terms[3::2], terms[1]))
     solve = partial(lax.linalg.triangular_solve, left_side=True) if upper_triangular else jnp.linalg.solve
 
-    def square(x: Array, i: Array) -> tuple[Array, None]:
-        return lax.cond((i < squarings).any(), lambda: jnp.where(i < squarings, m.product(x, x), x), lambda: x), None
+    def square(i: Array, parts: tuple[Array, Array]) -> tuple[Array, Array]:
+        # Ones are kept apart from diagonal elements that are near them, or a slow part would be rounded away.
+        rest, ones = parts
+        has_decayed = abs(m.diagonal(rest) + ones) < 0.5
+        rest, ones = rest + powers[0] * jnp.where(has_decayed, ones, 0)[..., None], jnp.where(has_decayed, 0, ones)
+        squared = m.product(rest, rest) + rest * (ones[..., None] + ones[..., None, :])
+        return jnp.where(i < squarings, squared, rest), ones
 
-    result = lax.scan(square, solve(even - odd, even + odd), jnp.arange(max_squarings))[0]
-    return jnp.where(excess < max_squarings + 1, result, math.nan)
+    start = solve(even - odd, 2 * odd), m.diagonal(powers[0]).real
+    rest, ones = lax.fori_loop(0, squarings.max(initial=0), square, start)
+    return jnp.where(excess < most + 1, rest + powers[0] * ones[..., None], math.nan)
 
 
 def expm_frechet(A: ArrayLike, E: ArrayLike, *, method: str | None = None, compute_expm: bool = True) -> Any:

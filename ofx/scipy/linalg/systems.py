@@ -1,4 +1,4 @@
-"""Linear systems. A right side is one vector, or vectors if it has one axis fewer than the matrices, or matrices."""
+"""Linear systems. A right side is one vector, or vectors if its shape allows with one axis fewer, or matrices."""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +21,7 @@ def _solve(name: str, a: ArrayLike, b: ArrayLike, solver: Callable[[Array, Array
         raise ValueError(f"trans is one of {list(_TRANSPOSITIONS)}, not {trans!r}.")
     x, y = promote_inexact(a, b)
     x = m.matrices(name, m.conjugate(x) if _TRANSPOSITIONS[trans] == 2 else x, square=True)
-    is_vector = y.ndim == 1 or y.ndim == x.ndim - 1
+    is_vector = y.ndim == 1 or (y.ndim == x.ndim - 1 and y.shape[-1] == x.shape[-1])
     return for_each_system(name, x, basics.convert(y, y.dtype), is_vector, lambda b: solver(x, b))
 
 

@@ -18,6 +18,7 @@ from ofx.core import tree
 from ofx.core.debug.errors import DTypeError, ShapeError
 from ofx.core.ir import dtypes
 from ofx.core.tracing.array import Array
+from ofx.lax.primitives.bits import power_of_two_near
 from ofx.numpy.linalg import norm
 from ofx.numpy.promotion import inexact
 from ofx.transforms.autodiff import linear_transpose
@@ -66,7 +67,11 @@ def _solve(method: Any, A: Any, b: Any, x0: Any, tol: Any, atol: Any, maxiter: A
 
     def iterate(matvec: Map, rhs: Array, start: Array, precondition: Map) -> Array:
         steps = 10 * rhs.size if maxiter is None else maxiter
-        return method(matvec, precondition, rhs, start, jnp.maximum(tol * norm(rhs), atol), steps)
+        # The methods square the residual, which must stay in range.
+        unit = power_of_two_near(size := norm(rhs))
+        return (
+            method(matvec, precondition, rhs / unit, start / unit, jnp.maximum(tol * size, atol) / unit, steps) * unit
+        )
 
     rhs, precondition = join(b, "b"), on_vectors(M, "The result of M")
     zero = jnp.zeros_like(rhs)

@@ -5,11 +5,13 @@ import math
 import ofx.numpy as jnp
 from ofx import lax, nn
 from ofx.core.tracing.array import Array, ArrayLike
-from ofx.lax.special import incomplete
+from ofx.lax.special import logarithms
+from ofx.lax.special.functions import polynomial
 from ofx.lax.special.series import cases
 from ofx.numpy.promotion import inexact, promote_inexact
 from ofx.numpy.reductions import Axis
 from ofx.scipy.special.arguments import floats
+from ofx.transforms.custom import custom_jvp
 
 
 def expit(x: ArrayLike) -> Array:
@@ -25,37 +27,48 @@ def logit(x: ArrayLike) -> Array:
 
 def xlogy(x: ArrayLike, y: ArrayLike) -> Array:
     """`x * log(y)`, which is zero where `x` is."""
-    return incomplete.xlogy(*floats("xlogy", x, y))
+    return logarithms.xlogy(*floats("xlogy", x, y))
 
 
 def xlog1py(x: ArrayLike, y: ArrayLike) -> Array:
     """`x * log1p(y)`, which is zero where `x` is."""
-    return incomplete.xlog1py(*floats("xlog1py", x, y))
+    return logarithms.xlog1py(*floats("xlog1py", x, y))
 
 
 def entr(x: ArrayLike) -> Array:
     """`-x * log(x)`: zero at zero, and minus infinity below."""
     (p,) = floats("entr", x)
-    return lax.select(p < 0, -math.inf, -xlogy(p, p))
+    return lax.select(p < 0, -math.inf, _entropy(p))
+
+
+@custom_jvp
+def _entropy(p: Array) -> Array:
+    return -xlogy(p, p)
+
+
+_entropy.defjvps(lambda t, _, p: t * (-1 - lax.log(p)))
 
 
 def rel_entr(p: ArrayLike, q: ArrayLike) -> Array:
     """`p * log(p / q)`: zero where `p` is, and infinite where either is no probability."""
     x, y = floats("rel_entr", p, q)
     is_regular = ((x > 0) & (y > 0)) | jnp.isnan(x) | jnp.isnan(y)
-    return cases(is_regular, x * (lax.log(x) - lax.log(y)), (x == 0) & (y >= 0), jnp.zeros_like(x), math.inf)
+    log_ratio = lax.select(abs(x - y) < y / 2, lax.log1p((x - y) / y), lax.log(x) - lax.log(y))
+    return cases(is_regular, x * log_ratio, (x == 0) & (y >= 0), jnp.zeros_like(x), math.inf)
 
 
 def kl_div(p: ArrayLike, q: ArrayLike) -> Array:
     """`rel_entr(p, q) - p + q`, which is never negative."""
     x, y = floats("kl_div", p, q)
-    return rel_entr(x, y) - x + y
+    return rel_entr(x, y) + (y - x)
 
 
 def _box_cox(logarithm: Array, power: Array) -> Array:
-    # The second term is zero, and gives the derivative in the power.
-    at_zero = logarithm + power * lax.select(lax.is_finite(logarithm), logarithm**2 / 2, 0)
-    return lax.select(power == 0, at_zero, lax.expm1(power * logarithm) / lax.select(power == 0, 1, power))
+    # For a small exponent the quotient's derivatives cancel, and those of its series do not.
+    exponent = jnp.where((power == 0) & jnp.isinf(logarithm), 0, power * logarithm)
+    is_small = abs(exponent) < 0.25
+    near = logarithm * polynomial(exponent, [1 / math.factorial(n) for n in range(12, 0, -1)])
+    return lax.select(is_small, near, lax.expm1(exponent) / lax.select(is_small, 1, power))
 
 
 def boxcox(x: ArrayLike, lmbda: ArrayLike) -> Array:

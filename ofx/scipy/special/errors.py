@@ -10,14 +10,14 @@ import ofx.numpy as jnp
 from ofx import lax
 from ofx.core.ir import dtypes
 from ofx.core.tracing.array import Array, ArrayLike
-from ofx.lax.special.series import Formula, cases, fit, in_scipy
-from ofx.numpy.promotion import inexact, restored, widened
+from ofx.lax.special.normal import erfcx_p, log_ndtr_p, ndtri_p
+from ofx.lax.special.series import Formula, cases, in_scipy
+from ofx.numpy.promotion import doubled, inexact, restored, widened
 from ofx.scipy.special.arguments import floats
 from ofx.transforms.custom import custom_jvp
 from ofx.transforms.jit.jitted import jit
 
 _ROOT_HALF, _ROOT_PI, _ROOT_TAU = math.sqrt(0.5), math.sqrt(math.pi), math.sqrt(math.tau)
-_scaled_tail = fit(lambda u: in_scipy("erfcx")(3 / u - 3) / u)
 
 
 def erf(x: ArrayLike) -> Array:
@@ -35,37 +35,6 @@ def erfinv(x: ArrayLike) -> Array:
     return lax.erf_inv(*floats("erfinv", x))
 
 
-def _erfcx(x: Array) -> Array:
-    u = 3 / (3 + abs(x))
-    right = _scaled_tail(u) * u
-    return lax.select(x < 0, 2 * lax.exp(x * x) - right, right)
-
-
-def _log_ndtr(x: Array) -> Array:
-    y = x * _ROOT_HALF
-    return lax.select(x < 0, lax.log(_erfcx(abs(y)) / 2) - x * x / 2, lax.log1p(-lax.erfc(y) / 2))
-
-
-def _log_ndtr_slope(result: Array, x: Array) -> Array:
-    return lax.select(x < 0, 2 / erfcx_p(abs(x) * _ROOT_HALF), lax.exp(-x * x / 2 - lax.max(result, -1))) / _ROOT_TAU
-
-
-def _lower_quantile(log_p: Array) -> Array:
-    """The `x` with this `log_ndtr(x)`, for probabilities under 0.05: from the asymptote, by Halley's method."""
-    x = -lax.sqrt(-2 * log_p - lax.log(-2 * math.tau * log_p))
-    for _ in range(3 if x.dtype == dtypes.float64 else 2):
-        scaled = _erfcx(-x * _ROOT_HALF) / 2
-        excess, run = lax.log(scaled) - x * x / 2 - log_p, scaled * _ROOT_TAU
-        x = x - excess * run / (1 + excess * (x * run + 1) / 2)
-    return x
-
-
-def _ndtri(p: Array) -> Array:
-    tail = lax.min(p, 1 - p)
-    far = lax.select(tail == 0, math.inf, -_lower_quantile(lax.log(tail)))
-    return lax.select(tail < 0.05, lax.sign(p - 0.5) * far, lax.erf_inv(2 * p - 1) / _ROOT_HALF)
-
-
 def _owens_t(h: Array, a: Array) -> Array:
     # Gauss-Legendre quadrature serves slopes up to one. A steeper one is mirrored in the diagonal.
     height, slope = abs(h), abs(a)
@@ -80,9 +49,6 @@ def _owens_t(h: Array, a: Array) -> Array:
     return lax.sign(a) * lax.select(is_steep, (first + second) / 2 - first * second - flat, flat)
 
 
-erfcx_p = Formula("erfcx", _erfcx, [lambda r, x: 2 * x * r - 2 / _ROOT_PI], in_scipy("erfcx"), is_stable=True)
-log_ndtr_p = Formula("log_ndtr", _log_ndtr, [_log_ndtr_slope], in_scipy("log_ndtr"), is_stable=True)
-ndtri_p = Formula("ndtri", _ndtri, [lambda r, _: _ROOT_TAU * lax.exp(r * r / 2)], in_scipy("ndtri"), is_stable=True)
 owens_t_p = Formula(
     "owens_t",
     _owens_t,
@@ -96,7 +62,8 @@ owens_t_p = Formula(
 
 def erfcx(x: ArrayLike) -> Array:
     """`exp(x**2) * erfc(x)`, without overflow."""
-    return erfcx_p(*floats("erfcx", x))
+    z = inexact(x)
+    return wofz(1j * z) if z.dtype in dtypes.COMPLEX else erfcx_p(z)
 
 
 def ndtr(x: ArrayLike) -> Array:
@@ -159,7 +126,13 @@ def wofz(z: ArrayLike) -> Array:
 def dawsn(x: ArrayLike) -> Array:
     """Dawson's integral: `exp(-x**2)` times the integral of `exp(t**2)` from zero to `x`."""
     (z,) = floats("dawsn", x)
-    return restored(_faddeeva(z.astype(dtypes.complex128)).imag * (_ROOT_PI / 2), z)
+    wide = doubled(z)
+    is_far = abs(wide) > 30
+    near = _faddeeva(lax.select(is_far, 0, wide).astype(dtypes.complex128)).imag * (_ROOT_PI / 2)
+    # The asymptotic series, whose derivatives do not cancel.
+    inverse = 1 / lax.select(is_far, wide, 1)
+    far = functools.reduce(lambda rest, k: 1 + rest * (k - 0.5) * inverse**2, range(7, 0, -1), jnp.ones_like(wide))
+    return restored(lax.select(is_far, far * inverse / 2, near), z)
 
 
 def fresnel(x: ArrayLike) -> tuple[Array, Array]:

@@ -9,9 +9,9 @@ from ofx import lax
 from ofx.core.ir import dtypes
 from ofx.core.tracing.array import Array, ArrayLike
 from ofx.lax.special.functions import BERNOULLI
-from ofx.lax.special.incomplete import log_beta_p, log_rising
+from ofx.lax.special.logarithms import log_beta_p, log_rising
 from ofx.lax.special.series import Formula, cases, in_scipy
-from ofx.numpy.promotion import inexact
+from ofx.numpy.promotion import doubled, inexact, restored
 from ofx.scipy.special.arguments import floats
 from ofx.transforms.jit.jitted import jit
 
@@ -76,7 +76,8 @@ def polygamma(n: ArrayLike, x: ArrayLike) -> Array:
     if isinstance(n, int):
         return lax.polygamma(n, *floats("polygamma", x))
     order, z = floats("polygamma", n, x)
-    higher = (2 * (order % 2) - 1) * gamma(order + 1) * lax.zeta(lax.max(order, 1) + 1, z)
+    size = gamma(doubled(order) + 1) * lax.zeta(lax.max(doubled(order), 1) + 1, doubled(z))
+    higher = (2 * (order % 2) - 1) * restored(size, z)
     return cases(order < 0, math.nan, order == 0, lax.digamma(z), higher)
 
 
@@ -101,15 +102,13 @@ def _rising(z: Array, m: Array) -> Array:
     start = lax.select(is_mirrored, 1 - z - m, z)
     sign = lax.select(is_mirrored, 1 - 2 * (m % 2), gammasgn(z) * gammasgn(z + m))
     regular = sign * lax.exp(log_rising(start, m))
-    return cases(m == 0, 1, _is_pole(start), 0, _is_pole(start + m), math.inf, regular)
+    # The reciprocal of the gamma function crosses zero at -n with a slope of n! and alternating signs.
+    slope = (1 - 2 * (lax.floor(z) % 2)) * gammasgn(z + m) * lax.exp(lax.lgamma(1 - z) + lax.lgamma(z + m))
+    at_root = lax.stop_gradient(jnp.nan_to_num(slope)) * (z - lax.floor(z))
+    return cases((m == 0) & jnp.isinf(z), 1, _is_pole(start), at_root, _is_pole(start + m), math.inf, regular)
 
 
-poch_p = Formula(
-    "poch",
-    _rising,
-    [lambda r, z, m: r * (digamma(z + m) - digamma(z)), lambda r, z, m: r * digamma(z + m)],
-    in_scipy("poch"),
-)
+poch_p = Formula("poch", _rising, reference=in_scipy("poch"))
 
 
 def poch(z: ArrayLike, m: ArrayLike) -> Array:
@@ -138,8 +137,9 @@ def comb(N: ArrayLike, k: ArrayLike, *, repetition: bool = False) -> Array:
     n, chosen = floats("comb", N, k)
     if repetition:
         return lax.select((chosen == 0) & (n >= 0), 1, comb(n + chosen - 1, chosen))
-    count = lax.exp(-betaln(n - chosen + 1, chosen + 1)) / (n + 1)
-    return lax.select((chosen > n) | (chosen < 0), 0, count)
+    total, part = doubled(n), doubled(chosen)
+    count = lax.exp(-betaln(total - part + 1, part + 1) - lax.log1p(total))
+    return lax.select((chosen > n) | (chosen < 0), 0, restored(count, n + chosen))
 
 
 def gammainc(a: ArrayLike, x: ArrayLike) -> Array:

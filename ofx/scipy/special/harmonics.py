@@ -6,6 +6,7 @@ import ofx.numpy as jnp
 from ofx import lax
 from ofx.core.ir import dtypes
 from ofx.core.tracing.array import Array, ArrayLike
+from ofx.lax.special.bessel import bessel_i1_p
 from ofx.numpy.promotion import restored
 from ofx.scipy.special.arguments import floats
 from ofx.transforms.jit.jitted import jit
@@ -25,9 +26,7 @@ def i1e(x: ArrayLike) -> Array:
 
 def i1(x: ArrayLike) -> Array:
     """The modified Bessel function of the first kind and of order one."""
-    (z,) = floats("i1", x)
-    half = lax.exp(abs(z) / 2)
-    return half * lax.bessel_i1e(z) * half
+    return bessel_i1_p(*floats("i1", x))
 
 
 @jit(static_argnames=("v", "n_iter"))

@@ -32,14 +32,14 @@ def _hyp1f1(a: Array, b: Array, x: Array) -> Array:
     p, z = lax.select(is_turned, b - a, a), lax.select(is_turned, -x, x)
     is_far = (z > 500) & (_degree(p) == math.inf)
     terms = lax.select(_degree(b) < math.inf, _degree(a), math.inf)
-    near = series(lambda n: (p + n - 1) * z / ((b + n - 1) * n), ~is_far, x, -b, terms)
+    near = series(lambda n: (p + (n - 1)) * z / ((b + (n - 1)) * n), ~is_far, x, -b, terms)
     far = series(lambda n: (n - p) * (b - p + n - 1) / (n * z), is_far, x)
     far = far * _gamma_ratio([b], [p], lax.select(is_turned, 0, z) + (p - b) * lax.log(z))
     return cases(_degree(b) < _degree(a), math.inf, is_far, far, is_turned, near * lax.exp(x), near)
 
 
 def _gauss_series(a: Array, b: Array, c: Array, z: Array, wanted: Array, terms: Array | float = math.inf) -> Array:
-    return series(lambda n: (a + n - 1) * (b + n - 1) * z / ((c + n - 1) * n), wanted, z, -c, terms)
+    return series(lambda n: (a + (n - 1)) * (b + (n - 1)) * z / ((c + (n - 1)) * n), wanted, z, -c, terms)
 
 
 def _towards_one(a: Array, b: Array, c: Array, gap: Array, wanted: Array) -> Array:

@@ -83,7 +83,7 @@ def _in_sici(position: int, x: np.ndarray) -> np.ndarray:
 
 
 expn_p = Formula("expn", _expn, [lambda r, *_: jnp.zeros_like(r), _expn_slope])
-expi_p = Formula("expi", _expi, [lambda _, x: lax.exp(x) / x], in_scipy("expi"))
+expi_p = Formula("expi", _expi, [lambda _, x: lax.exp(x / 2) / x * lax.exp(x / 2)], in_scipy("expi"))
 si_p = Formula("si", _si, [lambda _, x: jnp.sinc(x / math.pi)], functools.partial(_in_sici, 0))
 ci_p = Formula("ci", _ci, [lambda _, x: lax.cos(x) / x], functools.partial(_in_sici, 1))
 spence_p = Formula("spence", _spence, [_spence_slope], in_scipy("spence"))

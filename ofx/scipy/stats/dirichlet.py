@@ -4,7 +4,7 @@ import ofx.numpy as jnp
 from ofx import lax
 from ofx.core.debug.errors import ShapeError
 from ofx.core.tracing.array import Array, ArrayLike
-from ofx.numpy.promotion import promote_inexact
+from ofx.numpy.promotion import doubled, promote_inexact
 from ofx.scipy.special import xlogy
 from ofx.scipy.stats.families import unless
 
@@ -20,9 +20,13 @@ def logpdf(x: ArrayLike, alpha: ArrayLike) -> Array:
         )
     if len(shares) < len(weights):
         shares = jnp.concatenate([shares, 1 - shares.sum(0, keepdims=True)])
+    # In float64, since the terms cancel.
+    dtype, shares, weights = shares.dtype, doubled(shares), doubled(weights)
     log_scale = lax.lgamma(weights.sum()) - lax.lgamma(weights).sum()
     inside = xlogy(lax.expand_dims(weights, range(1, shares.ndim)) - 1, shares).sum(0) + log_scale
-    return unless((shares <= 0).any(0) | (abs(shares.sum(0) - 1) >= 1e-6), inside)
+    return unless(
+        (shares <= 0).any(0) | (abs(shares.sum(0) - 1) >= max(1e-6, 2 * float(jnp.finfo(dtype).eps))), inside
+    ).astype(dtype)
 
 
 def pdf(x: ArrayLike, alpha: ArrayLike) -> Array:

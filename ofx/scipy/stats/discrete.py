@@ -5,14 +5,23 @@ import math
 import ofx.numpy as jnp
 from ofx import lax
 from ofx.core.tracing.array import Array, ArrayLike
+from ofx.lax.special.logarithms import log_poisson
 from ofx.lax.special.series import Formula
 from ofx.numpy.promotion import promote_inexact
 from ofx.scipy.special import betaln, gammaincc, xlog1py, xlogy
 from ofx.scipy.stats.families import distribution, unless
 
 
+def _given_chance(p: Array, log_probability: Array) -> Array:
+    return jnp.where((p < 0) | (p > 1), math.nan, log_probability)
+
+
 def _log_choose(n: Array, k: Array) -> Array:
-    return -lax.log1p(n) - betaln(n - k + 1, k + 1)
+    return jnp.where((k == 0) | (k == n), 0, -lax.log1p(n) - betaln(n - k + 1, k + 1))
+
+
+def _log_binom(k: Array, n: Array, p: Array) -> Array:
+    return _given_chance(p, unless((k < 0) | (k > n), _log_choose(n, k) + xlogy(k, p) + xlog1py(n - k, -p)))
 
 
 def _log_betabinom(k: Array, n: Array, a: Array, b: Array) -> Array:
@@ -21,11 +30,12 @@ def _log_betabinom(k: Array, n: Array, a: Array, b: Array) -> Array:
 
 
 def _log_nbinom(k: Array, n: Array, p: Array) -> Array:
-    return unless(k < 0, xlogy(n, p) + xlog1py(k, -p) - lax.log(n + k) - betaln(n, k + 1))
+    log_ways = jnp.where(k == 0, 0, -lax.log(n + k) - betaln(n, k + 1))
+    return _given_chance(p, unless(k < 0, xlogy(n, p) + xlog1py(k, -p) + log_ways))
 
 
 def _log_poisson(k: Array, mu: Array) -> Array:
-    return unless((k < 0) | (k % 1 > 0), xlogy(k, mu) - lax.lgamma(k + 1) - mu)
+    return jnp.where(mu < 0, math.nan, unless((k < 0) | (k % 1 > 0), log_poisson(k, mu)))
 
 
 def _poisson_entropy(mu: Array) -> Array:
@@ -47,7 +57,7 @@ bernoulli = distribution(
     "bernoulli",
     "The distribution of one trial that succeeds with probability `p`.",
     "p",
-    logpmf=lambda k, p: unless((k < 0) | (k > 1), xlogy(k, p) + xlog1py(1 - k, -p)),
+    logpmf=lambda k, p: _given_chance(p, unless((k < 0) | (k > 1), xlogy(k, p) + xlog1py(1 - k, -p))),
     cdf=lambda k, p: jnp.where(jnp.isnan(k) | ~(abs(p - 0.5) <= 0.5), math.nan, (k >= 0) * jnp.where(k < 1, 1 - p, 1)),
     ppf=lambda q, p: jnp.where(abs(p - 0.5) <= 0.5, (q > 1 - p).astype(q.dtype), math.nan),
 )
@@ -55,15 +65,20 @@ binom = distribution(
     "binom",
     "The distribution of the successes in `n` trials.",
     "n p",
-    logpmf=lambda k, n, p: unless((k < 0) | (k > n), _log_choose(n, k) + xlogy(k, p) + xlog1py(n - k, -p)),
+    cancels=True,
+    logpmf=_log_binom,
 )
-betabinom = distribution("betabinom", "The binomial distribution with a beta prior.", "n a b", logpmf=_log_betabinom)
-nbinom = distribution("nbinom", "The distribution of the failures before `n` successes.", "n p", logpmf=_log_nbinom)
+betabinom = distribution(
+    "betabinom", "The binomial distribution with a beta prior.", "n a b", cancels=True, logpmf=_log_betabinom
+)
+nbinom = distribution(
+    "nbinom", "The distribution of the failures before `n` successes.", "n p", cancels=True, logpmf=_log_nbinom
+)
 geom = distribution(
     "geom",
     "The distribution of the trials up to and including the first success.",
     "p",
-    logpmf=lambda k, p: unless(k <= 0, xlog1py(k - 1, -p) + lax.log(p)),
+    logpmf=lambda k, p: _given_chance(p, unless(k <= 0, xlog1py(k - 1, -p) + lax.log(p))),
 )
 poisson = distribution(
     "poisson",

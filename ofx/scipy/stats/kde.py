@@ -22,7 +22,7 @@ class gaussian_kde:
         points = jnp.atleast_2d(dataset)
         if points.dtype.kind == "c" or points.size < 2:
             raise ValueError(f"gaussian_kde needs several real numbers, not {points.type}.")
-        points, shares = promote_inexact(points, jnp.ones(points.shape[1], bool) if weights is None else weights)
+        points, shares = promote_inexact(points, jnp.ones_like(points[0]) if weights is None else weights)
         if shares.shape != points.shape[1:]:
             raise ShapeError(f"gaussian_kde needs a weight for each of {points.shape[1]} points, not {shares.type}.")
         self.dataset, self.weights = points, shares / shares.sum()

@@ -4,7 +4,7 @@ import ofx.numpy as jnp
 from ofx import lax
 from ofx.core.ir import dtypes
 from ofx.core.tracing.array import Array, ArrayLike
-from ofx.numpy.promotion import promote_inexact
+from ofx.numpy.promotion import doubled, inexact, operand
 from ofx.scipy.special import xlogy
 from ofx.scipy.stats.families import unless
 
@@ -15,9 +15,10 @@ def logpmf(x: ArrayLike, n: ArrayLike, p: ArrayLike) -> Array:
     """The logarithm of `pmf`."""
     if not dtypes.is_integer(jnp.result_type(x, n)):
         raise ValueError(f"multinomial takes x and n as integers, not {jnp.result_type(x, n)}.")
-    counts, total, chances = promote_inexact(x, n, p)
+    # In float64, since the terms cancel.
+    counts, total, chances = (doubled(operand(given)) for given in (x, n, p))
     inside = lax.lgamma(total + 1) + (xlogy(counts, chances) - lax.lgamma(counts + 1)).sum(-1)
-    return unless(jnp.sum(x, -1) != n, inside)
+    return unless((counts.sum(-1) != total) | (counts < 0).any(-1), inside).astype(inexact(p).dtype)
 
 
 def pmf(x: ArrayLike, n: ArrayLike, p: ArrayLike) -> Array:

@@ -71,5 +71,5 @@ def sem(
     """The standard error of the mean."""
     x = inexact(a)
     counted = ~jnp.isnan(x) if _omits_nan("sem", nan_policy, ("propagate", "omit")) else jnp.ones(x.shape, bool)
-    variance = jnp.var(x, axis, ddof=ddof, keepdims=keepdims, where=counted)
-    return lax.sqrt(variance / counted.sum(axis, keepdims=keepdims))
+    deviation = jnp.std(x, axis, ddof=ddof, keepdims=keepdims, where=counted)
+    return deviation / jnp.sqrt(counted.sum(axis, keepdims=keepdims)).astype(deviation.dtype)

@@ -74,6 +74,7 @@ CASES = {
         lambda x: [lax.acosh(x + 1), lax.round(x, 1), lax.polygamma(2, -x), functions.softplus_p.bind(x), x**-3, x**0],
         positive(4),
     ),
+    "hypot": (elementwise.hypot_p.bind, real(2, 3), real(2, 3)),
     "binary": each("add sub mul div rem max min atan2 complex eq ne lt le gt ge nextafter", real(2, 3), real(2, 3)),
     "binary with a 0-d operand": each("add sub mul div max complex", real(), real(3)),
     "binary on complex": each("add sub mul div pow eq ne", imaginary(3), imaginary(3)),
@@ -147,7 +148,7 @@ CASES = {
 }
 # Control flow holds programs, and the next three need a mesh or a named axis. The rest have their own tests.
 TESTED_ELSEWHERE = {"collectives", "constraint", "axis_collectives", "callback", "fourier"}
-TESTED_ELSEWHERE |= {"bessel", "incomplete"}  # In tests/scipy.
+TESTED_ELSEWHERE |= {"bessel", "incomplete", "logarithms", "normal"}  # In tests/scipy and tests/accuracy.
 cases = pytest.mark.parametrize("name", CASES)
 
 

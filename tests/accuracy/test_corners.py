@@ -1,0 +1,185 @@
+"""Functions of whole arrays at huge, tiny, tied, singular and masked arguments, eager and compiled."""
+
+import numpy as np
+import pytest
+import scipy.linalg
+import scipy.stats
+
+import ofx
+import ofx.numpy as jnp
+from ofx import grad, nn
+from ofx.scipy import linalg, ndimage, optimize, special, stats
+from ofx.scipy.sparse.linalg import bicgstab, cg
+
+INF, NAN = np.inf, np.nan
+NOISE = np.random.default_rng(0).normal(size=(5, 5))
+POSITIVE = NOISE @ NOISE.T + 5 * np.eye(5)
+
+
+def check(function, x, want, rtol=1e-4, atol=0.0, dtype=np.float32):
+    x = jnp.asarray(np.asarray(x), np.complex64 if np.iscomplexobj(x) else dtype)
+    for run in (function, ofx.jit(function)):
+        np.testing.assert_allclose(np.asarray(run(x), complex), want, rtol=rtol, atol=atol)
+
+
+# Each is written for either library.
+SCALED = {
+    "long norm": lambda xp, a: xp.linalg.norm(a),
+    "short norm": lambda xp, a: xp.linalg.norm(a * (1 + 2j), axis=1),
+    "other norms": lambda xp, a: xp.stack([xp.linalg.norm(a[0], order) for order in (3, -2, 0.5)]),
+    "std": lambda xp, a: xp.std(a, axis=0, ddof=1),
+    "corrcoef": lambda xp, a: xp.corrcoef(a[:2]),
+    "average": lambda xp, a: xp.average(a, 0, abs(a)),
+    "eigvals": lambda xp, a: xp.sort(abs(xp.linalg.eigvals(a))),
+}
+
+
+@pytest.mark.parametrize("name", SCALED)
+def test_a_result_that_fits_is_right_at_any_scale(name):
+    for scale in (1e-25, 1e25):
+        check(lambda a: SCALED[name](jnp, a), NOISE * scale, SCALED[name](np, NOISE * scale))
+
+
+def test_norm_of_float64_at_the_ends_of_the_range():
+    for scale in (1e-300, 1e300):
+        check(jnp.linalg.norm, NOISE * scale, np.linalg.norm(NOISE) * scale, 1e-14, dtype=np.float64)
+
+
+@pytest.mark.parametrize("solver", [cg, bicgstab])
+def test_iterative_solvers_take_a_right_side_of_any_scale(solver):
+    for b in (NOISE[0] * 1e-25, NOISE[0] * 1e25):
+        check(lambda b: solver(POSITIVE.astype("float32"), b, tol=1e-6)[0], b, np.linalg.solve(POSITIVE, b), 1e-3)
+
+
+def test_gradients_of_lengths():
+    check(grad(jnp.linalg.norm), [3e19, 4e19], [0.6, 0.8])
+    for length in (jnp.linalg.norm, lambda x: jnp.linalg.norm(x, 3), jnp.std):
+        check(grad(length), [0, 0], [0, 0])
+    check(ofx.hessian(lambda x: jnp.linalg.norm(x) ** 2), [0], [[NAN]])
+
+
+@pytest.mark.parametrize("values", [[1, 2, 3, 0], [1, 2, 0, 0], [1, 1, 1, 1]])
+def test_hessian_of_det_is_that_of_its_polynomial(values):
+    a = np.linalg.qr(NOISE[:4, :4])[0] * values @ np.linalg.qr(NOISE[1:, 1:])[0]
+    # The determinant is linear in each element, so differences of any size are exact.
+    units = np.eye(16).reshape(16, 4, 4)
+    det = np.linalg.det
+    want = det(a + units + units[:, None]) - det(a + units) - det(a + units[:, None]) + det(a)
+    check(lambda a: ofx.hessian(jnp.linalg.det)(a).reshape(16, 16), a, want, atol=1e-4)
+
+
+def test_third_derivative_of_det_at_the_identity():
+    slope = grad(grad(grad(lambda t: jnp.linalg.det(jnp.eye(4) + t * NOISE[:4, :4].astype("float32")))))
+    np.testing.assert_allclose(slope(0.0), -6 * np.poly(NOISE[:4, :4])[3], rtol=1e-4)
+
+
+def test_small_determinants_stay_in_range():
+    check(jnp.linalg.det, np.diag([1e-30, 1e30, 1e30]), 1e30)
+    check(jnp.linalg.det, np.full((2, 2), 1e20), 0)
+
+
+def test_a_tie_among_unused_vectors_does_not_reach_the_gradient():
+    def best_corner(a):
+        u, s, vh = jnp.linalg.svd(a)
+        return u[0, 0] * s[0] * vh[0, 0]
+
+    check(grad(best_corner), np.diag([3, 0, 0]), np.diag([1, 0, 0]), atol=1e-6)
+    top = lambda a: (lambda v: v[0] * v[1])(jnp.linalg.eigh(a)[1][:, -1])  # noqa: E731
+    check(grad(top), np.diag([3, 1, 1]), [[0, 0.25, 0], [0.25, 0, 0], [0, 0, 0]], atol=1e-6)
+
+
+def test_gradient_of_pinv_needs_no_square_of_the_long_side():
+    for shape in (2, 5000), (5000, 2):
+        slope = ofx.jit(grad(lambda a: jnp.linalg.pinv(a).sum()))
+        assert slope.lower(jnp.ones(shape)).compile().memory_analysis().temp_size_in_bytes < 1e6
+
+
+@pytest.mark.parametrize(
+    "a", [[[-2e6, -1e6], [-1e6, -3e6]], [[1, 1e8], [0, -1]], [[-1e6, 0], [1e6, -1]], [[-50, 1], [0, -60]]]
+)
+def test_expm_of_stiff_matrices(a):
+    check(linalg.expm, a, scipy.linalg.expm(np.array(a, float)), atol=1e-30)
+
+
+def test_minimize_finds_the_bottom_of_a_steep_bowl():
+    bowl = lambda x: 1e6 * ((x[0] - 1) ** 2 + 10 * (x[1] + 2) ** 2)  # noqa: E731
+    check(lambda x: optimize.minimize(bowl, x, method="BFGS").x, [0, 0], [1, -2])
+
+
+def test_logsumexp_of_terms_that_are_absent():
+    check(grad(lambda b: special.logsumexp(jnp.zeros(3), b=b)), [3, 0, 1], [0.25] * 3)
+    check(lambda a: special.logsumexp(a, b=jnp.array([0.0, 0, 1])), [INF, 1000, 1], 1)
+    check(grad(lambda x: jnp.logaddexp(special.logsumexp(x + jnp.full(2, -INF)), x)), 1, 1)
+
+
+def test_float16_has_room_for_long_rows_and_large_values():
+    zeros = np.zeros(70_000)
+    check(lambda x: nn.softmax(x)[0], zeros, 1 / 70_000, 1e-2, dtype=np.float16)
+    check(nn.logsumexp, zeros, np.log(70_000), 1e-3, dtype=np.float16)
+    check(nn.standardize, [-300, 300], [-1, 1], dtype=np.float16)
+    check(grad(lambda x: 100 * nn.gelu(x)), 1000, 100, dtype=np.float16)
+    check(grad(lambda x: ofx.lax.rsqrt(x) / 1000), 1e-4, -500, 1e-2, dtype=np.float16)
+    check(lambda y: jnp.trapezoid(y, dx=0.125), [4e4] * 3, 1e4, dtype=np.float16)
+    check(lambda x: x ** jnp.array(2049), -1, -1, dtype=np.float16)
+
+
+@pytest.mark.parametrize("padding", [np.array([True, False, False]), np.array([-INF, 0, 0], np.float32)])
+def test_a_query_that_sees_no_key_leaves_no_trace(padding):
+    layer, x = nn.MultiheadAttention(4, 2, key=ofx.random.key(0)), jnp.asarray(NOISE[:3, :4], "float32")
+    total = lambda x, **masks: layer(x, x, x, is_causal=True, **masks)[0].sum()  # noqa: E731
+    check(
+        grad(lambda x: total(x, key_padding_mask=padding)), x, np.pad(grad(total)(x[1:]), ((1, 0), (0, 0))), atol=1e-6
+    )
+
+
+def test_attention_with_a_bias_that_masks_a_whole_row_is_finite():
+    x, bias = jnp.asarray(NOISE[:2, None], "float32"), jnp.array([[-INF, -INF], [0, 0]])
+    assert np.isfinite(grad(lambda x: nn.dot_product_attention(x, x, x, bias).sum())(x)).all()
+
+
+def test_an_infinite_logit_that_is_right_costs_nothing():
+    check(lambda x: nn.binary_cross_entropy_with_logits(x, jnp.array([1.0, 0])), [INF, -INF], 0)
+
+
+def test_interpolation_beside_values_that_are_not_finite():
+    at, knots, values = [0, 0.5, 1, 2, 3], np.array([0.0, 1, 2, 3, 3]), np.array([1, INF, 3, 4, 5])
+    check(lambda x: jnp.interp(x, knots, values), at, np.interp(at, knots, values))
+    check(lambda x: ndimage.map_coordinates(jnp.array([1.0, 2]), [x], 1, cval=NAN), [1, 1.5], [2, NAN])
+
+
+def test_ranges_keep_their_ends():
+    assert (jnp.linspace(0.1, 0.1, 7) == 0.1).all()
+    assert jnp.geomspace(3, 1000, 4)[::3].tolist() == [3, 1000]
+
+
+@pytest.mark.parametrize(
+    ("name", "z"),
+    [
+        *[(name, 3e38 + 3e38j) for name in ("sqrt", "log", "log1p", "arcsinh", "arccosh")],
+        *[(name, 89 + 0.8j) for name in ("exp", "expm1")],
+        ("sinh", -89.6 + 0.8j), ("cos", 0.8 + 89.6j), ("sqrt", 1e-44j),
+    ],
+)  # fmt: skip
+def test_complex_functions_do_not_leave_the_range_early(name, z):
+    check(getattr(jnp, name), [z], getattr(np, name)([complex(np.complex64(z))]), 1e-5)
+
+
+def test_complex_sign_turns_with_its_argument():
+    check(grad(lambda t: jnp.sign(2 * jnp.exp(1j * t)).imag), 0.5, np.cos(0.5))
+
+
+def test_distributions_at_their_edges():
+    check(grad(lambda scale: stats.norm.cdf(INF, 0, scale)), 1, 0)
+    check(lambda p: jnp.stack([stats.poisson.pmf(0, p), stats.bernoulli.pmf(0, p)]), -1, [NAN, NAN])
+    counts = np.array([2_500_000, 7_500_000])
+    want = scipy.stats.multinomial.logpmf(counts, 10**7, [0.25, 0.75])
+    check(lambda p: stats.multinomial.logpmf(counts, 10**7, p), [0.25, 0.75], want)
+    alpha = np.array([1e6, 3e6])
+    check(lambda x: stats.dirichlet.logpdf(x, alpha), [0.25, 0.75], scipy.stats.dirichlet.logpdf([0.25, 0.75], alpha))
+
+
+def test_special_functions_at_poles_and_high_orders():
+    check(special.digamma, [0.0, -0.0], [-INF, INF])
+    check(grad(special.entr), 0, INF)
+    check(grad(lambda z: special.poch(z, 2.0)), 0, 1)
+    check(lambda x: jnp.stack([special.polygamma(n, x) for n in (40, np.int32(40))]), 10, [-8327848.72] * 2)
