@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ofx.compiler.passes import collectives, control_flow, products, reductions, scatters
+from ofx.compiler.passes import collectives, control_flow, movement, products, reductions, scatters
+from ofx.compiler.passes.in_place import keep_in_place
 from ofx.compiler.passes.scan_motion import move_work
 from ofx.compiler.passes.simplify import Simplifier
 from ofx.compiler.primitives import spill_p, uninitialized_p
@@ -19,6 +20,7 @@ from ofx.lax.control.cond import cond_p
 from ofx.lax.control.loops import while_p
 from ofx.lax.control.scan import scan_p
 from ofx.lax.primitives.indexing import dynamic_update_slice_p, scatter_p
+from ofx.lax.primitives.movement import concatenate_p
 from ofx.lax.primitives.products import dot_general_p
 
 # The longest reduction that a loop within a kernel writes out.
@@ -26,7 +28,7 @@ _UNROLLED_IN_A_LOOP = 32
 
 
 def legalize(program: Program, target: Target) -> Program:
-    return Legalizer(target).stage(program, program.input_types)[0]
+    return Legalizer(target).stage(keep_in_place(program, target), program.input_types)[0]
 
 
 class Legalizer(Simplifier):
@@ -36,6 +38,8 @@ class Legalizer(Simplifier):
         super().__init__()
         self.target = target
         self.in_loop = in_loop
+        # Whether there is a loop anywhere around this, if only around the branch that it is.
+        self.is_repeated: bool = in_loop or (isinstance(self.parent, Legalizer) and self.parent.is_repeated)
 
     def stage(
         self, function: Callable[..., Sequence[Array]], types: Sequence[ArrayType]
@@ -87,6 +91,8 @@ class Legalizer(Simplifier):
             return self._from_zero(result, operands[0].size // result.size) if primitive is reduce_sum_p else result
         if primitive is scatter_p:
             return scatters.lower_scatter(self, *operands, **params)
+        if primitive is concatenate_p and len(operands) > movement.MOST_JOINED:
+            return movement.concatenate_in_groups(operands, **params)
         if primitive is dynamic_update_slice_p and operands[1].size in (0, operands[0].size):
             return operands[1 if operands[1].size else 0]
         return super().rewrite(primitive, operands, params)

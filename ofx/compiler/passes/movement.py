@@ -3,7 +3,12 @@
 from collections.abc import Sequence
 
 from ofx.core.tracing.array import Array
+from ofx.lax.control.checkpoint import barrier_p
 from ofx.lax.primitives.movement import concatenate_p, reshape_p, slice_p
+
+# Each element of a concatenation chooses among all of its operands, so more than these are joined in stages.
+MOST_JOINED = 32
+_GROUP = 16
 
 
 def reshape(x: Array, shape: Sequence[int]) -> Array:
@@ -20,3 +25,8 @@ def unstack_last(x: Array) -> list[Array]:
 
 def stack_last(parts: Sequence[Array]) -> Array:
     return concatenate_p.bind(*[reshape(part, (*part.shape, 1)) for part in parts], axis=parts[0].ndim)
+
+
+def concatenate_in_groups(parts: Sequence[Array], *, axis: int) -> Array:
+    groups = [concatenate_p.bind(*parts[start : start + _GROUP], axis=axis) for start in range(0, len(parts), _GROUP)]
+    return concatenate_p.bind(*barrier_p.bind(*groups), axis=axis)

@@ -12,13 +12,15 @@ from ofx.core.ir.types import Axes
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array, constant
 from ofx.lax.primitives.elementwise import eq_p, max_p, min_p, mul_p
-from ofx.lax.primitives.indexing import Places, gather_p, index_dtype, scatter_p, widened
+from ofx.lax.primitives.indexing import Places, dynamic_update_slice_p, gather_p, index_dtype, scatter_p, widened
 from ofx.lax.primitives.movement import iota_p
 
 if TYPE_CHECKING:
     from ofx.compiler.passes.legalize import Legalizer
 
 _COMBINERS = {"add": basics.add_p, "mul": mul_p, "max": max_p, "min": min_p}
+# In a loop, updates to one element in this many are not worth a pass over the whole array.
+_SPARSE = 64
 
 
 def lower_scatter(
@@ -26,20 +28,42 @@ def lower_scatter(
 ) -> Array:
     if updates.size == 0:
         return x
+    may_meet = math.prod(indices[0].shape[batch:]) > 1
+    is_sparse = trace.is_repeated and x.size >= _SPARSE * updates.size and _is_carried(trace, x)
     # Without batch axes, updating in place beats a pass over the whole array.
-    if batch and len(indices) == 1 and indices[0].shape[batch:] in ((), (1,)) and indices[0].dtype.itemsize >= 4:
+    is_one_a_row = batch and len(indices) == 1 and indices[0].shape[batch:] in ((), (1,))
+    if is_one_a_row and indices[0].dtype.itemsize >= 4 and not is_sparse:
         return _one_update_a_row(x, updates, indices[0], axes[0], batch, combine)
     params = {"axes": axes, "batch": batch, "combine": combine}
     if combine != "set" and x.dtype.itemsize < 4:
         wide = dtypes.float32 if dtypes.is_inexact(x.dtype) else dtypes.int32
+        if is_sparse:
+            return _by_setting(trace, x, basics.convert(updates, wide), Places(x.shape, indices, axes, batch), combine)
         operands = basics.convert(x, wide), basics.convert(updates, wide), *indices
         return basics.convert(scatter_p.bind(*operands, **params), x.dtype)
-    may_meet = math.prod(indices[0].shape[batch:]) > 1
     if trace.target.orders_scatters and may_meet and combine == "set":
         indices = tuple(Places(x.shape, indices, axes, batch).without_duplicates().indices)
     elif trace.target.orders_scatters and may_meet and dtypes.is_inexact(x.dtype):
         updates, indices = _combined_in_order(updates, indices, x.shape[axes[0]], batch, combine)
     return trace.record(scatter_p, [trace.unshared(x), updates, *indices], params)
+
+
+def _is_carried(trace: "Legalizer", x: Array) -> bool:
+    """Whether `x` is in memory already: an input of this step, or what a loop, a branch or an update made of one."""
+    equation = trace.producer(x)
+    if equation and (equation.primitive.keeps_bytes or equation.primitive in (scatter_p, dynamic_update_slice_p)):
+        return _is_carried(trace, trace.operands_of(equation)[0])
+    return equation is None or equation.primitive.is_opaque
+
+
+def _by_setting(trace: "Legalizer", x: Array, wide: Array, places: Places, combine: str) -> Array:
+    """Combines the `wide` updates among themselves and then with the narrow `x`, of which no other element is read."""
+    if math.prod(places.indices[0].shape[places.batch :]) > 1:
+        wide, indices = _combined_in_order(wide, places.indices, places.sizes[0], places.batch, combine)
+        places = Places(x.shape, indices, places.axes, places.batch)
+    updates = basics.convert(_COMBINERS[combine].bind(basics.convert(places.read(x), wide.dtype), wide), x.dtype)
+    params = {"axes": places.axes, "batch": places.batch, "combine": "set"}
+    return trace.record(scatter_p, [x, updates, *places.indices], params)
 
 
 def _one_update_a_row(x: Array, updates: Array, index: Array, axis: int, batch: int, combine: str) -> Array:

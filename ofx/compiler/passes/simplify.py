@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,10 @@ from ofx.core.ir.program import Equation, Literal, Program, programs_among, with
 from ofx.core.ir.types import Axes, Shape
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array, constant
-from ofx.core.tracing.primitive import Params, Primitive, Role
+from ofx.core.tracing.primitive import Access, Params, Primitive, Role
 from ofx.core.tracing.staging import StagedTracer, StagingTrace
 from ofx.lax.primitives.elementwise import div_p, lt_p, mul_p
-from ofx.lax.primitives.indexing import gather_p, scatter_p
+from ofx.lax.primitives.indexing import dynamic_slice_p, gather_p, scatter_p
 from ofx.lax.primitives.movement import iota_p, reshape_p
 
 
@@ -140,6 +141,8 @@ class Simplifier(StagingTrace):
                 return constant(primitive.evaluate(*numbers, **params), type.dtype)
         if primitive is basics.select_p and numbers[0] is not None:
             return basics.broadcast_to(operands[1 if numbers[0] else 2], type.shape)
+        if primitive is basics.select_p and (result := self._select_in_part(*operands)) is not None:
+            return result
         if primitive is lt_p and numbers[1] == 0 and self._counted_axis(operands[0]) is not None:
             return basics.zeros(type)
         if primitive in (mul_p, div_p) and dtypes.kind(type.dtype) != "c":
@@ -148,6 +151,23 @@ class Simplifier(StagingTrace):
             if numbers[0] == 1 and primitive is mul_p:
                 return operands[1]
         return self._before_broadcast(primitive, operands, params)
+
+    def _select_in_part(self, condition: Array, *cases: Array) -> Array | None:
+        """Choosing between an array and a small update of it, as a mapped loop or branch does, is a small update."""
+        for new, old in (cases, cases[::-1]):
+            equation = self.producer(new)
+            if not equation or equation.params.get("combine", "set") != "set" or equation.primitive.is_opaque:
+                continue
+            if equation.primitive.accesses(equation) == {0: Access.UPDATE} and equation.inputs[0] is self.value_of(old):
+                _, part, *places = self.operands_of(equation)
+                if equation.primitive is scatter_p:
+                    read = partial(gather_p.bind, axes=equation.params["axes"], batch=equation.params["batch"])
+                else:
+                    read = partial(dynamic_slice_p.bind, sizes=part.shape)
+                parts = [part if case is new else read(old, *places) for case in cases]
+                chosen = basics.select(read(condition, *places) if condition.shape else condition, *parts)
+                return equation.primitive.bind(old, chosen, *places, **equation.params)
+        return None
 
     def _before_broadcast(self, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
         """If the operands are all broadcast alike, computes the few distinct elements and broadcasts those."""

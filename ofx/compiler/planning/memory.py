@@ -1,5 +1,6 @@
 """Giving every variable a block of memory: in place where that is safe, and with a copy where it is not."""
 
+import bisect
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -26,7 +27,7 @@ from ofx.compiler.planning.plan import (
     Transfer,
     While,
 )
-from ofx.compiler.planning.schedule import Opaque, Region, reads
+from ofx.compiler.planning.schedule import Opaque, Region, RegionStep, reads
 from ofx.compiler.primitives import matmul_p, repeat_p, switch_p, uninitialized_p
 from ofx.core.ir.program import Var
 from ofx.core.ir.scalar import Load
@@ -42,21 +43,38 @@ def assign_buffers(
 ) -> Plan:
     inputs = [Block(type.nbytes, Buffer("argument", place, type.nbytes)) for place, type in enumerate(arguments)]
     frame = _Frame(region, inputs, [inputs[place] for place in donated], itertools.count())
-    spare: dict[Any, dict[Block, int]] = defaultdict(dict)
-    for place in sorted(donated):
-        spare[arguments[place].shape, arguments[place].dtype][inputs[place]] = place
-    donations, destinations = [], []
-    for place, (var, type) in enumerate(zip(region.outputs, results)):
-        offers = spare[type.shape, type.dtype]
-        destination = next((block for block in offers if type.nbytes and frame.claim(var, block)), None)
-        if destination is None:
-            destination = Block(type.nbytes, Buffer("result", place, type.nbytes))
-        else:
-            donations.append((place, offers.pop(destination)))
-        destinations.append(destination)
+    donations = _donations(frame, {inputs[place]: (place, arguments[place]) for place in sorted(donated)}, results)
+    destinations = [
+        inputs[donations[place]] if place in donations else Block(type.nbytes, Buffer("result", place, type.nbytes))
+        for place, type in enumerate(results)
+    ]
     steps, arena_bytes = place_blocks(frame.finish(destinations))
     argument_bytes, result_bytes = (tuple(type.nbytes for type in types) for types in (arguments, results))
-    return Plan(argument_bytes, result_bytes, arena_bytes, tuple(donations), steps)
+    return Plan(argument_bytes, result_bytes, arena_bytes, tuple(sorted(donations.items())), steps)
+
+
+def _donations(
+    frame: "_Frame", offers: dict[Block, tuple[int, ArrayType]], results: Sequence[ArrayType]
+) -> dict[int, int]:
+    """For each result that can be computed into a donated argument, that argument's place."""
+    wanted = [(place, *pair) for place, pair in enumerate(zip(frame.region.outputs, results)) if pair[1].nbytes]
+    taken: dict[int, int] = {}
+    # First an argument that the result is computed from, as a weight's new value is from its old one.
+    for place, var, type in wanted if offers else ():
+        for block in frame.sources(var):
+            if block in offers and offers[block][1].matches(type) and frame.claim(var, block):
+                taken[place] = offers.pop(block)[0]
+                break
+    # Then the last one to fall free before the result is made.
+    spare: dict[Any, list[Block]] = defaultdict(list)
+    for block in sorted(offers, key=frame.dies.__getitem__):
+        spare[offers[block][1][:2]].append(block)
+    for place, var, type in wanted:
+        blocks = spare[type[:2]]
+        free = bisect.bisect_left(blocks, frame.born.get(frame.blocks[var], -1), key=frame.dies.__getitem__)
+        if place not in taken and free and frame.claim(var, blocks[free - 1]):
+            taken[place] = offers[blocks.pop(free - 1)][0]
+    return taken
 
 
 class _Frame:
@@ -76,6 +94,8 @@ class _Frame:
         # For each block, the step that first writes it, if that is in this region, and the last that needs it.
         self.born: dict[Block, int] = {}
         self.dies: dict[Block, int] = defaultdict(lambda: -1)
+        # The kernels that use each block, at each time.
+        self.kernels: dict[tuple[int, Block], list[Fused]] = defaultdict(list)
         self.last_read = {var: time for time, step in enumerate(region.steps) for var in reads(step)}
         self.last_read |= dict.fromkeys(region.outputs, len(region.steps))
         for var, block in zip(region.inputs, inputs):
@@ -100,8 +120,8 @@ class _Frame:
 
     def _define(self, var: Var, base: Var | None = None) -> Any:
         """Gives `var` a block that starts with the contents of `base`: its very block, if nothing else needs that."""
-        block = self.blocks.get(base)  # type: ignore[arg-type]
-        if block not in self.writable or self.dies[block] > self.time or self.readers[block] > 1:
+        block: Any = self.blocks.get(base)  # type: ignore[arg-type]
+        if not self._may_overwrite(block):
             source, block = block, Block(var.type.nbytes)
             self.writable.add(block)
             self.born[block] = self.time
@@ -109,6 +129,9 @@ class _Frame:
                 self._copy(block, source)
         self._bind(var, block, self.time)
         return block
+
+    def _may_overwrite(self, block: Any) -> bool:
+        return block in self.writable and self.dies[block] <= self.time and self.readers[block] <= 1
 
     def _copy(self, destination: Any, source: Any) -> None:
         if source.nbytes:
@@ -118,6 +141,8 @@ class _Frame:
         for fused in kernels:
             for var, base in fused.written.items():
                 self._define(var, base)
+            for block in {self.blocks[var] for var in (*fused.variables, *filter(None, fused.written.values()))}:
+                self.kernels[self.time, block].append(fused)
         calls = tuple(Call(fused.kernel, tuple(self.blocks[var] for var in fused.variables)) for fused in kernels)
         self.steps.append(Launch(calls, tuple(dict.fromkeys(line for fused in kernels for line in fused.lines))))
 
@@ -143,9 +168,7 @@ class _Frame:
             carries = [self._define(var, start) for var, start in zip(equation.outputs, step.operands[consts:])]
             self._loop(step.regions[0], operands[:consts], carries, equation.params["count"])
         elif equation.primitive is switch_p:
-            results = [self._define(var) for var in equation.outputs]
-            branches = tuple(_Frame(region, operands[1:], [], self.numbers).finish(results) for region in step.regions)
-            self.steps.append(Branch(operands[0], branches))
+            self._branch(step, operands)
         elif equation.primitive is matmul_p:
             left, right = (Matrices(block, *view[1:]) for block, view in zip(operands, step.views))
             (result,), source = equation.outputs, equation.inputs[0].type
@@ -161,6 +184,16 @@ class _Frame:
         else:  # A barrier has done its work once the steps are in order.
             for var, block in zip(equation.outputs, operands):
                 self._bind(var, block, self.time)
+
+    def _branch(self, step: Opaque, operands: list[Block]) -> None:
+        """A result that some branch makes by updating an operand takes that operand's block, if it is free."""
+        bases, results = _bases(step), []
+        for var in step.equation.outputs:
+            is_in_place = var in bases and self._may_overwrite(self.blocks[bases[var]])
+            results.append(self._define(var, bases[var] if is_in_place else None))
+        taken = [block for block in results if block in operands]
+        branches = tuple(_Frame(region, operands[1:], taken, self.numbers).finish(results) for region in step.regions)
+        self.steps.append(Branch(operands[0], branches))  # type: ignore[arg-type]
 
     def _loop(self, body: Region, consts: list[Any], carries: list[Any], count: int | None) -> None:
         self.steps.append(Reserve(carries))
@@ -183,6 +216,12 @@ class _Frame:
             self.steps.append(Repeat(count // 2, counter, iteration(carries, others) + iteration(others, carries)))
             self.steps += steps * (count % 2)
 
+    def sources(self, var: Var) -> list[Block]:
+        """The block of `var`, and the others of the kernel that first writes it."""
+        block = self.blocks[var]
+        makers = self.kernels.get((self.born.get(block, -1), block), ())
+        return [block, *(self.blocks[other] for fused in makers for other in fused.variables)]
+
     def claim(self, var: Var, destination: Block) -> bool:
         """Arranges, if it is safe, for `var` to be computed straight into `destination`."""
         block = self.blocks[var]
@@ -199,10 +238,9 @@ class _Frame:
 
     def _overwrites_as_it_reads(self, time: int, new: Block, old: Block) -> bool:
         """Whether a step reads each element of `old` only at the point that writes the same element of `new`."""
-        step = self.region.steps[time]
-        if not isinstance(step, list):
+        if not isinstance(self.region.steps[time], list):
             return False
-        for kernel, variables, written, _ in step:
+        for kernel, variables, written, _ in self.kernels[time, old]:
             blocks = [self.blocks[var] for var in variables]
             if any(self.blocks.get(base) is old for base in written.values()):  # type: ignore[arg-type]
                 return False
@@ -227,6 +265,27 @@ class _Frame:
         for goal, source in moves:
             self._copy(goal, saved.get(source, source))
         return tuple(self.steps)
+
+
+def _bases(step: RegionStep) -> dict[Var, Var]:
+    """For some results of a step, the operand in whose memory they can be made. No operand is named twice."""
+    if isinstance(step, list):
+        return {var: base for fused in step for var, base in fused.written.items() if base}
+    if not isinstance(step, Opaque):
+        return {}
+    primitive, results = step.equation.primitive, step.equation.outputs
+    if primitive is not switch_p:
+        passes_on = primitive is repeat_p or primitive.is_barrier
+        return dict(zip(reversed(results), reversed(step.operands))) if passes_on else {}
+    bases: dict[Var, Var] = {}
+    for region in step.regions:
+        origins = dict(zip(region.inputs, step.operands[1:]))
+        for inner in region.steps:
+            origins.update({var: origins[base] for var, base in _bases(inner).items() if base in origins})
+        for var, output in zip(results, region.outputs):
+            if output in origins and origins[output] not in bases.values():
+                bases.setdefault(var, origins[output])
+    return bases
 
 
 def _same_element(load: Load, store: Store) -> bool:

@@ -303,6 +303,9 @@ class Reduction(Primitive):
 
 
 class Sum(Reduction, LinearPrimitive):
+    def only_adds(self, **_: Any) -> bool:
+        return True
+
     def transpose(self, cotangent: Array, x: Linear, *, axes: Axes) -> list[Tangent]:
         kept = tuple(axis for axis in range(x.type.ndim) if axis not in axes)
         return [broadcast_in_dim(cotangent, x.type.shape, kept)]

@@ -1,6 +1,6 @@
 """Calling a program: what `jit` becomes under another transformation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import compress
 from typing import Any
 
@@ -9,12 +9,13 @@ import numpy as np
 from ofx.core import tree
 from ofx.core.ir.program import Equation, Literal, Program, Value
 from ofx.core.ir.types import ArrayType
+from ofx.core.tracing import access
 from ofx.core.tracing.array import Array
 from ofx.core.tracing.batching import batch_flat
 from ofx.core.tracing.jvp import jvp_flat
 from ofx.core.tracing.masks import Cotangent
 from ofx.core.tracing.partial_eval import PartialEvalTrace, partial_eval_program
-from ofx.core.tracing.primitive import Batched, Primitive, Tangent
+from ofx.core.tracing.primitive import Access, Batched, Primitive, Tangent
 from ofx.core.tracing.staging import stage_closed
 from ofx.core.tracing.subprograms import cached, derive, keep_inputs, keep_outputs, merge, partition, stage_tree
 from ofx.core.tracing.transposition import transpose_masked
@@ -40,8 +41,6 @@ class Inlined(Primitive):
 class Call(Inlined):
     """Each transformation of a call is a call of the transformed body, which is traced once and kept."""
 
-    passes_masks = True
-
     def apply(self, body: Program, operands: Sequence[Array], **params: Any) -> list[Array]:
         """As `bind`, but an output that is an input, a constant or a repeat is not computed again."""
         trimmed = _without_copies(body)
@@ -65,11 +64,17 @@ class Call(Inlined):
         deferred = trace.record(self, [*known[halves.num_known :], *later], {"body": halves.unknown})
         return merge(halves.deferred, known, deferred)
 
+    def passes_masks(self, equation: Equation) -> bool:
+        return True
+
     def transpose(self, cotangents: Sequence[Cotangent], *operands: Any, **params: Any) -> list[Cotangent]:
         return self.transformed(transpose_masked, operands, cotangents, **params)
 
     def batch(self, *operands: Batched, **params: Any) -> list[Batched]:
         return self.transformed(batch_flat, operands, **params)
+
+    def accesses(self, equation: Equation) -> Mapping[int, Access]:
+        return access.of_inputs([equation.params["body"]])
 
     def prune(self, equation: Equation, used: Sequence[bool]) -> Equation:
         body = keep_outputs(equation.params["body"], tuple(used))

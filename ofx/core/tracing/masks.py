@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 
 from ofx.core import tree
 from ofx.core.ir import dtypes
+from ofx.core.ir.types import ArrayType, Shape
 from ofx.core.tracing.array import Array, constant
-from ofx.core.tracing.basics import add, broadcast_to, convert, reduce_sum, select, zero_like
+from ofx.core.tracing.basics import add, broadcast_to, reduce_sum, select, zero_like, zeros
 from ofx.core.tracing.primitive import Linear, Params, Primitive
+from ofx.core.tracing.subprograms import placeholder
 
 
 class Masked(NamedTuple):
@@ -38,7 +40,29 @@ def unmask(cotangent: Any) -> Any:
     return value if clean else select(mask, value, zero_like(value))
 
 
-def add_cotangents(x: Array | Masked, y: Array | Masked) -> Array | Masked:
+def is_masked(cotangents: Iterable[Cotangent]) -> tuple[bool, ...]:
+    return tuple([type(cotangent) is Masked for cotangent in cotangents])
+
+
+def in_form(cotangent: Cotangent, masked: bool, type: ArrayType) -> Array | Masked:
+    """A cotangent of `type` as a plain array, or clean and with a whole mask: a loop or a branch needs one form."""
+    value = zeros(type) if cotangent is None else unmask(cotangent)
+    return Masked(value, _whole_mask(cotangent, type.shape), True) if masked else value
+
+
+def stand_in(masked: bool, type: ArrayType) -> Array | Masked:
+    """A placeholder for what `in_form` gives."""
+    return Masked(placeholder(type), placeholder(type.with_dtype(dtypes.bool_)), True) if masked else placeholder(type)
+
+
+def _whole_mask(cotangent: Cotangent, shape: Shape) -> Array:
+    mask = cotangent.mask if isinstance(cotangent, Masked) else constant(cotangent is not None, dtypes.bool_)
+    return broadcast_to(mask, shape)
+
+
+def add_cotangents(x: Cotangent, y: Cotangent) -> Cotangent:
+    if x is None or y is None:
+        return y if x is None else x
     if not (isinstance(x, Masked) and isinstance(y, Masked)):
         return add(unmask(x), unmask(y))
     if x.mask is y.mask:
@@ -74,24 +98,30 @@ def through_elementwise(primitive: Primitive, cotangent: Masked, operands: Seque
     return [None if result is None else Masked(result, mask, clean and result is value) for result in results]
 
 
+def onto_total(primitive: Primitive, cotangent: Any, operands: Sequence[Any], params: Params) -> list[Any]:
+    """The transpose of a read of a part of the first operand, which comes with its `total`."""
+    (type, total), *others = operands
+    value, *rest = primitive.transpose(unmask(cotangent), Linear(type, unmask(total)), *others, **params)
+    if not (isinstance(total, Masked) and isinstance(cotangent, Masked)):
+        return [value, *rest]
+    whole, part = _whole_mask(total, type.shape), _whole_mask(cotangent, cotangent.value.shape)
+    return [Masked(value, primitive.transpose(part, Linear(whole.type, whole), *others, **params)[0], True), *rest]
+
+
 def through_movement(
     primitive: Primitive, cotangents: Sequence[Cotangent], operands: Sequence[Any], params: Params
 ) -> list[Any]:
-    """Takes a cotangent for each result. Transposing a mask as numbers counts the selected copies of each element."""
+    """Takes a cotangent for each result of a primitive that `only_adds`.
 
-    def move(arrays: Iterable[Array | None]) -> Any:
+    A mask is transposed as the values are. Booleans add by `or`, so it holds wherever a selected result has a term.
+    """
+
+    def move(arrays: Iterable[Array | None], operands: Sequence[Any]) -> Any:
         arrays = list(arrays)
         return primitive.transpose(arrays if primitive.multiple_results else arrays[0], *operands, **params)
 
-    return [
-        None if result is None else Masked(result, convert(count, dtypes.bool_), True)
-        for result, count in zip(move(map(unmask, cotangents)), move(map(_as_numbers, cotangents)))
-    ]
-
-
-def _as_numbers(cotangent: Cotangent) -> Array | None:
-    """One where the cotangent counts, and zero elsewhere."""
-    if cotangent is None:
-        return None
-    value, mask = cotangent[:2] if isinstance(cotangent, Masked) else (cotangent, constant(True, dtypes.bool_))
-    return broadcast_to(convert(mask, value.dtype), value.shape)
+    values = list(map(unmask, cotangents))
+    masks = [None if x is None else _whole_mask(cotangent, x.shape) for x, cotangent in zip(values, cotangents)]
+    booleans = [Linear(x.type.with_dtype(dtypes.bool_)) if isinstance(x, Linear) else x for x in operands]
+    pairs = zip(move(values, operands), move(masks, booleans))
+    return [None if value is None else Masked(value, mask, True) for value, mask in pairs]

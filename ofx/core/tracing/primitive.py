@@ -1,8 +1,8 @@
 """Primitives, the rules that they define, and the current trace that they are sent to."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
-from enum import Enum
+from enum import Enum, IntEnum
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -24,9 +24,14 @@ Tangent = Array | None
 
 
 class Linear(NamedTuple):
-    """Stands, in a `transpose` rule, for an operand that the primitive is linear in."""
+    """Stands, in a `transpose` rule, for an operand that the primitive is linear in.
+
+    One that the primitive `accesses` only to read a part may come with the `total` of its cotangent so far.
+    The rule then adds to that, and returns the sum.
+    """
 
     type: ArrayType
+    total: Any = None
 
 
 class Batched(NamedTuple):
@@ -52,6 +57,17 @@ class Role(Enum):
     ELEMENTWISE = "each element depends on the same element of each operand"
     MOVEMENT = "each element is a copy of some element of an operand"
     OTHER = "anything else"
+
+
+class Access(IntEnum):
+    """How much an equation does with an operand, from least to most."""
+
+    NONE = 0
+    # It reads a small part.
+    READ = 1
+    # It may also give the operand as a result, with a small part changed.
+    UPDATE = 2
+    WHOLE = 3
 
 
 class Primitive:
@@ -85,8 +101,6 @@ class Primitive:
     keeps_bytes = False
     # Compiled code hands it to a library, to Python or to a ready-made kernel, on whole arrays in memory.
     is_routine = False
-    # `transpose` takes and returns `Masked` cotangents as well as arrays.
-    passes_masks = False
     # Outside `jit` on a CPU, `evaluate` serves up to this many elements. Past that the operation is compiled.
     eager_limit: float = 2**17
 
@@ -155,6 +169,18 @@ class Primitive:
     def expand_complex(self, *operands: Any, **params: Any) -> Any:
         """As `expand`, where an operand or result is complex: each such array is a (real, imaginary) pair."""
         raise errors.DTypeError(f"{self.name} cannot be compiled for complex numbers.")
+
+    def accesses(self, equation: "Equation") -> Mapping[int, Access]:
+        """By their places, the operands that it does not use whole."""
+        return {}
+
+    def passes_masks(self, equation: "Equation") -> bool:
+        """Whether `transpose` takes and returns `Masked` cotangents as well as arrays."""
+        return False
+
+    def only_adds(self, **params: Any) -> bool:
+        """Whether each element of the result is a plain sum of some elements of the operands, or a copy of one."""
+        return self.role is Role.MOVEMENT
 
     def prune(self, equation: "Equation", used: Sequence[bool]) -> "Equation":
         """`equation`, or a cheaper one that still defines the outputs that are `used`."""

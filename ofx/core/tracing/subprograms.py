@@ -18,7 +18,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _MOST_DERIVED = 64
 
 # As pytrees, the arguments of rules come apart into arrays and a structure that can key a cache.
-tree.register(Linear, lambda x: ((), x.type), lambda type, _: Linear(type))
+tree.register(Linear, lambda x: ((x.total,), x.type), lambda type, totals: Linear(type, totals[0]))
 tree.register(Batched, lambda x: ((x.value,), x.axis), lambda axis, values: Batched(values[0], axis))
 
 

@@ -1,15 +1,18 @@
 """Reverse-mode differentiation: running a linear program backwards, from cotangents of outputs to those of inputs."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from ofx.core.debug.source import at_line
 from ofx.core.ir.program import Equation, Literal, Program, Value, Var
-from ofx.core.tracing import masks
+from ofx.core.tracing import access, masks
 from ofx.core.tracing.array import Array
 from ofx.core.tracing.basics import select_p
 from ofx.core.tracing.masks import Cotangent, Masked, unmask
-from ofx.core.tracing.primitive import Linear, Role
+from ofx.core.tracing.primitive import Access, Linear, Role
+
+_FEW_READS = 8
 
 
 def transpose_flat(
@@ -32,11 +35,15 @@ class _Transposer:
         self.known: dict[Value, Array] = {
             var: x for var, x in zip(program.inputs, arguments, strict=True) if not isinstance(x, Linear)
         }
-        self.cotangents: dict[Value, Array | Masked] = {}
+        self.cotangents: dict[Value, Any] = {
+            var: x.total for var, x in zip(program.inputs, arguments) if isinstance(x, Linear) and x.total is not None
+        }
         self.linear: list[tuple[Equation, list[Any]]] = []
         # The values whose cotangents may yet meet a slope. Moving a mask any further would be wasted work.
         self.need_masks: set[Value] = set(program.inputs if keep_masks else ())
-        for equation in program.equations:
+        # For each value, the equations that read a small part of it.
+        self.reads: Counter[Value] = Counter()
+        for equation in access.reads_first(program.equations):
             self.prepare(equation)
 
     def read(self, value: Value) -> Array | Linear:
@@ -50,8 +57,9 @@ class _Transposer:
         operands: list[Any] = [self.read(value) for value in equation.inputs]
         if Linear in map(type, operands):
             self.linear.append((equation, operands))
-            moves_onward = primitive.role is Role.MOVEMENT and not self.need_masks.isdisjoint(equation.inputs)
-            if moves_onward or primitive.role is Role.ELEMENTWISE or primitive.passes_masks:
+            self.reads.update(equation.inputs[place] for place in _parts_read(equation))
+            moves_onward = primitive.only_adds(**equation.params) and not self.need_masks.isdisjoint(equation.inputs)
+            if moves_onward or primitive.role is Role.ELEMENTWISE or primitive.passes_masks(equation):
                 self.need_masks.update(equation.outputs)
         else:
             with at_line(equation.line):
@@ -65,21 +73,31 @@ class _Transposer:
         for equation, operands in reversed(self.linear):
             if self.cotangents.keys().isdisjoint(equation.outputs):
                 continue
+            for place in _parts_read(equation) if self.reads else ():
+                value = equation.inputs[place]
+                if type(operands[place]) is Linear and self.is_added_in_place(value):
+                    operands[place] = Linear(value.type, self.cotangents.pop(value, None))
             with at_line(equation.line):
                 for value, operand, result in zip(equation.inputs, operands, self.transpose(equation, operands)):
                     if result is not None and type(operand) is Linear:
                         self.accumulate(value, result)
         return [self.cotangents.get(var) for var in self.program.inputs]
 
+    def is_added_in_place(self, value: Value) -> bool:
+        """Where there is a pass over the whole cotangent anyway, a few parts are better added in that."""
+        return self.reads[value] > _FEW_READS or access.of_values(self.program)[value] is not Access.WHOLE
+
     def transpose(self, equation: Equation, operands: list[Any]) -> Sequence[Cotangent]:
         primitive, params = equation.primitive, equation.params
         cotangents: list[Any] = [self.cotangents.pop(var, None) for var in equation.outputs]
         if primitive is select_p and type(operands[0]) is not Linear:
             return masks.through_select(cotangents[0], *operands)
-        if Masked in map(type, cotangents) and not primitive.passes_masks:
+        if not primitive.holds_programs and type(operands[0]) is Linear and operands[0].total is not None:
+            return masks.onto_total(primitive, cotangents[0], operands, params)
+        if Masked in map(type, cotangents) and not primitive.passes_masks(equation):
             if primitive.role is Role.ELEMENTWISE:
                 return masks.through_elementwise(primitive, cotangents[0], operands, params)
-            if primitive.role is Role.MOVEMENT:
+            if primitive.only_adds(**params):
                 return masks.through_movement(primitive, cotangents, operands, params)
             cotangents = list(map(unmask, cotangents))
         return primitive.transpose(cotangents if primitive.multiple_results else cotangents[0], *operands, **params)
@@ -89,5 +107,8 @@ class _Transposer:
             cotangent = unmask(cotangent)
         if not value.type.shape:
             cotangent = masks.sum_to_scalar(cotangent)
-        earlier = self.cotangents.get(value)
-        self.cotangents[value] = cotangent if earlier is None else masks.add_cotangents(earlier, cotangent)
+        self.cotangents[value] = masks.add_cotangents(self.cotangents.get(value), cotangent)
+
+
+def _parts_read(equation: Equation) -> list[int]:
+    return [place for place, kind in equation.primitive.accesses(equation).items() if kind is Access.READ]

@@ -1,6 +1,6 @@
 """Running one of several programs, chosen by an index that is clamped to their number."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import compress, count
 from typing import Any
@@ -13,12 +13,24 @@ from ofx.core.ir import dtypes
 from ofx.core.ir.program import Equation, Program, Value
 from ofx.core.ir.types import ArrayType
 from ofx.core.runtime.config import config
+from ofx.core.tracing import access
 from ofx.core.tracing.array import Array, ArrayLike, ConcreteArray, as_array
-from ofx.core.tracing.basics import batch_size, convert, select, zero_like, zeros
-from ofx.core.tracing.batching import batch_flat, is_mapped, placed
+from ofx.core.tracing.basics import (
+    batch_size,
+    broadcast_in_dim,
+    broadcast_to,
+    convert,
+    move_batch,
+    reduce_sum,
+    select,
+    zero_like,
+    zeros,
+)
+from ofx.core.tracing.batching import batch_flat, batch_stacked, is_mapped, placed
 from ofx.core.tracing.jvp import JVPTrace, jvp_flat, nonzero, only_where
+from ofx.core.tracing.masks import Cotangent, in_form, is_masked
 from ofx.core.tracing.partial_eval import Halves, PartialEvalTrace, partial_eval_program
-from ofx.core.tracing.primitive import EAGER, Batched, Primitive, Tangent, current_trace
+from ofx.core.tracing.primitive import EAGER, Access, Batched, Primitive, Tangent, current_trace
 from ofx.core.tracing.python_floats import as_passed, as_seen
 from ofx.core.tracing.subprograms import (
     Staged,
@@ -33,10 +45,13 @@ from ofx.core.tracing.subprograms import (
     spread_inputs,
     stage_tree,
 )
-from ofx.core.tracing.transposition import transpose_flat
+from ofx.core.tracing.transposition import transpose_masked
 from ofx.core.tree_paths import leaf_name
 from ofx.lax.control.custom import custom_call
-from ofx.lax.primitives.elementwise import clamp, eq, ge, ne
+from ofx.lax.control.loops import while_p
+from ofx.lax.primitives.elementwise import clamp, eq, ge, ne, stop_gradient
+from ofx.lax.primitives.indexing import dynamic_index_in_dim
+from ofx.lax.primitives.reductions import argmax
 
 _ABSENT: Any = object()
 
@@ -95,17 +110,34 @@ class Cond(Primitive):
         rest = tuple(spread_inputs(version.unknown, [*own, *last], types) for version, own in zip(versions, places))
         return merge(deferred, results, trace.record(self, [index, *arguments], {"branches": rest}))
 
-    def transpose(self, cotangents: Sequence[Tangent], index: Any, *operands: Any, **params: Any) -> list[Tangent]:
+    def passes_masks(self, equation: Equation) -> bool:
+        return True
+
+    def accesses(self, equation: Equation) -> Mapping[int, Access]:
+        return access.of_inputs(equation.params["branches"], first=1)
+
+    def transpose(self, cotangents: Sequence[Cotangent], index: Any, *operands: Any, **params: Any) -> list[Cotangent]:
         if not isinstance(index, Array):
             return super().transpose()
-        versions = [derive(transpose_flat, branch, operands, cotangents) for branch in params["branches"]]
-        flags = either(*[nonzero(version.results) for version in versions])
-        return [None, *_choose(index, lambda run: only_where(flags, run(operands, cotangents), operands), versions)]
+        versions = [derive(transpose_masked, branch, operands, cotangents) for branch in params["branches"]]
+        rows = zip(*[version.results for version in versions])
+        given = [[x for x in row if x is not None] for row in rows]
+
+        def run(version: Staged) -> list[Cotangent]:
+            results = zip(version(operands, cotangents), given, operands)
+            return [in_form(result, all(is_masked(row)), x.type) if row else None for result, row, x in results]
+
+        return [None, *_choose(index, run, versions)]
 
     def batch(self, index: Batched, *operands: Batched, branches: Sequence[Program]) -> list[Batched]:
         if index.axis is not None:
-            body, rule = partial(_run_all, branches), partial(_differentiate_all, branches)
-            return batch_flat(lambda *arguments: custom_call(body, rule, arguments), [index, *operands])
+            if batch_size([index]) and any(map(_may_not_end, branches)):
+                results = _run_taken(branches, index, operands)
+            else:
+                body, rule = partial(_run_all, branches), partial(_differentiate_all, branches)
+                results = batch_flat(lambda *arguments: custom_call(body, rule, arguments), [index, *operands])
+            # What every branch passes through stays as it is, mapped or not.
+            return [x if place is None else operands[place] for x, place in zip(results, _passed_through(branches))]
         size = batch_size(operands)
         versions = [derive(batch_flat, branch, operands) for branch in branches]
         flags = either(*[is_mapped(version.results) for version in versions])
@@ -162,6 +194,44 @@ def _select_results(index: Array, results: Sequence[Sequence[Array]]) -> list[Ar
 
 def _run_all(branches: Sequence[Program], index: Array, *operands: Array) -> list[Array]:
     return _select_results(index, [branch(*operands) for branch in branches])
+
+
+def _passed_through(branches: Sequence[Program]) -> list[int | None]:
+    """For each result, the operand that it is in every branch, if there is one."""
+    rows = zip(*[map(dict(zip(branch.inputs, count())).get, branch.outputs) for branch in branches])  # type: ignore[arg-type]
+    return [row[0] if len(set(row)) == 1 else None for row in rows]
+
+
+def _may_not_end(program: Program) -> bool:
+    return any(
+        equation.primitive is while_p or any(map(_may_not_end, equation.subprograms()))
+        for equation in program.equations
+    )
+
+
+def _run_taken(branches: Sequence[Program], index: Batched, operands: Sequence[Batched]) -> list[Batched]:
+    """Runs each branch if some example takes it. That example stands in for the others, on which it may never end."""
+    size, chosen = batch_size([index]), clamp(0, index.value, len(branches) - 1)
+
+    def for_examples(taken: Array, x: Array, others: Array) -> Array:
+        return select(broadcast_in_dim(taken, x.shape, (0,)), x, others)
+
+    def run(branch: Program, taken: Array) -> list[Array]:
+        first = argmax(taken, 0, dtypes.int32)
+
+        def replaced(x: Array) -> Batched:
+            stand_in = stop_gradient(dynamic_index_in_dim(x, first))
+            return Batched(for_examples(taken, x, broadcast_to(stand_in, x.shape)), 0)
+
+        return batch_stacked(branch, [x if x.axis is None else replaced(move_batch(x, size)) for x in operands])
+
+    types = [type.with_shape((size, *type.shape)) for type in cond_p.infer(branches=branches)]
+    results = list(map(zeros, types))
+    for position, branch in enumerate(branches):
+        taken = eq(chosen, position)
+        own = cond(reduce_sum(taken, (0,)), partial(run, branch, taken), lambda: list(map(zeros, types)))
+        results = list(map(partial(for_examples, taken), own, results))
+    return [Batched(result, 0) for result in results]
 
 
 def _differentiate_all(branches: Sequence[Program], primals: Sequence[Array], tangents: Sequence[Tangent]) -> Any:

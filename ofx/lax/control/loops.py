@@ -1,21 +1,23 @@
 """The loop whose count depends on data. `condition` and `body` both take the consts and then the carry."""
 
-from collections.abc import Callable, Sequence
-from itertools import compress
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
 
 from ofx.core import tree
 from ofx.core.debug.errors import DTypeError
-from ofx.core.ir.program import Equation, Program
+from ofx.core.ir.program import Equation, Program, Value
 from ofx.core.ir.types import ArrayType
+from ofx.core.tracing import access
 from ofx.core.tracing.array import Array
-from ofx.core.tracing.basics import batch_size, broadcast_in_dim, reduce_sum, select, zeros
+from ofx.core.tracing.basics import batch_size, broadcast_in_dim, reduce_sum, select
 from ofx.core.tracing.batching import batch_flat, is_mapped, mapped_at, placed
-from ofx.core.tracing.jvp import add_tangents, instantiate, jvp_flat, nonzero, only_where
+from ofx.core.tracing.jvp import jvp_flat, nonzero, only_where
+from ofx.core.tracing.masks import Cotangent
 from ofx.core.tracing.partial_eval import Halves, PartialEvalTrace, partial_eval_program
-from ofx.core.tracing.primitive import Batched, Linear, Primitive, Tangent
+from ofx.core.tracing.primitive import Access, Batched, Linear, Primitive, Tangent
 from ofx.core.tracing.subprograms import (
     Flags,
     Staged,
@@ -31,8 +33,8 @@ from ofx.core.tracing.subprograms import (
     share_captured,
     stage_tree,
 )
-from ofx.core.tracing.transposition import transpose_flat
 from ofx.lax.control.reversal import fold_backwards
+from ofx.lax.control.reversed_step import ReversedStep
 
 
 class While(Primitive):
@@ -86,7 +88,13 @@ class While(Primitive):
         )
         return merge(carry_flags, known, compress(whole, carry_flags))
 
-    def transpose(self, cotangents: Sequence[Tangent], *operands: Any, **params: Any) -> list[Tangent]:
+    def passes_masks(self, equation: Equation) -> bool:
+        return True
+
+    def accesses(self, equation: Equation) -> Mapping[int, Access]:
+        return access.of_loop(equation.subprograms(), equation.params["num_consts"], len(equation.outputs))
+
+    def transpose(self, cotangents: Sequence[Cotangent], *operands: Any, **params: Any) -> list[Cotangent]:
         """Runs the known part of the loop again, and undoes the linear part of each step from the last."""
         condition, body, num_consts = params["condition"], params["body"], params["num_consts"]
         const_flags, carry_flags = cut(tuple(isinstance(x, Linear) for x in operands), num_consts)
@@ -94,25 +102,21 @@ class While(Primitive):
         if test.deferred[0]:
             raise DTypeError("A while_loop cannot be transposed if its condition depends on what it is linear in.")
         (consts, linear_consts), (start, _) = map(partition, (const_flags, carry_flags), cut(operands, num_consts))
-        linear_types = partition(carry_flags, body.output_types)[1]
+        residuals = list(map(placeholder, halves.only_residuals.output_types))
+        step = ReversedStep(halves.unknown, [*residuals, *linear_consts], partition(carry_flags, cotangents)[1])
 
         def undo(state: Sequence[Array], totals: Any) -> Any:
-            residuals = halves.only_residuals(*consts, *state)
-            arguments = [*residuals, *linear_consts, *map(Linear, linear_types)]
-            pulled = transpose_flat(halves.unknown, arguments, totals[1])
-            _, to_consts, to_carry = cut(pulled, len(residuals), len(linear_consts))
-            return list(map(add_tangents, totals[0], to_consts)), list(map(instantiate, to_carry, linear_types))
+            return step([*halves.only_residuals(*consts, *state), *linear_consts], totals)[0]
 
-        given = list(map(instantiate, partition(carry_flags, cotangents)[1], linear_types))
-        to_consts, to_carry = fold_backwards(
+        totals = fold_backwards(
             lambda goes_on, step, carry: while_tree(lambda _, x: goes_on(x), lambda _, x: step(x), (), carry),
             lambda state: test.without_residuals.without_effects(*consts, *state)[0],
             lambda state: halves.without_residuals(*consts, *state),
             start,
             undo,
-            ([zeros(const.type) for const in linear_consts], given),
+            step.start,
         )
-        return merge(const_flags + carry_flags, [None] * len(operands), [*to_consts, *to_carry])
+        return merge(const_flags + carry_flags, [None] * len(operands), totals[len(residuals) :])
 
     def batch(self, *operands: Batched, condition: Program, body: Program, num_consts: int) -> list[Batched]:
         size = batch_size(operands)
@@ -183,5 +187,14 @@ def while_tree(condition: Callable[..., Any], step: Callable[..., Any], consts: 
 def bind_while(test: Staged, step: Staged, *, consts: Sequence[Array], carry: Sequence[Array]) -> Any:
     (condition, body), captured = share_captured([test, step])
     consts = [*captured, *consts]
-    results = while_p.bind(*consts, *carry, condition=condition, body=body, num_consts=len(consts))
-    return step.result_tree.unflatten(results)
+    # A carry that never changes becomes a const, which `vmap` need not map nor differentiation store.
+    changes = [output is not var for output, var in zip(body.outputs, body.inputs[len(consts) :])]
+    fixed, carry = partition(changes, carry)
+
+    def reordered(program: Program, outputs: Iterable[Value]) -> Program:
+        const_vars, carry_vars = cut(program.inputs, len(consts))
+        return Program([*const_vars, *chain(*partition(changes, carry_vars))], program.equations, list(outputs))
+
+    condition, body = reordered(condition, condition.outputs), reordered(body, compress(body.outputs, changes))
+    results = while_p.bind(*consts, *fixed, *carry, condition=condition, body=body, num_consts=len(consts) + len(fixed))
+    return step.result_tree.unflatten(merge(changes, fixed, results))

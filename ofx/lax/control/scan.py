@@ -1,6 +1,6 @@
 """The loop with a fixed count. `body` maps (consts, carry, a slice of each of xs) to (carry, a slice of each of ys)."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import compress
 from typing import Any
 
@@ -10,13 +10,15 @@ from ofx.core import tree
 from ofx.core.ir.program import Equation, Program, Value, Var
 from ofx.core.ir.types import ArrayType
 from ofx.core.runtime import limits
+from ofx.core.tracing import access
 from ofx.core.tracing.array import Array
-from ofx.core.tracing.basics import batch_size, zeros
+from ofx.core.tracing.basics import batch_size
 from ofx.core.tracing.batching import batch_flat, is_mapped, mapped_at, placed
 from ofx.core.tracing.call import inline_calls
-from ofx.core.tracing.jvp import add_tangents, instantiate, jvp_flat, nonzero, only_where
+from ofx.core.tracing.jvp import jvp_flat, nonzero, only_where
+from ofx.core.tracing.masks import Cotangent, Masked, in_form
 from ofx.core.tracing.partial_eval import Halves, PartialEvalTrace, defer_copies, partial_eval_program
-from ofx.core.tracing.primitive import Batched, Linear, Primitive, Tangent
+from ofx.core.tracing.primitive import Access, Batched, Linear, Primitive, Tangent
 from ofx.core.tracing.subprograms import (
     Flags,
     Staged,
@@ -31,7 +33,7 @@ from ofx.core.tracing.subprograms import (
     placeholder,
     stage_tree,
 )
-from ofx.core.tracing.transposition import transpose_flat
+from ofx.lax.control.reversed_step import ReversedStep
 
 
 class Scan(Primitive):
@@ -95,12 +97,11 @@ class Scan(Primitive):
         residual_vars, const_vars, loop_vars = cut(halves.unknown.inputs, len(residuals), len(consts))
         (fixed_vars, sliced_vars), (fixed, sliced) = partition(varies, residual_vars), partition(varies, residuals)
         inputs = [*fixed_vars, *const_vars, *loop_vars, *sliced_vars]
-        params |= {
-            "body": Program(inputs, halves.unknown.equations, halves.unknown.outputs),
-            "num_consts": len(fixed) + len(consts),
-            "num_carry": len(carry),
-        }
-        return merge(halves.deferred, results, trace.record(self, [*fixed, *consts, *carry, *xs, *sliced], params))
+        unknown = Program(inputs, halves.unknown.equations, halves.unknown.outputs)
+        before, unknown = _hoist_tables(unknown, len(fixed) + len(consts))
+        consts = before(*fixed, *consts)
+        params |= {"body": unknown, "num_consts": len(consts), "num_carry": len(carry)}
+        return merge(halves.deferred, results, trace.record(self, [*consts, *carry, *xs, *sliced], params))
 
     def _run_known(
         self, halves: Halves, operands: Sequence[list[Array]], params: dict[str, Any]
@@ -123,23 +124,25 @@ class Scan(Primitive):
         values = [fixed[r] if r in fixed else sliced[r] for r in residuals]
         return [*carry, *(sliced[y] for y in ys)], values, tuple(r not in fixed for r in residuals)
 
-    def transpose(self, cotangents: Sequence[Tangent], *operands: Any, **params: Any) -> list[Tangent]:
-        body, num_consts, num_carry = params["body"], params["num_consts"], params["num_carry"]
-        consts, _, xs = cut(operands, num_consts, num_carry)
-        _, carry_types, x_types = cut(body.input_types, num_consts, num_carry)
+    def passes_masks(self, equation: Equation) -> bool:
+        return True
 
-        def step(consts: Any, carry: Any, x: Any) -> Any:
-            (totals, from_carry), (known, from_ys) = carry, x
-            slices = [Linear(type) if isinstance(value, Linear) else value for value, type in zip(known, x_types)]
-            pulled = transpose_flat(body, [*consts, *map(Linear, carry_types), *slices], [*from_carry, *from_ys])
-            to_consts, to_carry, to_xs = cut(pulled, num_consts, num_carry)
-            return (list(map(add_tangents, totals, to_consts)), list(map(instantiate, to_carry, carry_types))), to_xs
+    def accesses(self, equation: Equation) -> Mapping[int, Access]:
+        return access.of_loop([equation.params["body"]], equation.params["num_consts"], equation.params["num_carry"])
 
-        totals = [zeros(const.type) if isinstance(const, Linear) else None for const in consts]
-        start = totals, list(map(instantiate, cotangents, carry_types))
-        slices = xs, cotangents[num_carry:]
-        (to_consts, to_carry), to_xs = scan_tree(step, consts, start, slices, params["length"], not params["reverse"])
-        return [*to_consts, *to_carry, *to_xs]
+    def transpose(self, cotangents: Sequence[Cotangent], *operands: Any, **params: Any) -> list[Cotangent]:
+        consts, _, xs = cut(operands, params["num_consts"], params["num_carry"])
+        from_carry, from_ys = cut(cotangents, params["num_carry"])
+        from_ys = [in_form(y, True, y.value.type) if isinstance(y, Masked) else y for y in from_ys]
+        xs = [Linear(x.type.with_shape(x.type.shape[1:])) if isinstance(x, Linear) else x for x in xs]
+        undo = ReversedStep(params["body"], consts, from_carry, *tree.tree_map(slice_of, (xs, from_ys)))
+        consts = [Linear(x.type) if isinstance(x, Linear) else x for x in consts]
+
+        def step(consts: Any, state: Any, slices: Any) -> Any:
+            return undo(consts, state, *slices)
+
+        state, to_xs = scan_tree(step, consts, undo.start, (xs, from_ys), params["length"], not params["reverse"])
+        return [*state, *to_xs]
 
     def batch(self, *operands: Batched, body: Program, num_consts: int, num_carry: int, **params: Any) -> list[Batched]:
         size = batch_size(operands)
@@ -182,18 +185,39 @@ scan_p = Scan("scan")
 def _hoist(body: Program, num_consts: int) -> tuple[Program, Program]:
     """What depends on the consts alone, and a body that takes the results of that as its consts."""
     body = inline_calls(body)
-    invariant = dict.fromkeys(body.inputs[:num_consts])
-    outside, inside = [], []
-    for equation in body.equations:
-        if equation.has_effects or any(isinstance(x, Var) and x not in invariant for x in equation.inputs):
-            inside.append(equation)
-        else:
+    return defer_copies(*_divided(body, num_consts, _invariant(body, num_consts)), 0)
+
+
+def _hoist_tables(body: Program, num_consts: int) -> tuple[Program, Program]:
+    """As `_hoist`, for the arrays of which a step reads a small part, so that its transpose adds to that part."""
+    invariant, accesses = _invariant(body, num_consts), access.of_values(body)
+    tables = [var for equation in invariant for var in equation.outputs if accesses.get(var) is Access.READ]
+    needed, outside = set(tables), []
+    for equation in reversed(invariant):
+        if not needed.isdisjoint(equation.outputs):
+            needed.update(x for x in equation.inputs if isinstance(x, Var))
             outside.append(equation)
-            invariant.update(dict.fromkeys(equation.outputs))
+    return _divided(body, num_consts, outside[::-1])
+
+
+def _invariant(body: Program, num_consts: int) -> list[Equation]:
+    """The equations that give the same in every step."""
+    fixed, equations = set(body.inputs[:num_consts]), []
+    for equation in body.equations:
+        if not equation.has_effects and all(x in fixed for x in equation.inputs if isinstance(x, Var)):
+            equations.append(equation)
+            fixed.update(equation.outputs)
+    return equations
+
+
+def _divided(body: Program, num_consts: int, outside: Sequence[Equation]) -> tuple[Program, Program]:
+    moved = set(map(id, outside))
+    inside = [equation for equation in body.equations if id(equation) not in moved]
     mentioned = set(body.outputs).union(*(equation.inputs for equation in inside))
-    passed = [var for var in invariant if var in mentioned]
+    available = [*body.inputs[:num_consts], *(var for equation in outside for var in equation.outputs)]
+    passed = [var for var in available if var in mentioned]
     before = Program(body.inputs[:num_consts], outside, passed)
-    return defer_copies(before, Program([*passed, *body.inputs[num_consts:]], inside, body.outputs), 0)
+    return before, Program([*passed, *body.inputs[num_consts:]], inside, body.outputs)
 
 
 def slice_of(x: Array) -> Array:

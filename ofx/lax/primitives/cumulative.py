@@ -92,6 +92,9 @@ class Cumulative(Primitive):
             return super().transpose()
         return [self.bind(cotangent, axis=axis, reverse=not reverse)]
 
+    def only_adds(self, **_: Any) -> bool:
+        return self.step is basics.add_p
+
     def batch(self, x: Batched, *, axis: int, reverse: bool) -> Batched:
         return Batched(self.bind(x.value, axis=x.shift((axis,))[0], reverse=reverse), x.axis)
 

@@ -1,7 +1,7 @@
 """Primitives that read and write at positions computed from data."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -11,13 +11,15 @@ from ofx.core.debug.errors import DTypeError, ShapeError
 from ofx.core.ir import dtypes, scalar
 from ofx.core.ir.dtypes import DType
 from ofx.core.ir.index import Point
+from ofx.core.ir.program import Equation
 from ofx.core.ir.scalar import Operand, Scalar
 from ofx.core.ir.types import ArrayType, Axes, Shape
 from ofx.core.sharding.factors import Factors, Shard
 from ofx.core.tracing import basics
+from ofx.core.tracing.access import in_part
 from ofx.core.tracing.array import Array, ArrayLike, as_array, constant
 from ofx.core.tracing.basics import batch_size, move_batch, zeros
-from ofx.core.tracing.primitive import Batched, Linear, LinearPrimitive, Role, Tangent
+from ofx.core.tracing.primitive import Access, Batched, Linear, LinearPrimitive, Role, Tangent
 from ofx.lax.operands import canonical_axis, inserted, integers, other_axes, replaced, same_dtype
 from ofx.lax.primitives import elementwise as lax
 from ofx.lax.primitives import movement
@@ -103,7 +105,13 @@ class DynamicSlice(LinearPrimitive):
         return x[_block(x.shape, sizes, starts)]
 
     def transpose(self, cotangent: Array, x: Linear, *starts: Array, sizes: Shape) -> list[Tangent]:
-        return [dynamic_update_slice_p.bind(zeros(x.type), cotangent, *starts), *[None] * len(starts)]
+        total = zeros(x.type)
+        if x.total is not None:
+            total, cotangent = x.total, basics.add(self.bind(x.total, *starts, sizes=sizes), cotangent)
+        return [dynamic_update_slice_p.bind(total, cotangent, *starts), *[None] * len(starts)]
+
+    def accesses(self, equation: Equation) -> Mapping[int, Access]:
+        return in_part(Access.READ, equation.inputs[0].type, equation.outputs[0].type)
 
     def batch(self, x: Batched, *starts: Batched, sizes: Shape) -> Batched:
         if all(start.axis is None for start in starts):
@@ -164,6 +172,9 @@ class DynamicUpdateSlice(Joining):
             dynamic_slice_p.bind(cotangent, *starts, sizes=update.type.shape) if isinstance(update, Linear) else None,
             *[None] * len(starts),
         ]
+
+    def accesses(self, equation: Equation) -> Mapping[int, Access]:
+        return in_part(Access.UPDATE, equation.inputs[0].type, equation.inputs[1].type)
 
     def batch(self, x: Batched, update: Batched, *starts: Batched) -> Batched:
         size = batch_size([x, update, *starts])
@@ -247,8 +258,11 @@ class Gather(LinearPrimitive):
     def transpose(self, cotangent: Array, x: Linear, *indices: Array, axes: Axes, batch: int) -> list[Tangent]:
         if not x.type.size:
             return [None] * (1 + len(indices))
-        total = scatter_p.bind(zeros(x.type), cotangent, *indices, axes=axes, batch=batch, combine="add")
-        return [total, *[None] * len(indices)]
+        total = zeros(x.type) if x.total is None else x.total
+        return [Places(total.shape, indices, axes, batch).write(total, cotangent, "add"), *[None] * len(indices)]
+
+    def accesses(self, equation: Equation) -> Mapping[int, Access]:
+        return in_part(Access.READ, equation.inputs[0].type, equation.outputs[0].type)
 
     def batch(self, x: Batched, *indices: Batched, axes: Axes, batch: int) -> Batched:
         size = batch_size([x, *indices])
@@ -354,6 +368,12 @@ class Scatter(Joining):
             results[1] = places.read_or(cotangent, basics.zero_like(cotangent))
         return results
 
+    def accesses(self, equation: Equation) -> Mapping[int, Access]:
+        return in_part(Access.UPDATE, equation.inputs[0].type, equation.inputs[1].type)
+
+    def only_adds(self, *, combine: str, **_: Any) -> bool:  # type: ignore[override]
+        return combine in ("set", "add")
+
     def batch(self, *operands: Batched, axes: Axes, batch: int, combine: str) -> Batched:
         moved = [move_batch(operand, batch_size(operands)) for operand in operands]
         return Batched(self.bind(*moved, axes=tuple(axis + 1 for axis in axes), batch=batch + 1, combine=combine), 0)
@@ -414,11 +434,24 @@ class Places:
         if math.prod(first.shape[batch:]) <= 1:
             return self
         turns = movement.reshape(movement.iota(index_dtype(first.size), first.size), first.shape)
-        shape = (*self.shape[:batch], *self.sizes)
-        cells = Places(shape, self.indices, tuple(range(batch, len(shape))), batch)
-        last = cells.read(cells.write(zeros(turns.type.with_shape(shape)), turns, "max"))
-        moved = lax.select(lax.eq(last, turns), widened(first, self.sizes[0]), self.sizes[0])
+        moved = lax.select(self._is_last(turns), widened(first, self.sizes[0]), self.sizes[0])
         return Places(self.shape, [moved, *self.indices[1:]], self.axes, batch)
+
+    def _is_last(self, turns: Array) -> Array:
+        """Whether no later index is equal: by a table of the last turns, or if that is larger by comparing pairs."""
+        batch, count = self.batch, math.prod(turns.shape[self.batch :])
+        if count * count > math.prod(self.sizes):
+            shape = (*self.shape[:batch], *self.sizes)
+            cells = Places(shape, self.indices, tuple(range(batch, len(shape))), batch)
+            return lax.eq(cells.read(cells.write(zeros(turns.type.with_shape(shape)), turns, "max")), turns)
+
+        def along(x: Array, axis: int) -> Array:
+            row = (*turns.shape[:batch], count)
+            return basics.broadcast_in_dim(movement.reshape(x, row), (*row, count), (*range(batch), axis))
+
+        same = [lax.eq(along(index, batch), along(index, batch + 1)) for index in self.indices]
+        repeats = reduce(lax.bitwise_and, same, lax.lt(along(turns, batch), along(turns, batch + 1)))
+        return movement.reshape(lax.bitwise_not(basics.reduce_sum(repeats, (batch + 1,))), turns.shape)
 
 
 def _product_tangent(places: Places, x: Array, factors: Array, x_dot: Tangent, factors_dot: Tangent) -> Array:

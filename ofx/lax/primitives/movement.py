@@ -3,7 +3,7 @@
 import builtins
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -13,14 +13,16 @@ from ofx.core.debug.errors import DTypeError, ShapeError
 from ofx.core.ir import dtypes, scalar
 from ofx.core.ir.dtypes import DType
 from ofx.core.ir.index import ZERO, Point, flatten, unflatten
+from ofx.core.ir.program import Equation
 from ofx.core.ir.scalar import Operand, Scalar
 from ofx.core.ir.types import ArrayType, Axes, Shape
 from ofx.core.sharding.factors import Factors, Shard
 from ofx.core.tracing import basics
+from ofx.core.tracing.access import in_part
 from ofx.core.tracing.array import Array, ArrayLike, as_array, type_of
 from ofx.core.tracing.basics import batch_size, move_batch, zero_like, zeros
 from ofx.core.tracing.masks import Cotangent, Masked, unmask
-from ofx.core.tracing.primitive import Batched, Linear, LinearPrimitive, Primitive, Role, Tangent
+from ofx.core.tracing.primitive import Access, Batched, Linear, LinearPrimitive, Primitive, Role, Tangent
 from ofx.lax.operands import canonical_axes, canonical_axis, cast, inserted, integers, replaced, same_dtype
 
 # For each axis, the number of elements before, after and between the operand's.
@@ -103,11 +105,19 @@ class Slice(View):
         return _part(x, map(builtins.slice, starts, limits, strides))
 
     def transpose(self, cotangent: Array, x: Linear, *, starts: Shape, limits: Shape, strides: Shape) -> list[Tangent]:
+        if x.total is not None:
+            from ofx.lax.primitives.indexing import dynamic_update_slice  # It is built on this module.
+
+            return [dynamic_update_slice(x.total, basics.add(slice(x.total, starts, limits), cotangent), starts)]
         config = tuple(
             (start, size - start - dilated(count, stride), stride - 1)
             for start, stride, size, count in zip(starts, strides, x.type.shape, cotangent.shape)
         )
         return [pad_p.bind(cotangent, zero_like(cotangent), config=config)]
+
+    def accesses(self, equation: Equation) -> Mapping[int, Access]:
+        is_strided = max(equation.params["strides"], default=1) > 1
+        return {} if is_strided else in_part(Access.READ, equation.inputs[0].type, equation.outputs[0].type)
 
     def batch(self, x: Batched, *, starts: Shape, limits: Shape, strides: Shape) -> Batched:
         axis, size = x.axis or 0, batch_size([x])
@@ -306,7 +316,6 @@ class Split(View):
     """Consecutive pieces of `sizes` along `axis`. Unlike separate slices, it transposes to one concatenation."""
 
     multiple_results = True
-    passes_masks = True
 
     def infer(self, x: ArrayType, *, sizes: Shape, axis: int) -> list[ArrayType]:
         if sum(sizes) != x.shape[axis] or min(sizes, default=0) < 0:
@@ -315,6 +324,9 @@ class Split(View):
 
     def evaluate(self, x: np.ndarray, *, sizes: Shape, axis: int) -> list[np.ndarray]:
         return np.split(x, list(itertools.accumulate(sizes[:-1])), axis)
+
+    def passes_masks(self, equation: Equation) -> bool:
+        return True
 
     def transpose(self, cotangents: Sequence[Cotangent], x: Linear, *, sizes: Shape, axis: int) -> list[Cotangent]:
         pieces = list(zip(cotangents, self.infer(x.type, sizes=sizes, axis=axis)))

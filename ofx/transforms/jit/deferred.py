@@ -3,14 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ofx.core import tree
 from ofx.core.tracing.array import ConcreteArray, placement
 from ofx.core.tracing.call import inline_calls
 from ofx.core.tracing.python_floats import as_passed
 from ofx.core.tracing.subprograms import Staged, cached
 from ofx.parallel.launch import is_on_mesh
 from ofx.transforms.arguments import Chosen, Numbers
-from ofx.transforms.jit.jitted import Jitted
+from ofx.transforms.jit.jitted import Jitted, Signature
 
 # Compiling for a GPU takes about as long as this many calls that go an operation at a time.
 _CALLS_BEFORE_COMPILING = 1000
@@ -24,7 +23,7 @@ class _Deferred(Jitted):
     """On a GPU it starts with eager operations, whose kernels serve every shape. They give the same bits."""
 
     def _run(
-        self, staged: Staged, leaves: Sequence[Any], donated: tuple[int, ...], to_dispatch: tree.PyTreeDef | None
+        self, staged: Staged, leaves: Sequence[Any], donated: tuple[int, ...], to_dispatch: Signature | None
     ) -> Any:
         program, operands = staged.program, [*staged.captured, *leaves]
         calls = program.derived["calls"] = program.derived.get("calls", 0) + 1

@@ -107,7 +107,11 @@ class _Writer:
 
 
 def make_dispatcher(
-    compiled: Runnable, argument_tree: tree.PyTreeDef, leaves: Sequence[Any], committed: bool
+    compiled: Runnable,
+    argument_tree: tree.PyTreeDef,
+    leaves: Sequence[Any],
+    committed: bool,
+    is_stale: Callable[[], bool] | None,
 ) -> Dispatcher:
     """A function that runs `compiled` on an (args, kwargs) like this one, in today's configuration."""
     writer = _Writer()
@@ -119,6 +123,8 @@ def make_dispatcher(
     memories = "".join(
         f"{writer.memory(*leaf, compiled.device)}, " for leaf in zip(variables, leaves, compiled.types, strict=True)
     )
+    if is_stale:
+        writer.miss_if(f"{refer(is_stale)}()")
     if compiled.donated:
         call = f"{refer(compiled.donating)}([{', '.join(variables)}], [{memories}])"
     else:

@@ -1,8 +1,6 @@
 """Compiling a function for each signature that it is called with."""
 
 import functools
-import inspect
-import operator
 import sys
 import threading
 import types
@@ -36,7 +34,6 @@ from ofx.transforms.arguments import (
     Static,
     abstract_type,
     argument_name,
-    is_model,
     name_of,
     require_callable,
 )
@@ -45,8 +42,11 @@ from ofx.transforms.jit.launch import Runnable
 from ofx.transforms.jit.planned import PlannedCall
 from ofx.transforms.jit.retracing import note_trace
 from ofx.transforms.jit.stages import Lowered
+from ofx.transforms.jit.watching import Watch
 from ofx.transforms.layouts import with_layouts
 from ofx.transforms.tracing import passed_types, result_shapes, trace_call
+
+Signature = tuple[tree.PyTreeDef, Watch]
 
 MOST_SIGNATURES = 512
 _using_caches = free_after_fork(threading.RLock())
@@ -115,16 +115,17 @@ class Jitted:
         if config.disable_jit:
             args, kwargs = argument_tree.unflatten(leaves)
             return self._function(*args, **kwargs)
-        staged = self._trace(argument_tree, passed_types(self._function, (args, kwargs), leaves), (args, kwargs))
+        passed = passed_types(self._function, (args, kwargs), leaves)
+        staged, watch = self._trace(argument_tree, passed, (args, kwargs))
         donated = self._donated.positions(args, kwargs)
         if config.debug_nans or config.debug_compiler:
             return self._call_checked(staged, (args, kwargs), leaves, donated)
-        return self._run(staged, leaves, donated, argument_tree)
+        return self._run(staged, leaves, donated, (argument_tree, watch))
 
     def _run(
-        self, staged: Staged, leaves: Sequence[Any], donated: tuple[int, ...], to_dispatch: tree.PyTreeDef | None
+        self, staged: Staged, leaves: Sequence[Any], donated: tuple[int, ...], to_dispatch: Signature | None
     ) -> Any:
-        """`to_dispatch` is the structure of the arguments, if later calls like this one may take the warm path."""
+        """`to_dispatch` is given if later calls like this one may take the warm path."""
         if is_on_mesh(staged.program, [*staged.captured, *leaves]):
             return self._call_on_mesh(staged, leaves, donated)
         device, committed = placement([x for x in (*staged.captured, *leaves) if type(x) is ConcreteArray])
@@ -157,21 +158,27 @@ class Jitted:
     def _bind(self, primitive: Call, args: tuple[Any, ...], kwargs: dict[str, Any], **params: Any) -> Any:
         """Hands the traced function to the current trace, as the body of `primitive`."""
         leaves, argument_tree = tree.flatten((args, kwargs))
-        staged = self._trace(argument_tree, passed_types(self._function, (args, kwargs), leaves))
+        staged, _ = self._trace(argument_tree, passed_types(self._function, (args, kwargs), leaves))
         operands = [*staged.captured, *map(as_passed, leaves)]
         return staged.result_tree.unflatten(primitive.apply(staged.program, operands, **params))
 
-    def _trace(self, argument_tree: tree.PyTreeDef, passed: Sequence[ArrayType], to_compile: Any = None) -> Staged:
+    def _trace(
+        self, argument_tree: tree.PyTreeDef, passed: Sequence[ArrayType], to_compile: Any = None
+    ) -> tuple[Staged, Watch]:
         """`to_compile` is the (args, kwargs), if the trace is for a call that runs."""
         key = argument_tree, passed, config.state, axes_in_scope()
-        staged = self._cache.get(key)
-        if staged is None:
-            if to_compile is not None:
-                note_trace(self._function, to_compile, passed)
-            staged = trace_call(self._function, argument_tree, passed)
-            if staged.is_reusable:
-                self._cache.put(key, staged)
-        return staged
+        if found := self._cache.get(key):
+            if not (found[1] and found[1].has_changed(self._function)):
+                return found
+            self.clear_cache()  # The other traces would keep the old weights alive.
+        if to_compile is not None:
+            note_trace(self._function, to_compile, passed)
+        watch = Watch(self._function, argument_tree)
+        staged = trace_call(self._function, argument_tree, passed)
+        if staged.is_reusable:
+            watch.settle(self._function, staged.captured)
+            self._cache.put(key, (staged, watch))
+        return staged, watch
 
     def _compile(self, staged: Staged, device: Device, donated: tuple[int, ...]) -> Runnable:
         key = staged.program, device, donated
@@ -182,7 +189,7 @@ class Jitted:
         return compiled
 
     def _prepare_dispatcher(
-        self, compiled: Runnable, argument_tree: tree.PyTreeDef, leaves: Sequence[Any], committed: bool
+        self, compiled: Runnable, signature: Signature, leaves: Sequence[Any], committed: bool
     ) -> None:
         """Writing a dispatcher takes time, so a signature gets one when it comes for the second time."""
         places = [
@@ -195,14 +202,17 @@ class Jitted:
             self._dispatchers.put(key, always_miss)
             return
         if dispatcher is always_miss:
-            self._dispatchers.put(key, dispatcher := make_dispatcher(compiled, argument_tree, leaves, committed))
+            argument_tree, watch = signature
+            is_stale = functools.partial(watch.has_changed, self._function) if watch else None
+            dispatcher = make_dispatcher(compiled, argument_tree, leaves, committed, is_stale)
+            self._dispatchers.put(key, dispatcher)
         self._latest, self._previous = dispatcher, self._latest
 
     def _plan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PlannedCall:
         """Traces for arguments that may be `ShapeDtypeStruct`s."""
         args, kwargs = self._mark_static(args, kwargs)
         leaves, argument_tree = tree.flatten((args, kwargs))
-        staged = self._trace(argument_tree, passed_types(self._function, (args, kwargs), leaves, abstract_type))
+        staged, _ = self._trace(argument_tree, passed_types(self._function, (args, kwargs), leaves, abstract_type))
         donated = frozenset(len(staged.captured) + position for position in self._donated.positions(args, kwargs))
         return PlannedCall(staged, [*staged.captured, *leaves], donated)
 
@@ -240,32 +250,6 @@ class Jitted:
 
     def __repr__(self) -> str:
         return f"<jit of {name_of(self._function)}>"
-
-
-def _model_of(function: Callable[..., Any]) -> Any:
-    """The module that `function` is, is a method of, or wraps."""
-    function = inspect.unwrap(function, stop=is_model) if isinstance(function, types.FunctionType) else function
-    return next(filter(is_model, (function, getattr(function, "__self__", None))), None)
-
-
-class JittedModel(Jitted):
-    """A module or its method, which is traced again once the module has been changed in place."""
-
-    _seen: tuple[list[Any], Any] = [], None
-
-    def _notice_changes(self) -> None:
-        leaves, structure = tree.flatten(_model_of(self._function))
-        if structure != self._seen[1] or any(map(operator.is_not, leaves, self._seen[0])):
-            self.clear_cache()
-            self._seen = leaves, structure
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        self._notice_changes()
-        return super().__call__(*args, **kwargs)
-
-    def _trace(self, argument_tree: tree.PyTreeDef, passed: Sequence[ArrayType], to_compile: Any = None) -> Staged:
-        self._notice_changes()
-        return super()._trace(argument_tree, passed, to_compile)
 
 
 def jit(
@@ -309,7 +293,7 @@ def jit(
             raise ArgumentValueError(f"An argument cannot be both static and donated, but these are: {both}.")
         if in_shardings is not None or out_shardings is not None:
             function = with_layouts(function, None, in_shardings, out_shardings, static.numbers)
-        return (Jitted if _model_of(function) is None else JittedModel)(function, static, donated)
+        return Jitted(function, static, donated)
 
     return decorate if fun is None else decorate(fun)
 

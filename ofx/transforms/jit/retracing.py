@@ -133,4 +133,7 @@ def _differences(before: _Call, now: _Call) -> list[str]:
 def _reason(earlier: Sequence[_Call], now: _Call) -> str:
     """How `now` differs from the most similar of the earlier calls."""
     changes = min((_differences(before, now) for before in earlier), key=len)
-    return "; ".join(changes) or "its cache was cleared, or a static value compares unequal to its last one"
+    return "; ".join(changes) or (
+        "a module that it closes over or a setting inside an object has changed, its cache was cleared, "
+        "or a static value compares unequal to its last one"
+    )

@@ -25,6 +25,19 @@ ROOTS = {
     "checkpoint": ofx.checkpoint(jnp.sqrt),
     "custom_jvp": root,
     "vmap": ofx.vmap(jnp.sqrt),
+    "sum": lambda x: jnp.sqrt(jnp.stack([x, x])).mean(0),
+    "max": lambda x: jnp.sqrt(jnp.stack([x, x / 2])).max(0),
+    "cumsum": lambda x: jnp.cumsum(jnp.sqrt(jnp.stack([x, x])), 0)[1] / 2,
+    "scatter": lambda x: jnp.zeros(4).at[np.arange(4)].add(jnp.sqrt(x)),
+    "product with a vector": lambda x: jnp.full(2, 0.5) @ jnp.sqrt(jnp.stack([x, x])),
+    "map": lambda x: lax.map(jnp.sqrt, x),
+    "before map": lambda x: lax.map(lambda r: r * 1, jnp.sqrt(x)),
+    "carry": lambda x: lax.fori_loop(0, 2, lambda _, r: r**0.5**0.5, x),
+    "const": lambda x: (lambda r: lax.fori_loop(0, 2, lambda _, total: total + r / 2, jnp.zeros(4)))(jnp.sqrt(x)),
+    "stacked carry": lambda x: lax.scan(lambda r, _: (jnp.sqrt(r), r), x, length=2)[1][1],
+    "while": lambda x: lax.while_loop(lambda s: s[0] < 1, lambda s: (s[0] + 1, jnp.sqrt(s[1])), (0, x))[1],
+    "cond": lambda x: lax.cond(x[2] > 0, jnp.sqrt, jnp.negative, x),
+    "before cond": lambda x: lax.cond(x[2] > 0, lambda r: r * 1, jnp.zeros_like, jnp.sqrt(x)),
 }
 
 
@@ -37,6 +50,32 @@ def test_mask_travels_to_the_slope(name):
 
 def test_mask_leaves_a_jitted_where():
     np.testing.assert_allclose(ofx.grad(lambda x: ofx.jit(jnp.where)(x > 1, jnp.sqrt(x), 0).sum())(X), SLOPES)
+
+
+@pytest.mark.parametrize(
+    "inside",
+    [
+        lambda r: lax.map(lambda pair: jnp.where(pair[0] > 1, pair[1], 0), (X, r)),
+        lambda r: lax.fori_loop(0, 2, lambda _, r: jnp.where(X > 1, r, 0), r),
+        lambda r: lax.fori_loop(0, 2, lambda _, total: total + jnp.where(X > 1, r / 2, 0), jnp.zeros(4)),
+        lambda r: lax.cond(r[2] > 0, lambda: jnp.where(X > 1, r, 0), lambda: jnp.zeros(4)),
+    ],
+)
+def test_mask_leaves_control_flow(inside):
+    np.testing.assert_allclose(ofx.jit(ofx.grad(lambda x: inside(jnp.sqrt(x)).sum()))(X), SLOPES, rtol=1e-6)
+
+
+def test_mask_is_kept_where_a_loop_reads_single_elements_of_a_long_array():
+    def f(x):
+        r = jnp.sqrt(x)
+        return lax.fori_loop(0, len(x), lambda i, total: total + jnp.where(x[i] > 1, r[i], 0), 0.0)
+
+    np.testing.assert_allclose(ofx.jit(ofx.grad(f))(np.tile(X, 2000)), SLOPES * 2000, rtol=1e-6)
+
+
+def test_rows_that_are_not_selected_stay_out_of_the_gradient_of_a_vector():
+    rows = jnp.sqrt(X)[:, None] * jnp.ones(2)
+    assert ofx.grad(lambda w: jnp.where(X > 1, rows @ w, 0).sum())(jnp.ones(2)).tolist() == [7, 7]
 
 
 def test_two_masks_add_with_their_union():

@@ -119,3 +119,29 @@ def test_branches_are_traced_in_the_order_of_the_arguments():
     branches = [lambda: next(numbers), lambda: next(numbers)]
     assert int(lax.cond(True, *branches)) == 0
     assert int(lax.switch(0, branches)) == 2
+
+
+def test_a_mapped_cond_keeps_examples_out_of_a_loop_that_they_skip():
+    def halvings(x):  # It would run to its limit for x <= 0.
+        def halve(state):
+            ofx.debug.callback(counts.append, state[1])
+            return state[0] / 2, state[1] + 1
+
+        return lax.while_loop(lambda s: ((s[0] > 1) | (s[0] <= 0)) & (s[1] < 99), halve, (x, 0))[0]
+
+    counts = []
+    f = ofx.vmap(ofx.vmap(lambda x: lax.cond(x > 0, ofx.jit(halvings), jnp.negative, x)))
+    x = jnp.array([[-1.0, 6.0, 0.5], [-2.0, 0.0, -3.0]])
+    assert ofx.jit(f)(x).tolist() == [[1, 0.75, 0.5], [2, 0, 3]]
+    assert ofx.grad(lambda x: f(x).sum())(x).tolist() == [[-1, 1 / 8, 1], [-1, -1, -1]]
+    ofx.effects_barrier()
+    assert max(map(np.max, counts)) <= 3
+
+
+def test_what_passes_through_a_mapped_cond_or_loop_stays_unmapped():
+    def f(n, shared):
+        _, shared = lax.cond(n > 0, lambda: (n, shared), lambda: (-n, shared))
+        return lax.while_loop(lambda state: state[0] < n, lambda state: (state[0] + 1, state[1]), (0, shared))
+
+    counts, shared = ofx.vmap(f, (0, None), (0, None))(jnp.arange(3), jnp.ones(2))
+    assert (counts.tolist(), shared.tolist()) == ([0, 1, 2], [1, 1])
