@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
-from ofx.core.ir import scalar
+from ofx.core.ir import dtypes, scalar
 from ofx.core.ir.dtypes import DType
-from ofx.core.ir.index import Point
+from ofx.core.ir.index import Index, Point
 from ofx.core.ir.program import Program
 from ofx.core.ir.scalar import Operand, Scalar
 from ofx.core.ir.types import ArrayType
-from ofx.core.tracing.primitive import Primitive
+from ofx.core.tracing.primitive import Primitive, Role
+from ofx.kernel.loop_ir import Nest
 
 
 class Uninitialized(Primitive):
@@ -36,8 +37,36 @@ class Spill(Primitive):
         return x[at]
 
 
+class Keep(Spill):
+    """A copy that is always stored. In a block program, that brings an array into shared memory."""
+
+
+class BlockNumber(Primitive):
+    """`index`, an expression of the axis that numbers the blocks of a block program."""
+
+    role = Role.MOVEMENT
+
+    def infer(self, *, index: Index) -> ArrayType:
+        return ArrayType((), dtypes.int32)
+
+    def lower(self, at: Point, *, index: Index) -> Scalar:
+        return scalar.from_index(index, dtypes.int32)
+
+
+class ReadyKernel(Primitive):
+    """Launches `nest`, whose slots are the operands and then the results. It comes from the user's `lines`."""
+
+    multiple_results = True
+    is_routine = True
+
+    def infer(
+        self, *operands: ArrayType, nest: Nest, types: tuple[ArrayType, ...], lines: tuple[str, ...]
+    ) -> Sequence[ArrayType]:
+        return types
+
+
 class Matmul(Primitive):
-    """`[batch, m, k] @ [batch, k, n]`, by the target's library."""
+    """`[batch, m, k] @ [batch, k, n]`, by the target's library unless it is routed to a generated kernel."""
 
     is_contraction = True
     is_opaque = True
@@ -46,11 +75,24 @@ class Matmul(Primitive):
         return ArrayType((*left.shape[:2], right.shape[2]), dtype)
 
 
-class PartialSums(Primitive):
-    """Column sums over each of `shares` shares of the rows, the operand being taken as a matrix of `rows` rows."""
+class GeneratedProduct(Primitive):
+    """A `Matmul` that is a fusion root, whose operands are read from the arrays `stored`, and may be `staged`.
 
-    def infer(self, x: ArrayType, *, rows: int, shares: int) -> ArrayType:
-        return x.with_shape((shares, x.size // rows))
+    With several `splits`, the result has a first axis more, for the sum over each part of the depth.
+    """
+
+    is_contraction = True
+
+    def infer(self, left: ArrayType, right: ArrayType, *, dtype: DType, splits: int, **_: object) -> ArrayType:
+        shape = (*left.shape[:2], right.shape[2])
+        return ArrayType((splits, *shape) if splits > 1 else shape, dtype)
+
+
+class PartialSums(Primitive):
+    """Column sums over each of `splits` splits of the rows, the operand being taken as a matrix of `rows` rows."""
+
+    def infer(self, x: ArrayType, *, rows: int, splits: int) -> ArrayType:
+        return x.with_shape((splits, x.size // rows))
 
 
 class Repeat(Primitive):
@@ -82,7 +124,11 @@ class Switch(Primitive):
 
 uninitialized_p = Uninitialized("uninitialized")
 spill_p = Spill("spill")
+keep_p = Keep("keep")
+block_number_p = BlockNumber("block_number")
+ready_kernel_p = ReadyKernel("ready_kernel")
 matmul_p = Matmul("matmul")
+contraction_p = GeneratedProduct("contraction")
 partial_sums_p = PartialSums("partial_sums")
 repeat_p = Repeat("repeat")
 switch_p = Switch("switch")

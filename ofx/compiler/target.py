@@ -2,7 +2,41 @@
 
 from dataclasses import dataclass
 
+from ofx.core.ir import dtypes
 from ofx.core.ir.dtypes import DType
+from ofx.kernel.tiling import MatrixInstruction
+
+
+@dataclass(frozen=True, eq=False)
+class Machine:
+    """The facts of a card that the cost model works from. There is one object for each kind of card."""
+
+    processors: int
+    wavefront: int
+    # Cycles a second, and the bytes a second of a copy, read plus written.
+    clock: float
+    bandwidth: float
+    # The seconds from the end of one replayed launch to the end of an empty one after it.
+    launch: float
+    # The most shared memory that a block may have.
+    shared_bytes: int
+    # The quickest first. Every dtype of a product has one that does not round.
+    instructions: tuple[MatrixInstruction, ...]
+    # How much quicker than those instructions the vendor's library can be, with others that only it uses.
+    library_lead: float
+    # For products that are staged through shared memory: the dtypes and their rates, the registers that a lane may
+    # fill with sums, and whether copies go on while it computes.
+    staged_rates: tuple[tuple[DType, int], ...] = ()
+    staged_sums: int = 0
+    copies_ahead: bool = False
+
+    def instruction(self, dtype: DType, exact: bool) -> MatrixInstruction:
+        return next(each for each in self.instructions if each.dtype == dtype and not (exact and each.rounds))
+
+    def library_rate(self, dtype: DType, exact: bool) -> float:
+        """Multiply-adds for each processor and cycle."""
+        instruction = self.instruction(dtype, exact)
+        return instruction.rate * (1.3 if instruction.family == "scalar" else self.library_lead)
 
 
 @dataclass(frozen=True)
@@ -11,14 +45,14 @@ class Target:
 
     # Everything that the generated code depends on (architecture, compiler version), for the compile cache.
     name: str
-    # The dtypes that a `Product` step may have. Other products are widened, or become kernels.
+    # The dtypes that the library multiplies, in a `Product` step.
     product_dtypes: frozenset[DType]
     # Rows that a kernel needs to fill the device. A long reduction with fewer is done in two stages.
     busy_rows: int
     # The longest row for which that is not worth a second kernel.
     short_row: int
-    # The most shares that a kernel with a `Total` is given, and the most columns that it may have.
-    max_shares: int
+    # The most splits that a kernel with a `Total` is given, and the most columns that it may have.
+    max_splits: int
     max_total_columns: int
     # The arithmetic, in additions per element, that costs as much as storing an element and reading it back.
     recompute_budget: int
@@ -38,6 +72,16 @@ class Target:
     # registers for each line of a tile.
     tile_dtypes: tuple[DType, ...] = ()
     tile_line_bytes: int = 0
+    # A target that generates products and block programs has these facts.
+    machine: Machine | None = None
+    # Whether the target is one block of that machine, whose arena is shared memory and whose launches are stages.
+    is_block: bool = False
+
+    def has_library_for(self, operands: DType, result: DType) -> bool:
+        return operands in self.product_dtypes and result in (operands, dtypes.accumulator(operands))
+
+    def generates_products_of(self, dtype: DType) -> bool:
+        return self.machine is not None and any(each.dtype == dtype for each in self.machine.instructions)
 
     @property
     def key(self) -> str:

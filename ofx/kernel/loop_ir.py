@@ -94,8 +94,8 @@ def needs_a_pass(node: Node) -> bool:
 class Total(Node):
     """Sums a float32 or float64 `value` down the rows, separately for each column.
 
-    The backend deals the rows into `Kernel.shares` shares as it likes, and writes the sum over share `s`
-    to element `s * stride + offset` of `slot`: zero if the share is empty. A later kernel adds the shares.
+    The backend deals the rows into `Kernel.splits` splits as it likes, and writes the sum over split `s`
+    to element `s * stride + offset` of `slot`: zero if the split is empty. A later kernel adds the splits.
     """
 
     slot: int
@@ -184,6 +184,11 @@ class Nest(Node):
         return max(self.counted_points, *reaches, 0) >= 2**31 - 2**24
 
     @property
+    def aliased_slots(self) -> frozenset[int]:
+        """The slots that may be the same memory as another, because the kernel may work in place."""
+        return frozenset()
+
+    @property
     def counted_points(self) -> int:
         """How far a schedule may count, besides the indices."""
         return 0
@@ -197,10 +202,14 @@ class Kernel(Nest):
     passes: tuple[Pass, ...]
     loops: tuple[Loop, ...]
     stores: tuple[Store, ...]
-    shares: int
+    splits: int
 
     def find_inputs(self) -> tuple[Node, ...]:
         return (*self.passes, *self.loops, *self.stores)
+
+    @property
+    def aliased_slots(self) -> frozenset[int]:
+        return frozenset(() if self.passes or self.loops else range(len(self.slots)))
 
     @property
     def has_reductions(self) -> bool:

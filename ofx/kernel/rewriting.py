@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from ofx.core.ir import dtypes, scalar
 from ofx.core.ir.index import Axis, Digit, Dynamic, Index, weighted_sum
 from ofx.core.ir.interning import Node, in_order
-from ofx.core.ir.scalar import TRUE, Apply, InRange, Load
+from ofx.core.ir.scalar import TRUE, Apply, Const, InRange, Load
 
 N = TypeVar("N", bound=Node)
 
@@ -60,3 +60,11 @@ class Rewriter:
 def operands_if(node: Node, operation: str) -> tuple[scalar.Scalar, ...]:
     """The operands of `node` if it applies `operation`, or else none."""
     return node.operands if isinstance(node, Apply) and node.operation == operation else ()
+
+
+def as_masked_load(value: scalar.Scalar) -> tuple[Load, scalar.Scalar] | None:
+    """A load and a condition, if `value` is that load where the condition holds and zero elsewhere."""
+    condition: scalar.Scalar = TRUE
+    while (choice := operands_if(value, "select")) and isinstance(choice[2], Const) and not choice[2].bits:
+        condition, value = scalar.all_of(condition, choice[0]), choice[1]
+    return (value, condition) if isinstance(value, Load) else None

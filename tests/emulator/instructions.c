@@ -83,20 +83,21 @@ uint32_t amdgcn_perm(uint32_t high, uint32_t low, uint32_t selectors) {
 typedef struct {
   int32_t lanes, side, depth, operand_slots, sum_slots, format, duplicated;
   // For each k, the first of `side` lanes that hold a column of A and a row of B, and the slot in those lanes.
-  int32_t first_lane[16], slot[16];
+  int32_t first_lane[32], slot[32];
   // For each group of `side` lanes and each of their slots, the row of D. The column is the lane within the group.
   int32_t row[4][16];
 } Tile;
-enum { HALF, BFLOAT, SINGLE };
+enum { HALF, BFLOAT, SINGLE, BYTE };
 
 static float widen(const void* elements, int at, int format) {
   if (format == SINGLE) return ((const float*)elements)[at];
+  if (format == BYTE) return ((const int8_t*)elements)[at];
   const uint16_t bits = ((const uint16_t*)elements)[at];
   return format == HALF ? _cvtsh_ss(bits) : (union { uint32_t bits; float value; }){(uint32_t)bits << 16}.value;
 }
 
 void multiply_tile(const Tile* tile, const void* a, const void* b, float* sums, uint32_t modifiers) {
-  if (modifiers) fault("uses the cbsz, abid or blgp of a matrix instruction, which are not emulated");
+  if (modifiers) fault("uses a matrix instruction with cbsz, abid, blgp, clamping or unsigned bytes, which is not emulated");
   Offer* own = &OFFER;
   for (int slot = 0; slot < tile->operand_slots; slot++)
     own->a[slot] = widen(a, slot, tile->format), own->b[slot] = widen(b, slot, tile->format);
@@ -107,10 +108,11 @@ void multiply_tile(const Tile* tile, const void* a, const void* b, float* sums, 
     fault("gives a WMMA instruction other operands than the lane 16 below it");
   for (int slot = 0; slot < tile->sum_slots; slot++) {
     const int i = tile->row[LANE / tile->side][slot], j = LANE % tile->side;
-    double sum = sums[slot];
+    double sum = tile->format == BYTE ? (double)((int32_t*)sums)[slot] : sums[slot];
     for (int k = 0; k < tile->depth; k++)
       sum += (double)all[tile->first_lane[k] + i].a[tile->slot[k]] * all[tile->first_lane[k] + j].b[tile->slot[k]];
-    sums[slot] = sum;
+    if (tile->format == BYTE) ((int32_t*)sums)[slot] = (int64_t)sum;
+    else sums[slot] = sum;
   }
 }
 

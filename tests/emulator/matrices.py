@@ -7,7 +7,7 @@ remainder by the tile's side is i or j, and so is column j of the sums.
 from collections.abc import Callable
 from typing import NamedTuple
 
-HALF, BFLOAT, SINGLE = range(3)
+HALF, BFLOAT, SINGLE, BYTE = range(4)
 
 
 class Layout(NamedTuple):
@@ -24,7 +24,7 @@ class Layout(NamedTuple):
         groups, sum_slots = range(0, self.lanes, self.side), self.side**2 // self.lanes
         places = {self.k(lane, slot): (lane, slot) for lane in groups[::-1] for slot in range(self.operand_slots)}
         duplicated = len(groups) * self.operand_slots > self.depth
-        first_lanes, slots = zip(*[places[k % self.depth] for k in range(16)])
+        first_lanes, slots = zip(*[places[k % self.depth] for k in range(32)])
         rows = [self.i(group * self.side, slot) for group in range(4) for slot in range(16)]
         sizes = self.lanes, self.side, self.depth, self.operand_slots, sum_slots
         return [*sizes, format, int(duplicated), *first_lanes, *slots, *rows]
@@ -58,6 +58,10 @@ INSTRUCTIONS = {
     "mfma.f32.32x32x8f16": (_MFMA_32, HALF),
     "mfma.f32.32x32x8bf16.1k": (_MFMA_32, BFLOAT),
     "mfma.f32.16x16x4f32": (_MFMA_SINGLE, SINGLE),
+    "mfma.i32.16x16x16i8": (_MFMA_16, BYTE),
+    "mfma.i32.16x16x32.i8": (Layout(64, 16, 32, 8, lambda lane, slot: 8 * (lane // 16) + slot, _cdna_16), BYTE),
+    "wmma.i32.16x16x16.iu8.v8i32.v4i32": (_WMMA_11, BYTE),
+    "wmma.i32.16x16x16.iu8.v8i32.v2i32": (_WMMA_12._replace(k=lambda lane, slot: 8 * (lane // 16) + slot), BYTE),
     "wmma.f32.16x16x16.f16.v8f32.v16f16": (_WMMA_11, HALF),
     "wmma.f32.16x16x16.bf16.v8f32.v16i16": (_WMMA_11, BFLOAT),
     "wmma.f32.16x16x16.f16.v8f32.v8f16": (_WMMA_12, HALF),

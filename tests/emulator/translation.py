@@ -123,14 +123,23 @@ def _instruction(declaration, has_symbol):
     layout, format = INSTRUCTIONS[name]
     words, kinds = layout.words(format), list(map(_type, _split(parameters)))
     modifiers = ["%m = or i32 %p3, %p4", "%modifiers = or i32 %m, %p5"] if kinds[3:] else ["%modifiers = or i32 0, 0"]
+    a, b, c = 0, 1, 2
+    if kinds[0] == "i1":  # Each operand follows a flag that says that it is signed, and the last asks for clamping.
+        a, b, c = 1, 3, 4
+        modifiers = [
+            "%s = and i1 %p0, %p2",
+            "%u = xor i1 %s, 1",
+            "%m = or i1 %u, %p5",
+            "%modifiers = zext i1 %m to i32",
+        ]
     return [
         f"@tile.{name} = internal constant [{len(words)} x i32] [{', '.join(f'i32 {word}' for word in words)}]",
-        f"define internal {kinds[2]} @llvm.amdgcn.{name}({', '.join(f'{t} %p{at}' for at, t in enumerate(kinds))}) {{",
-        *[f"%at{at} = alloca {kind}\nstore {kind} %p{at}, ptr %at{at}" for at, kind in enumerate(kinds[:3])],
+        f"define internal {kinds[c]} @llvm.amdgcn.{name}({', '.join(f'{t} %p{at}' for at, t in enumerate(kinds))}) {{",
+        *[f"%at{at} = alloca {kinds[at]}\nstore {kinds[at]} %p{at}, ptr %at{at}" for at in (a, b, c)],
         *modifiers,
-        f"call void @multiply_tile(ptr @tile.{name}, ptr %at0, ptr %at1, ptr %at2, i32 %modifiers)",
-        f"%sums = load {kinds[2]}, ptr %at2",
-        f"ret {kinds[2]} %sums",
+        f"call void @multiply_tile(ptr @tile.{name}, ptr %at{a}, ptr %at{b}, ptr %at{c}, i32 %modifiers)",
+        f"%sums = load {kinds[c]}, ptr %at{c}",
+        f"ret {kinds[c]} %sums",
         "}",
     ]
 

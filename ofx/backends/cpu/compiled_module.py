@@ -37,7 +37,7 @@ from ofx.compiler.target import Target
 from ofx.core.ir import dtypes
 from ofx.core.ir.scalar import Load
 from ofx.core.runtime.backend import Compilation, KernelReport
-from ofx.kernel.loop_ir import Kernel, Store
+from ofx.kernel.loop_ir import Kernel, Nest, Store
 from ofx.kernel.sizes import round_up
 
 # A launch that moves more than this is taken to flush the caches.
@@ -53,7 +53,7 @@ def target() -> Target:
         product_dtypes=frozenset({dtypes.float32, dtypes.float64}),
         busy_rows=4 * threads,
         short_row=2**15,
-        max_shares=4 * threads,
+        max_splits=4 * threads,
         max_total_columns=2**13,
         recompute_budget=12,
         transposes_before_windows=True,
@@ -90,10 +90,11 @@ class _Kernels:
 
     def __init__(self, plan: Plan) -> None:
         self.code: dict[str, Function] = {}
-        self._works: dict[Kernel, list[Work]] = {}
+        self._works: dict[Nest, list[Work]] = {}
         calls: dict[Kernel, list[Call]] = defaultdict(list)
         runs: Counter[Kernel] = Counter()
         for call, count in _calls(plan.steps, 1):
+            assert isinstance(call.kernel, Kernel)
             calls[call.kernel].append(call)
             runs[call.kernel] += count
         streams = _streams(plan)

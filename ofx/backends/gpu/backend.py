@@ -171,7 +171,7 @@ class GpuBackend(Backend[Program]):
         context, toolchain = self.context(device), self.toolchain(self.hardware(device))
 
         def finish(plan: compiler.Plan) -> "CompiledModule":
-            products = [step for step in walk(plan.steps) if isinstance(step, Product) and toolchain.hardware.has_blas]
+            products = [step for step in walk(plan.steps) if isinstance(step, Product)]
             # BLAS is slow to load and to choose its kernels, so that and the self-check go on while ours compile.
             tasks: list[Callable[[], Any]] = [partial(context.prepare_products, products)] * bool(products)
             if paths := matrix_paths(plan):

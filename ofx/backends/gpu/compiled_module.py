@@ -6,28 +6,30 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from ofx.backends.gpu.codegen.entry import Entry, module_source, render_launch
-from ofx.backends.gpu.codegen.gathered import render_gathered
+from ofx.backends.gpu.codegen.gathered import render_gathered, render_staged
 from ofx.backends.gpu.codegen.matrix_cores import MatrixCores, matrix_cores
-from ofx.backends.gpu.codegen.product import render_product
 from ofx.backends.gpu.codegen.sweep import render_sweep
 from ofx.backends.gpu.driver import Binary, Driver, Hardware
+from ofx.backends.gpu.machines import machine_of
 from ofx.backends.host import usable_cores
 from ofx.compiler.cache import cached
 from ofx.compiler.planning.plan import Branch, Launch, Plan, Product, Repeat, Routine, Step, While, compilation, walk
 from ofx.compiler.planning.routines import report
 from ofx.compiler.target import Target
 from ofx.compiler.tiled.equations import tiled_p
-from ofx.compiler.tiled.nests import GatheredProduct, Sweep, dots_in
+from ofx.compiler.tiled.nests import GatheredProduct, Sweep
 from ofx.core.ir import dtypes
 from ofx.core.runtime.backend import Compilation, KernelReport
 from ofx.core.runtime.config import config
 from ofx.core.runtime.threads import in_threads
+from ofx.kernel.tile_ir import Contraction, dots_in, is_staged
+from ofx.kernel.tiling import Staging
 
 _MOST_BINARIES = 2048
 
 
 class MatrixPath(NamedTuple):
-    """One use of the matrix cores: "attention" or "convolution", in one dtype."""
+    """One use of the matrix cores: "attention", "convolution" or "product", in one dtype."""
 
     kind: str
     dtype: dtypes.DType
@@ -55,10 +57,10 @@ class Toolchain:
         cores = None if plain else self.cores
         return Target(
             name=self._name,
-            product_dtypes=frozenset(dtypes.FLOATS),
+            product_dtypes=frozenset(dtypes.FLOATS if self.hardware.has_blas else ()),
             busy_rows=4 * self.hardware.processors,
             short_row=16384,
-            max_shares=4 * self.hardware.processors,
+            max_splits=4 * self.hardware.processors,
             max_total_columns=8192,
             recompute_budget=48,
             any_size=any_size,
@@ -68,6 +70,7 @@ class Toolchain:
             product_alignment=16 if self.hardware.has_blas else 1,
             tile_dtypes=cores.dtypes if cores else (),
             tile_line_bytes=cores.line_bytes if cores else 0,
+            machine=machine_of(self.hardware, matrix_cores=not plain),
         )
 
     def assemble(self, plan: Plan, *, any_size: bool = False) -> CompiledModule:
@@ -100,10 +103,12 @@ class Toolchain:
         """The generated kernel of each step that has one, by the step's id."""
         entries = {}
         for step in walk(plan.steps):
-            if isinstance(step, Launch):
+            if isinstance(step, Launch) and is_staged(step.calls[0].kernel) and self.cores:
+                [(nest, buffers)] = step.calls
+                launch, source = _render_tiled(nest, self.hardware, self.cores)
+                entries[id(step)] = Entry(launch._replace(buffers=buffers), source)
+            elif isinstance(step, Launch):
                 entries[id(step)] = render_launch(step.calls, self.hardware, any_size)
-            elif isinstance(step, Product) and not self.hardware.has_blas:
-                entries[id(step)] = render_product(step)
             elif isinstance(step, Routine) and _is_tiled(step) and self.cores:
                 launch, source = _render_tiled(step.params["nest"], self.hardware, self.cores)
                 buffers = tuple(array.buffer for array in (*step.operands, *step.results))
@@ -133,6 +138,10 @@ def matrix_paths(plan: Plan) -> tuple[MatrixPath, ...]:
     nests = {step.params["nest"]: None for step in walk(plan.steps) if _is_tiled(step)}  # type: ignore[union-attr]
     kinds: dict[type, str] = {Sweep: "attention", GatheredProduct: "convolution"}
     paths = [MatrixPath(kinds[type(nest)], dot.right.dtype) for nest in nests for dot in dots_in([nest])]
+    kernels = {call.kernel: None for step in walk(plan.steps) if isinstance(step, Launch) for call in step.calls}
+    for product in (x for kernel in kernels for x in (kernel, *kernel.nodes) if isinstance(x, Contraction)):
+        if isinstance(product.tiling, Staging) or (product.tiling and product.tiling.instruction.family != "scalar"):
+            paths.append(MatrixPath("convolution" if is_staged(product) else "product", product.dots[0].right.dtype))
     return tuple(dict.fromkeys(paths))
 
 
@@ -141,7 +150,9 @@ def _is_tiled(step: Step) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _render_tiled(nest: Sweep | GatheredProduct, hardware: Hardware, cores: MatrixCores) -> Entry:
+def _render_tiled(nest: Sweep | GatheredProduct | Contraction, hardware: Hardware, cores: MatrixCores) -> Entry:
+    if isinstance(nest, Contraction):
+        return render_staged(nest, hardware, cores)
     return render_sweep(nest, hardware, cores) if isinstance(nest, Sweep) else render_gathered(nest, hardware, cores)
 
 

@@ -1,18 +1,22 @@
 """Writing a group of roots as one kernel."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable
+from functools import partial
 from typing import NamedTuple
 
 from ofx.compiler.fusion.expressions import Expressions, Slots
 from ofx.compiler.fusion.fuse import Task
 from ofx.compiler.fusion.materialize import Storage
 from ofx.compiler.fusion.roots import Kind, Root
+from ofx.compiler.tile_search import tiled
 from ofx.core.ir import dtypes
 from ofx.core.ir.index import Axis
 from ofx.core.ir.program import Var
 from ofx.core.ir.scalar import ON_BOOLEANS, Load, Scalar
-from ofx.kernel.loop_ir import Kernel, Pass, Reduce, Store, Total, position
+from ofx.kernel.loop_ir import Kernel, Nest, Pass, Reduce, Store, Total, position
+from ofx.kernel.tile_ir import Contraction, dots_in
 
 
 class _OpenPass(NamedTuple):
@@ -24,13 +28,13 @@ class _OpenPass(NamedTuple):
 class Fused(NamedTuple):
     """A kernel and the variable in each slot. It defines `written`, each in the memory of its base if it has one."""
 
-    kernel: Kernel
+    kernel: Nest
     variables: tuple[Var, ...]
     written: dict[Var, Var | None]
     lines: tuple[str, ...]
 
 
-def with_dense_slots(write: Callable[[Slots], Kernel]) -> tuple[Kernel, tuple[Var, ...]]:
+def with_dense_slots(write: Callable[[Slots], Nest]) -> tuple[Nest, tuple[Var, ...]]:
     """Writes a kernel, and does so again if folding left a slot unused."""
     slots = Slots()
     kernel = write(slots)
@@ -45,9 +49,31 @@ def assemble(task: Task, storage: Storage, needed: Container[Var]) -> Fused:
     """The kernel for `task`, which stores only the roots that are `needed` outside it."""
     roots = [root for _, root in sorted(task.roots.items())]
     lines: dict[str, None] = {}
-    kernel, variables = with_dense_slots(lambda slots: _write(task, roots, storage, needed, slots, lines))
+    product = next((root for root in roots if root.kind is Kind.CONTRACT), None)
+    write = partial(_write_contraction, product) if product else partial(_write, task)
+    kernel, variables = with_dense_slots(lambda slots: write(roots, storage, needed, slots, lines))
+    if product and isinstance(kernel, Contraction) and storage.target.machine and not storage.target.is_block:
+        kernel = tiled(kernel, storage.target.machine, staged=product.equation.params["staged"])
     written = {root.var: root.base for root in roots if root.var in needed}
     return Fused(kernel, variables, written, tuple(filter(None, lines)))
+
+
+def _write_contraction(
+    product: Root, roots: list[Root], storage: Storage, needed: Container[Var], slots: Slots, lines: dict[str, None]
+) -> Nest:
+    *outer, m, n = product.var.type.shape
+    axes = Axis("batch", math.prod(outer)), Axis("row", m), Axis("column", n)
+    values: dict[Var, Scalar] = {}
+    expressions = Expressions(storage.inlined, lambda var, *at: values.get(var) or slots.load(var, *at))
+    stores = []
+    for root in roots:
+        values[root.var], offset, guard = root.contribution(expressions, position(axes))
+        if root.var in needed:
+            stores.append(Store(slots[root.var], offset, values[root.var], None, None).only_where(guard))
+    lines.update(expressions.lines)
+    if not dots_in(stores):  # Folding indices has left the product unread.
+        return Kernel(tuple(axis for axis in axes if axis.extent > 1), (), (), (), tuple(stores), 1)
+    return Contraction(*axes, tuple(stores), product.equation.params["exact"], None)
 
 
 def _write(
@@ -62,7 +88,7 @@ def _write(
     known_from: dict[Var, int] = {}
     passes: dict[int, _OpenPass] = defaultdict(lambda: _OpenPass([], [], []))
     row_stores: list[Store] = []
-    shares = 1
+    splits = 1
     expressions = Expressions(storage.inlined, lambda var, *at: values.get(var) or slots.load(var, *at))
     for root in roots:
         per_column = bool(columns) and root.points == task.points
@@ -79,7 +105,7 @@ def _write(
         if root.var not in needed:
             continue
         if root.kind is Kind.TOTAL:
-            shares = root.equation.params["shares"]
+            splits = root.equation.params["splits"]
             passes[turn].totals.append(Total(slots[root.var], offset, length, value))
         else:
             combine = root.equation.params["combine"] if root.kind is Kind.SCATTER else None
@@ -89,7 +115,7 @@ def _write(
     ordered = tuple(
         Pass(tuple(each.reductions), tuple(each.stores), tuple(each.totals)) for _, each in sorted(passes.items())
     )
-    return Kernel(rows, columns, ordered, (), tuple(row_stores), shares)
+    return Kernel(rows, columns, ordered, (), tuple(row_stores), splits)
 
 
 def _axes(prefix: str, size: int, cuts: Iterable[int]) -> tuple[Axis, ...]:

@@ -11,12 +11,13 @@ from ofx.compiler.fusion.roots import Kind, Root
 from ofx.compiler.primitives import matmul_p
 from ofx.core.ir.program import Equation, Program, Var
 
-# Past these, a kernel runs out of registers or compiles slowly: expression nodes, buffers, row reductions
-# and column sums.
+# Past these, a kernel runs out of registers or compiles slowly: expression nodes, buffers, row reductions,
+# column sums and products.
 _MAX_WEIGHT = 1200
 _MAX_ARRAYS = 64
 _MAX_REDUCTIONS = 12
 _MAX_TOTALS = 4
+_MAX_PRODUCTS = 2
 # How many of an array's latest readers a new reader tries to join.
 _SIBLINGS = 3
 
@@ -137,9 +138,16 @@ def _can_join(a: Task, b: Task) -> bool:
     kinds = [root.kind for root in roots]
     if Kind.SCATTER in kinds or kinds.count(Kind.TOTAL) > _MAX_TOTALS or kinds.count(Kind.REDUCE) > _MAX_REDUCTIONS:
         return False
+    if (products := [root for root in roots if root.kind is Kind.CONTRACT]) and not _fit_an_epilogue(products, roots):
+        return False
     if sum(root.weight for root in roots) > _MAX_WEIGHT or len(a.reads | b.reads) > _MAX_ARRAYS:
         return False
     return _may_follow(a, b) and _may_follow(b, a)
+
+
+def _fit_an_epilogue(products: list[Root], roots: list[Root]) -> bool:
+    are_alike = len({product.signature for product in products}) == 1
+    return are_alike and len(products) <= _MAX_PRODUCTS and all(root.rows is None for root in roots)
 
 
 def _may_follow(reader: Task, writer: Task) -> bool:
@@ -151,6 +159,8 @@ def _may_follow(reader: Task, writer: Task) -> bool:
             return False
         if written.var in reader.reads:
             for root in reader.roots.values():
+                if root.kind is Kind.CONTRACT and written.var in root.reads:
+                    return False
                 if root.base is written.var or (written.var in root.reads and not root.follows(written)):
                     return False
     return True

@@ -7,9 +7,10 @@ from collections import defaultdict
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from ofx.compiler import cost
 from ofx.compiler.passes import matrices
 from ofx.compiler.passes.reductions import UNROLLED_EXTENT
-from ofx.compiler.primitives import matmul_p, partial_sums_p
+from ofx.compiler.primitives import contraction_p, keep_p, matmul_p, partial_sums_p
 from ofx.compiler.target import Target
 from ofx.core.ir import scalar
 from ofx.core.ir.index import ZERO
@@ -17,7 +18,7 @@ from ofx.core.ir.interning import in_order
 from ofx.core.ir.program import Equation, Program, Value, Var
 from ofx.core.ir.scalar import Apply, Load
 from ofx.core.ir.types import ArrayType
-from ofx.core.tracing.basics import Reduction, transpose_p
+from ofx.core.tracing.basics import transpose_p
 from ofx.core.tracing.primitive import Primitive, Role
 from ofx.lax.primitives.indexing import dynamic_update_slice_p, scatter_p
 from ofx.lax.primitives.windows import windows_p
@@ -25,9 +26,6 @@ from ofx.lax.primitives.windows import windows_p
 # The most operations and reads in one inlined expression, and the cost up to which one is always inlined.
 _MAX_EXPRESSION = 120
 _TRIVIAL_COST = 4
-# Costs in additions. Any other of `scalar.MATH` costs `_MATH_COST`.
-_COSTS = {"div": 4, "rem": 8, "sqrt": 4, "rsqrt": 5, "floor": 1, "ceil": 1, "rint": 1, "trunc": 1, "bitcast": 0}
-_MATH_COST = 12
 
 
 class Storage:
@@ -57,16 +55,21 @@ class Storage:
 
     def is_fusible(self, equation: Equation) -> bool:
         """Whether any element of the result can be computed by itself."""
-        if isinstance(equation.primitive, Reduction):
+        if equation.primitive.is_reduction:
             length = equation.inputs[0].type.size // equation.outputs[0].type.size
             return length <= UNROLLED_EXTENT and not self.target.any_size
-        return not (is_opaque(equation) or updates_in_place(equation) or equation.primitive is partial_sums_p)
+        is_sum = equation.primitive is partial_sums_p or equation.primitive.is_contraction
+        return not (is_opaque(equation) or updates_in_place(equation) or is_sum)
 
     def _require_operands(self, equation: Equation) -> None:
         if equation.primitive is matmul_p:
             for operand in equation.inputs:
                 self.views[operand] = matrices.find_view(operand, self.definitions)
                 self.required.add(self.views[operand].holder)
+        elif equation.primitive is contraction_p:
+            self.required.update(map(self.holder, equation.params["stored"]))
+        elif equation.primitive is keep_p:
+            self.required.update(equation.outputs)
         elif is_opaque(equation):
             self.required.update(map(self.holder, equation.inputs))
         elif updates_in_place(equation):
@@ -84,7 +87,7 @@ class Storage:
             if equation.primitive.keeps_bytes or not self._needs_name(equation, recipe, demands[var]):
                 self.inlined[var] = equation
                 recipes[var] = recipe
-                if demands[var].reads > 1 and recipe.cost > _MATH_COST:
+                if demands[var].reads > 1 and recipe.cost > cost.MATH_COST:
                     self.recomputed.add(var)
 
     def _demands(self, program: Program) -> dict[Value, "_Demand"]:
@@ -96,7 +99,7 @@ class Storage:
             moves = equation.primitive.role is Role.MOVEMENT and self.is_fusible(equation)
             onward = demands[result] if moves and result not in self.required else _Demand(1, 1)
             points = equation.inputs[1].type.size if updates_in_place(equation) else result.type.size
-            reduces = isinstance(equation.primitive, Reduction) or equation.primitive is partial_sums_p
+            reduces = equation.primitive.is_reduction or equation.primitive in (partial_sums_p, contraction_p)
             for operand in set(equation.inputs):
                 ratio = 1 if reduces else points / max(operand.type.size, 1)
                 reads, places, by_windows = demands[operand]
@@ -119,8 +122,8 @@ class Storage:
         traffic = sum(min(leaf.type.size, type.size) * leaf.type.dtype.itemsize for leaf in recipe.leaves)
         if traffic > 1.25 * type.nbytes:
             return True
-        cost = recipe.cost
-        return cost > _TRIVIAL_COST and cost * max(demand.places - 1, 1) > self.target.recompute_budget
+        each = recipe.cost
+        return each > _TRIVIAL_COST and each * max(demand.places - 1, 1) > self.target.recompute_budget
 
 
 def is_opaque(equation: Equation) -> bool:
@@ -174,9 +177,9 @@ def _recipe(equation: Equation, recipes: dict[Value, _Recipe]) -> _Recipe:
         types = tuple([operand.type.with_shape(()) for operand in equation.inputs])
         steps |= {_Step(var, 0, _cost(equation.primitive, types, tuple(equation.params.items())))}
     elif not equation.primitive.keeps_bytes:
-        copies = equation.inputs[0].type.size // var.type.size if isinstance(equation.primitive, Reduction) else 1
+        copies = equation.inputs[0].type.size // var.type.size if equation.primitive.is_reduction else 1
         steps = frozenset(
-            _Step(of, hash((path, var, copy)), cost) for of, path, cost in steps for copy in range(copies)
+            _Step(of, hash((path, var, copy)), each) for of, path, each in steps for copy in range(copies)
         )
         steps |= {_Step(var, 0, copies - 1)}
     return _Recipe(steps, frozenset().union(*[operand.leaves for operand in operands]))
@@ -188,5 +191,5 @@ def _cost(primitive: Primitive, types: tuple[ArrayType, ...], params: tuple[tupl
     nodes = in_order([primitive.render(*operands, **dict(params))])  # type: ignore[attr-defined]
     operations = [node.operation for node in nodes if isinstance(node, Apply)]
     # Widening and rounding a narrow float are near free beside the operation between them.
-    costs = [_COSTS.get(name, _MATH_COST if name in scalar.MATH else 1) for name in operations if name != "convert"]
+    costs = [cost.operation_cost(name) for name in operations if name != "convert"]
     return max(sum(costs), 1)

@@ -4,22 +4,26 @@ from collections.abc import Hashable
 from enum import Enum
 from typing import NamedTuple
 
+from ofx.compiler import cost
 from ofx.compiler.fusion.expressions import Expressions, Slots
 from ofx.compiler.fusion.materialize import Storage, updates_in_place
+from ofx.compiler.fusion.routes import split_depth
 from ofx.compiler.primitives import partial_sums_p
 from ofx.core.ir import scalar
-from ofx.core.ir.index import Axis, Digit, Index, flatten, unflatten
+from ofx.core.ir.index import ZERO, Axis, Digit, Index, flatten, unflatten
 from ofx.core.ir.interning import in_order
 from ofx.core.ir.program import Equation, Var
 from ofx.core.ir.scalar import TRUE, Load, Scalar
 from ofx.core.tracing.basics import inverse
+from ofx.kernel.tile_ir import Dot
 from ofx.lax.primitives.indexing import scatter_p
 
 
 class Kind(Enum):
     MAP = "each point gives one element"
     REDUCE = "each row of points gives one element"
-    TOTAL = "each column of points gives one element for each share"
+    TOTAL = "each column of points gives one element for each split"
+    CONTRACT = "each point gives one element, which is a sum of products"
     UPDATE = "each point overwrites its own element of an existing array"
     SCATTER = "points may meet in an element of an existing array"
 
@@ -43,6 +47,8 @@ class Root:
         self.base: Var | None = None
         if storage.is_fusible(equation):
             self.kind, self.points = Kind.MAP, self.var.type.size
+        elif equation.primitive.is_contraction:
+            self.kind, self.points = Kind.CONTRACT, self.var.type.size
         elif updates_in_place(equation):
             self.kind = Kind.SCATTER if equation.primitive is scatter_p else Kind.UPDATE
             self.points, self.base = equation.inputs[1].type.size, storage.holder(equation.inputs[0])
@@ -71,13 +77,15 @@ class Root:
             *((var, offsets[0]) for var, offsets in self.reads.items() if 4 * var.type.size >= self.points > 1),
             *(request for request in expressions.built if request[0] in storage.recomputed),
         ]
+        if self.kind is Kind.CONTRACT:
+            self.shareable = []
         if self.kind is Kind.UPDATE:  # A loop's writes to its stacks go together, and with them its reads of carries.
             self.shareable += [(start, self.points) for start in self.equation.inputs[2:] if isinstance(start, Var)]
 
     def follows(self, other: "Root") -> bool:
         """Whether each point reads only the element of `other` that the same point, or its row, computes."""
         repeats, rest = divmod(self.points, other.var.type.size)
-        if rest or other.kind not in (Kind.MAP, Kind.REDUCE):
+        if rest or other.kind not in (Kind.MAP, Kind.REDUCE, Kind.CONTRACT):
             return False
         return all(offset is self.position // repeats for offset in self.reads[other.var])
 
@@ -85,6 +93,8 @@ class Root:
         if self.kind is Kind.MAP:
             return Contribution(expressions.apply(self.equation, unflatten(position, self.var.type.shape)), position)
         expressions.lines[self.equation.line] = None
+        if self.kind is Kind.CONTRACT:
+            return Contribution(self._product(expressions, position), position)
         if self.rows is not None:
             return self._reduced(expressions, position, self.points // self.rows)
         _, update, *indices = self.equation.inputs
@@ -103,6 +113,23 @@ class Root:
         ]
         inside = scalar.all_of(*[scalar.is_index(pick, shape[axis]) for axis, pick in picks.items()])
         return Contribution(value, flatten(goal, shape), inside)
+
+    @property
+    def signature(self) -> Hashable:
+        """Products with the same one can share a kernel."""
+        if self.equation.params["staged"]:
+            return self
+        return self.var.type.shape, self.equation.inputs[0].type[:2], self.equation.params["exact"]
+
+    def _product(self, expressions: Expressions, position: Index) -> Scalar:
+        left, right = self.equation.inputs
+        *split, batch, row, column = unflatten(position, self.var.type.shape)
+        depth = Axis("depth", split_depth(left.type.shape[2], self.equation.params["splits"]))
+        term = depth.as_index() + sum(split, ZERO) * depth.extent
+        inside, zero = scalar.in_range(term, left.type.shape[2]), scalar.zero(left.type.dtype)
+        points = (left, (batch, row, term)), (right, (batch, term, column))
+        first, second = (scalar.select(inside, expressions.element(x, at, inside), zero) for x, at in points)
+        return scalar.convert(Dot(cost.sum_dtype(left.type.dtype), first, second, depth), self.var.type.dtype)
 
     def _reduced(self, expressions: Expressions, position: Index, columns: int) -> Contribution:
         (x,) = self.equation.inputs

@@ -25,18 +25,23 @@ from ofx.lax.primitives.products import dot_general_p
 
 # The longest reduction that a loop within a kernel writes out.
 _UNROLLED_IN_A_LOOP = 32
+# From this size on, an array of bytes is likely to be quantised weights, which are best widened as they are read.
+_QUANTISED_BYTES = 2**18
+
+# The results of a loop that runs in one kernel, or None if it had better not.
+LoopPlanner = Callable[["Legalizer", Primitive, Sequence[Array], Params], list[Array] | None]
 
 
-def legalize(program: Program, target: Target) -> Program:
-    return Legalizer(target).stage(keep_in_place(program, target), program.input_types)[0]
+def legalize(program: Program, target: Target, plan_loop: LoopPlanner | None = None) -> Program:
+    return Legalizer(target, plan_loop).stage(keep_in_place(program, target), program.input_types)[0]
 
 
 class Legalizer(Simplifier):
     """Simplifies, and sends products, reductions, scatters and control flow to their own rules."""
 
-    def __init__(self, target: Target, *, in_loop: bool = False) -> None:
+    def __init__(self, target: Target, plan_loop: LoopPlanner | None = None, *, in_loop: bool = False) -> None:
         super().__init__()
-        self.target = target
+        self.target, self.plan_loop = target, plan_loop
         self.in_loop = in_loop
         # Whether there is a loop anywhere around this, if only around the branch that it is.
         self.is_repeated: bool = in_loop or (isinstance(self.parent, Legalizer) and self.parent.is_repeated)
@@ -53,7 +58,7 @@ class Legalizer(Simplifier):
         return Program(variables, program.equations, program.outputs), [x for x, keep in zip(captured, used) if keep]
 
     def nested(self, *, in_loop: bool) -> "Legalizer":
-        return Legalizer(self.target, in_loop=in_loop)
+        return Legalizer(self.target, self.plan_loop, in_loop=in_loop)
 
     def in_memory(self, arrays: Sequence[Array]) -> list[Array]:
         """`arrays`, with a variable in place of each literal."""
@@ -68,8 +73,12 @@ class Legalizer(Simplifier):
         if self.in_loop and self._is_invariant(primitive, operands):
             with under(self.parent):
                 return primitive.bind(*operands, **params)
+        if primitive is scan_p and not self.target.is_block and (results := move_work(operands, **params)):
+            return results
+        if primitive.is_loop and self.plan_loop and (results := self.plan_loop(self, primitive, operands, params)):
+            return results
         if primitive is scan_p:
-            return move_work(operands, **params) or control_flow.lower_scan(self, operands, **params)
+            return control_flow.lower_scan(self, operands, **params)
         if primitive is while_p:
             return control_flow.lower_while(self, operands, **params)
         if primitive is cond_p:
@@ -109,6 +118,8 @@ class Legalizer(Simplifier):
         if primitive.has_effects or primitive.is_foreign:  # The loop may run no times.
             return False
         if primitive.is_collective:  # The partitioner put it here, to save memory.
+            return False
+        if any(x.dtype.itemsize == 1 and x.size >= _QUANTISED_BYTES and dtypes.is_integer(x.dtype) for x in operands):
             return False
         owners = [operand.owner for operand in operands if isinstance(operand, StagedTracer)]
         return bool(owners) and self not in owners

@@ -43,6 +43,10 @@ def _strided(holder: Var, offset: Index, axes: list[Axis]) -> View | None:
     batch, row, column = (offset.stride(axis) for axis in axes)
     if batch is None or row is None or column is None or batch < 0:
         return None
+    if axes[1].extent == 1:  # Any stride will do along an axis that has no second element.
+        row = axes[2].extent if column == 1 else 1
+    elif axes[2].extent == 1:
+        column = 1
     if column == 1 and row >= axes[2].extent:
         return View(holder, offset.offset, batch, row, False)
     if row == 1 and column >= axes[1].extent:

@@ -1,7 +1,8 @@
-"""Turning `dot_general` into a library's matrix product, or into a multiplication and a sum that can be fused."""
+"""Turning `dot_general` into a stack of matrix products, or into a multiplication and a sum that can be fused."""
 
 import math
 
+from ofx.compiler import cost
 from ofx.compiler.passes.movement import reshape
 from ofx.compiler.primitives import matmul_p
 from ofx.compiler.target import Target
@@ -18,6 +19,8 @@ _TINY_PRODUCT = 256
 _SHALLOW = 4
 # In a loop, a product with a matrix of this many elements is fused, so that the loop may run within one kernel.
 _LANE_MATRIX = 64
+# Fewer lines than this would leave most lanes of a matrix instruction idle.
+_FEW_LINES = 8
 # From these on, aligning an operand saves more than its copy costs: the shortest side, and the multiplications.
 _PADDED_SIDE = 128
 _PADDED_PRODUCT = 2**30
@@ -41,13 +44,20 @@ def lower_product(
     shape = tuple(x.shape[axis] for x, axes in ((left, batch[0] + free[0]), (right, free[1])) for axis in axes)
     if 0 in left.shape:
         return basics.zeros(ArrayType(shape, dtype))
-    wide = dtypes.accumulator(dtypes.promote((left.dtype, False), (dtype, False))[0])
     m, n, k = _extent(left, free[0]), _extent(right, free[1]), _extent(left, contracting[0])
+    wide = dtypes.accumulator(dtypes.promote((left.dtype, False), (dtype, False))[0])
+    is_generated = target.generates_products_of(left.dtype) and not (target.any_size and target.product_dtypes)
+    if is_generated and left.dtype == dtypes.int8 and wide.itemsize < 4:  # Narrower sums are the low bits of these.
+        wide = dtypes.int32
+    is_generated &= cost.sum_dtype(left.dtype) == wide
     is_small = k <= _SHALLOW or m * n * k <= _TINY_PRODUCT or (in_loop and min(m, n) * k <= _LANE_MATRIX)
-    if wide not in target.product_dtypes or 1 in (m, n) or is_small:
+    # A product with a vector is bound by memory, so float32 factors gain nothing from being rounded.
+    has_vector = 1 in (m, n) and not (is_generated and left.dtype.itemsize < 4 and max(m, n) >= _FEW_LINES)
+    has_vector |= left.dtype == dtypes.int8 and max(m, n) < _FEW_LINES // 2
+    if not (is_generated or wide in target.product_dtypes) or has_vector or is_small:
         left, right = basics.convert(left, wide), basics.convert(right, wide)
         return basics.convert(reshape(_multiply_and_sum(left, right, batch, free, contracting), shape), dtype)
-    if left.dtype not in target.product_dtypes or dtypes.accumulator(left.dtype) != wide:
+    if not (is_generated or target.has_library_for(left.dtype, wide)):
         left, right = basics.convert(left, wide), basics.convert(right, wide)
     more_m = more_n = more_k = 0
     if min(m, n, k) >= _PADDED_SIDE and m * n * k >= _PADDED_PRODUCT and not target.any_size:

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 
 # An axis up to this long is written out element by element instead of being looped over.
 UNROLLED_EXTENT = 4
-# A share of a column sum is worth having once it has this many rows, and the first stage of a row this many columns.
-_ROWS_PER_SHARE = 16
+# A split of a column sum is worth having once it has this many rows, and the first stage of a row this many columns.
+_ROWS_PER_SPLIT = 16
 _SHORTEST_CHUNK = 256
 _MAX_SPLIT_OPERATIONS = 32
 
@@ -47,9 +47,9 @@ def lower_reduction(trace: "Legalizer", primitive: Reduction, x: Array, *, axes:
         return stack_last([primitive.bind(part, axes=axes) for part in parts])
     is_float_sum = primitive.operation == "add" and dtypes.kind(x.dtype) == "f"
     sums_columns = is_float_sum and UNROLLED_EXTENT < trailing == type.size <= target.max_total_columns
-    if sums_columns and length >= 2 * _ROWS_PER_SHARE:
-        shares = min(target.max_shares, length // _ROWS_PER_SHARE)
-        return reshape(reduce(partial_sums_p.bind(x, rows=length, shares=shares), 0), type.shape)
+    if sums_columns and length >= 2 * _ROWS_PER_SPLIT:
+        splits = min(target.max_splits, length // _ROWS_PER_SPLIT)
+        return reshape(reduce(partial_sums_p.bind(x, rows=length, splits=splits), 0), type.shape)
     if type.size >= target.busy_rows or length <= target.short_row:
         return reduce(x, *axes)
     row = _row_before_flattening(trace, x) if trailing == 1 else None

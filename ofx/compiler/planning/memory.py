@@ -242,11 +242,14 @@ class _Frame:
             return False
         for kernel, variables, written, _ in self.kernels[time, old]:
             blocks = [self.blocks[var] for var in variables]
+            if old in blocks and not kernel.aliased_slots:
+                return False
             if any(self.blocks.get(base) is old for base in written.values()):  # type: ignore[arg-type]
                 return False
             if old in blocks:
-                stores = [node for node in kernel.stores if blocks[node.slot] is new]
-                if kernel.passes or kernel.loops or not stores or written[variables[stores[0].slot]]:
+                stores = [node for node in kernel.nodes if isinstance(node, Store) and blocks[node.slot] is new]
+                read = {slot for slot, block in enumerate(blocks) if block is old}
+                if not (read <= kernel.aliased_slots and stores) or written[variables[stores[0].slot]]:
                     return False
                 loads = [node for node in kernel.nodes if isinstance(node, Load) and blocks[node.slot] is old]
                 if not all(_same_element(load, stores[0]) for load in loads):

@@ -8,7 +8,7 @@ from ofx.core.ir.dtypes import DType
 from ofx.core.ir.types import ArrayType
 from ofx.core.runtime.backend import Compilation, KernelReport
 from ofx.core.sharding.mesh import Group
-from ofx.kernel.loop_ir import Kernel
+from ofx.kernel.loop_ir import Nest
 
 ALIGNMENT = 256
 
@@ -24,7 +24,7 @@ class Buffer(NamedTuple):
 class Call(NamedTuple):
     """A kernel, and the buffer in each of its slots."""
 
-    kernel: Kernel
+    kernel: Nest
     buffers: tuple[Buffer, ...]
 
 

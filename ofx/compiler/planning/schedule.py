@@ -11,10 +11,11 @@ from ofx.compiler.fusion.assemble import Fused, assemble
 from ofx.compiler.fusion.fuse import Task, fuse, opaque_operands
 from ofx.compiler.fusion.materialize import Storage
 from ofx.compiler.fusion.roots import Kind
+from ofx.compiler.fusion.routes import route_products
 from ofx.compiler.fusion.thread_loops import as_one_kernel
 from ofx.compiler.passes import collectives, matrices
 from ofx.compiler.passes.collectives import Access, Arrival, Exchange
-from ofx.compiler.primitives import matmul_p, repeat_p
+from ofx.compiler.primitives import matmul_p, ready_kernel_p, repeat_p
 from ofx.compiler.target import Target
 from ofx.core.ir.program import Equation, Program, Var
 from ofx.lax.primitives.collectives import Collective, all_gather_p
@@ -45,6 +46,7 @@ class Region(NamedTuple):
 
 
 def schedule(program: Program, target: Target) -> Region:
+    program = route_products(program, target)
     storage = Storage(program, target)
     outputs = [storage.holder(output) for output in program.outputs]
     tasks, needed = _live(fuse(program, storage), outputs)
@@ -83,7 +85,10 @@ def _is_collective(task: Task) -> bool:
 
 
 def _opaque_step(equation: Equation, storage: Storage, target: Target) -> list[Fused] | Opaque:
-    if equation.primitive is repeat_p and (fused := as_one_kernel(equation, storage)):
+    if equation.primitive is ready_kernel_p:
+        variables = (*opaque_operands(equation, storage), *equation.outputs)
+        return [Fused(equation.params["nest"], variables, dict.fromkeys(equation.outputs), equation.params["lines"])]
+    if equation.primitive is repeat_p and not target.is_block and (fused := as_one_kernel(equation, storage)):
         return [fused]
     views = [storage.views[operand] for operand in equation.inputs if equation.primitive is matmul_p]
     regions = [schedule(inner, target) for inner in equation.subprograms() if not equation.primitive.is_routine]
@@ -190,4 +195,6 @@ def _family(task: Task, needed: Container[Var], outputs: Container[Var]) -> obje
     new = [root.var for root in roots if root.base is None and root.var in needed and root.var not in outputs]
     if sum(var.type.nbytes for var in new) > _SMALL_BYTES:
         return task
+    if products := [root for root in roots if root.kind is Kind.CONTRACT]:
+        return task if products[0].equation.params["staged"] else "products"
     return "elementwise" if task.rows is None else "rows"

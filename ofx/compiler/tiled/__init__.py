@@ -1,9 +1,9 @@
 """Finding the work that is done in tiles on a GPU's matrix cores. docs/matrix-cores.md describes it."""
 
+from ofx.compiler.graph import Graph
 from ofx.compiler.target import Target
 from ofx.compiler.tiled.attention import fuse_attention
 from ofx.compiler.tiled.convolution import fuse_convolutions
-from ofx.compiler.tiled.graph import Graph
 from ofx.compiler.tiled.loops import with_local_matrices
 from ofx.core.ir.program import Equation, Program, with_programs
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from ofx.compiler.tiled.nests import Dot, feature_of
+from ofx.compiler.tiled.nests import feature_of
 from ofx.compiler.tiled.regions import Region
 from ofx.core.ir import dtypes, scalar
 from ofx.core.ir.index import Axis
@@ -14,6 +14,7 @@ from ofx.core.ir.interning import Node, in_order
 from ofx.core.ir.scalar import FALSE, TRUE, Apply, Const, Scalar
 from ofx.kernel.loop_ir import Reduce
 from ofx.kernel.rewriting import Rewriter, operands_if
+from ofx.kernel.tile_ir import Dot
 
 ONE, _MINUS_ONE, _MINUS_INFINITY = (scalar.const(value, dtypes.float32) for value in (1, -1, -math.inf))
 

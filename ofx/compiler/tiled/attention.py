@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 
+from ofx.compiler.graph import Graph, keeps_elements
 from ofx.compiler.target import Target
 from ofx.compiler.tiled import algebra, masks
 from ofx.compiler.tiled.equations import Emitter
-from ofx.compiler.tiled.graph import Graph, keeps_elements
-from ofx.compiler.tiled.nests import SQUARE, Dot, Shortcuts, Sweep, dots_in, feature_of
+from ofx.compiler.tiled.nests import SQUARE, Shortcuts, Sweep, feature_of
 from ofx.compiler.tiled.reading import Copied, Reader
 from ofx.compiler.tiled.regions import Region, Use, find_regions, is_shallow_product
 from ofx.core.ir import dtypes, scalar
@@ -23,6 +23,7 @@ from ofx.core.tracing.array import Array
 from ofx.kernel.loop_ir import Reduce, Store, extents, position
 from ofx.kernel.rewriting import Rewriter
 from ofx.kernel.sizes import ceil_div
+from ofx.kernel.tile_ir import Dot, dots_in
 
 # The most bytes of operands and sums that one line of a sweep can hold, if they cannot be divided among several.
 _MOST_LINE_BYTES = 1536

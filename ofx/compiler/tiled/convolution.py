@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
+from ofx.compiler.graph import Graph
 from ofx.compiler.passes.movement import reshape
 from ofx.compiler.target import Target
 from ofx.compiler.tiled import operands
 from ofx.compiler.tiled.equations import Emitter
-from ofx.compiler.tiled.graph import Graph
-from ofx.compiler.tiled.nests import VECTOR_BYTES, Dot, GatheredProduct, as_masked_load
+from ofx.compiler.tiled.nests import GatheredProduct
 from ofx.compiler.tiled.regions import operand_point, result_axes
 from ofx.core.ir import dtypes, scalar
 from ofx.core.ir.index import ZERO, Axis, Index, Point, unflatten
@@ -21,8 +21,9 @@ from ofx.core.ir.scalar import Load, Scalar
 from ofx.core.ir.types import ArrayType
 from ofx.core.tracing import basics
 from ofx.kernel.loop_ir import Store, position
-from ofx.kernel.rewriting import Rewriter
+from ofx.kernel.rewriting import Rewriter, as_masked_load
 from ofx.kernel.sizes import ceil_div, round_up
+from ofx.kernel.tile_ir import VECTOR_BYTES, Dot
 from ofx.lax.primitives.movement import pad, pad_p
 from ofx.lax.primitives.products import dot_general_p
 from ofx.lax.primitives.windows import windows_p
@@ -32,7 +33,7 @@ _LEAST_DEPTH = 5
 # About the side of the tile that a block computes (half that with a result for each tap), and
 # the least depth that is worth a block.
 _TILE = 128
-_SHARE_DEPTH = 512
+_SPLIT_DEPTH = 512
 # From this many multiplications on, a copy with more channels pays for itself.
 _WORTH_FILLING = 2**22
 # Taps are worth having up to this many, this far apart, and while they add this share to the positions.
@@ -95,12 +96,12 @@ def _fuse(equation: Equation, graph: Graph, target: Target) -> None:
 
     side = _TILE // 2 if product.tap in product.offset.axes else _TILE
     tiles = batch.extent * ceil_div(product.row.extent, side) * ceil_div(column.extent, side)
-    share = Axis("share", max(1, min(3 * target.busy_rows // 4 // tiles, depth.extent // _SHARE_DEPTH)))
-    sums = result if share.extent == 1 else Var(ArrayType((share.extent, *result.type.shape), dtypes.float32))
+    split = Axis("split", max(1, min(3 * target.busy_rows // 4 // tiles, depth.extent // _SPLIT_DEPTH)))
+    sums = result if split.extent == 1 else Var(ArrayType((split.extent, *result.type.shape), dtypes.float32))
     value = scalar.convert(Dot(dtypes.float32, product.left, product.right, product.depth), sums.type.dtype)
-    offset = share.as_index() * result.type.size + product.offset
+    offset = split.as_index() * result.type.size + product.offset
     store = Store(graph.slots[sums], offset, value, None, None).only_where(product.guard)
-    nest = GatheredProduct(share, batch, product.row, column, product.tap, product.spacing, store)
+    nest = GatheredProduct(split, batch, product.row, column, product.tap, product.spacing, (store,))
     emitter.tiled(nest, equation.line)
     if sums is not result:
         emitter.call(lambda x: basics.convert(basics.reduce_sum(x, (0,)), result.type.dtype), sums, result)

@@ -5,7 +5,7 @@ A scan's gradient stacks them for a second scan, and computes their masks before
 
 from collections.abc import Callable, Iterable, Sequence
 
-from ofx.compiler.tiled.graph import Graph
+from ofx.compiler.graph import Graph
 from ofx.compiler.tiled.regions import Region, find_regions
 from ofx.core.ir.program import Equation, Program, Value, Var
 from ofx.core.tracing.primitive import Role

@@ -1,36 +1,14 @@
-"""Kernel IR for the matrix cores. As in `compiler.kernel`, a nest means what the values of its stores say."""
+"""Kernel IR for the matrix cores. As in `kernel.loop_ir`, a nest means what the values of its stores say."""
 
-from collections.abc import Iterable
-
-from ofx.core.ir import scalar
-from ofx.core.ir.dtypes import DType
 from ofx.core.ir.index import Axis
 from ofx.core.ir.interning import Node, in_order
-from ofx.core.ir.scalar import TRUE, Const, Load, Scalar
+from ofx.core.ir.scalar import Load, Scalar
 from ofx.kernel.loop_ir import Nest, Reduce, Store
-from ofx.kernel.rewriting import operands_if
+from ofx.kernel.tile_ir import Dot, dots_in
 
 # A mask is summarised in squares of this side, and a word of a route describes this many of them.
 SQUARE = 64
 SQUARES_PER_WORD = 16
-# The most that a thread of a GPU loads or stores at once.
-VECTOR_BYTES = 16
-
-
-class Dot(Scalar):
-    """The float32 sum of `left * right` along `depth`. `left` is first rounded to the dtype of `right`."""
-
-    dtype: DType
-    left: Scalar
-    right: Scalar
-    depth: Axis
-
-    def complete(self) -> None:
-        super().complete()
-        self.axes = self.axes - {self.depth}
-
-    def find_inputs(self) -> tuple[Node, ...]:
-        return (self.left, self.right)
 
 
 class Shortcuts(Node):
@@ -90,36 +68,24 @@ class Sweep(Nest):
 class GatheredProduct(Nest):
     """A matrix product whose operands are any expressions of loads, such as the windows of a convolution.
 
-    `store` has the `Dot`. The backend deals its depth into the shares of `share`, and stores the sum over each.
+    `stores` have the `Dot`. The backend deals its depth into the parts of `split`, and stores the sum over each.
 
     At each `tap` the left operand is read `spacing` steps further on, so that one tile of it serves them all. If the
-    store's offset has the tap, those steps are along the depth. If not, they go down the rows, and taps are summed.
+    stores' offsets have the tap, those steps are along the depth. If not, they go down the rows, and taps are summed.
     """
 
-    share: Axis
+    split: Axis
     batch: Axis
     row: Axis
     column: Axis
     tap: Axis
     spacing: int
-    store: Store
+    stores: tuple[Store, ...]
 
     def find_inputs(self) -> tuple[Node, ...]:
-        return (self.store,)
-
-
-def dots_in(roots: Iterable[Node]) -> list[Dot]:
-    return [node for node in in_order(roots) if isinstance(node, Dot)]
+        return self.stores
 
 
 def feature_of(value: Scalar) -> Axis:
     """The axis along a line of a sweep's operand."""
     return next(axis for axis in value.axes if axis.name == "feature")
-
-
-def as_masked_load(value: Scalar) -> tuple[Load, Scalar] | None:
-    """A load and a condition, if `value` is that load where the condition holds and zero elsewhere."""
-    condition: Scalar = TRUE
-    while (choice := operands_if(value, "select")) and isinstance(choice[2], Const) and not choice[2].bits:
-        condition, value = scalar.all_of(condition, choice[0]), choice[1]
-    return (value, condition) if isinstance(value, Load) else None

@@ -3,8 +3,7 @@
 from collections.abc import Container, Iterator
 
 from ofx.compiler.fusion.expressions import Expressions
-from ofx.compiler.tiled.graph import Graph
-from ofx.compiler.tiled.nests import VECTOR_BYTES, as_masked_load
+from ofx.compiler.graph import Graph
 from ofx.core.ir import dtypes
 from ofx.core.ir.index import Axis, Point
 from ofx.core.ir.program import Equation, Value, Var
@@ -12,7 +11,8 @@ from ofx.core.ir.scalar import TRUE, Scalar
 from ofx.core.tracing import basics
 from ofx.core.tracing.primitive import Role
 from ofx.kernel.loop_ir import position
-from ofx.kernel.rewriting import Rewriter
+from ofx.kernel.rewriting import Rewriter, as_masked_load
+from ofx.kernel.tile_ir import VECTOR_BYTES
 
 
 def history(var: Value, graph: Graph, stops: Container[Value] = ()) -> list[Equation]:

@@ -5,9 +5,8 @@ from collections import ChainMap
 from collections.abc import Container, Mapping
 
 from ofx.compiler.fusion.expressions import Expressions
+from ofx.compiler.graph import Graph
 from ofx.compiler.tiled import operands, regions
-from ofx.compiler.tiled.graph import Graph
-from ofx.compiler.tiled.nests import VECTOR_BYTES, Dot
 from ofx.compiler.tiled.regions import Region, Use
 from ofx.core.ir import dtypes, scalar
 from ofx.core.ir.dtypes import DType
@@ -19,6 +18,7 @@ from ofx.core.tracing.primitive import Role
 from ofx.core.tracing.subprograms import cut
 from ofx.kernel.loop_ir import Reduce
 from ofx.kernel.rewriting import operands_if
+from ofx.kernel.tile_ir import VECTOR_BYTES, Dot
 
 _MOST_ELEMENTS = 400
 # A mask or bias that takes more steps than this is computed once, and read from memory.

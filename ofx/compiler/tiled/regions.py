@@ -5,7 +5,7 @@ import math
 from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
-from ofx.compiler.tiled.graph import Graph, keeps_elements, onward
+from ofx.compiler.graph import Graph, keeps_elements, onward
 from ofx.core.ir import dtypes
 from ofx.core.ir.index import Axis, Index, Point, flatten, unflatten
 from ofx.core.ir.program import Equation, Value, Var

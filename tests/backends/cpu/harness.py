@@ -29,8 +29,8 @@ def store(slot, offset, value, guard=None, combine=None):
     return Store(slot, offset, value, guard, combine)
 
 
-def kernel(rows, *stores, columns=(), passes=(), loops=(), shares=1):
-    return Kernel(tuple(rows), tuple(columns), tuple(passes), tuple(loops), stores, shares)
+def kernel(rows, *stores, columns=(), passes=(), loops=(), splits=1):
+    return Kernel(tuple(rows), tuple(columns), tuple(passes), tuple(loops), stores, splits)
 
 
 def launch(kernel, *buffers):

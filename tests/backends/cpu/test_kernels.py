@@ -129,14 +129,14 @@ def test_a_long_sum_does_not_drift():
 
 
 @pytest.mark.parametrize(("m", "n"), [*SHAPES[:6], (400_001, 3), (50_000, 16)])
-@pytest.mark.parametrize("shares", [1, 5])
-def test_totals(m, n, shares):
+@pytest.mark.parametrize("splits", [1, 5])
+def test_totals(m, n, splits):
     x = normal(m, n) / 100 + np.float32(0.1)
     (row, column), (i, j) = axes(m, n)
     row_sum = Reduce(F32, "add", load(0, i * n + j), (column,))
     total = Total(1, j, n, apply("mul", load(0, i * n + j), row_sum))
     passes = Pass((row_sum,), (), ()), Pass((), (), (total,))
-    (got,) = run(kernel([row], columns=[column], passes=passes, shares=shares), [x], (shares, n))
+    (got,) = run(kernel([row], columns=[column], passes=passes, splits=splits), [x], (splits, n))
     assert_allclose(got.sum(0), (x * x.sum(1, np.float64, keepdims=True)).sum(0), rtol=3e-6)
 
 

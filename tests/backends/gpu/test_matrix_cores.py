@@ -15,16 +15,10 @@ from ofx.core.tracing.subprograms import placeholder, stage_tree
 from ofx.parallel.launch import plan_for
 from tests.backends.gpu import matrix_programs as programs
 from tests.backends.gpu.matrix_programs import BF16, CASES, F32, attend, causally
+from tests.compiler.interpreted import NoDriver
 from tests.compiler.random_programs import seeds
 
 on_a_gpu = pytest.mark.skipif(ofx.default_backend() != "gpu", reason="needs a GPU backend")
-
-
-class NoDriver:
-    name = "none"
-
-    def compiler_version(self):
-        return ""
 
 
 def target_for(architecture):

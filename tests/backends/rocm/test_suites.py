@@ -16,6 +16,7 @@ SUITES = {
         0.03,
     ),
     "random_programs": ("compiler/test_random_programs.py compiler/test_exact_programs.py", "", 0.05),
+    "tile_programs": ("compiler/test_tile_programs.py", "", 0.12),
     "schedules": (
         "backends/gpu/test_schedules.py",
         "(cpu or numpy or rounded) and not (rows_read_again or in_shared_memory)",

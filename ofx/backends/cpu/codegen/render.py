@@ -57,8 +57,8 @@ class _Renderer:
     def kernel_body(self) -> None:
         schedule, (_, begin, end) = self.schedule, self.code.parameters
         if self.kernel.has_totals:
-            with self.code.loop(begin, end) as shares:
-                self.share(shares.counter)
+            with self.code.loop(begin, end) as splits:
+                self.split(splits.counter)
         elif schedule.serial_first:
             with self.loops(schedule.serial), self.loops(schedule.shared, begin, end):
                 self.row()
@@ -198,24 +198,24 @@ class _Renderer:
     def is_kept(self, node: Node) -> bool:
         return isinstance(node, Scalar) and node in self.scratch
 
-    # Totals, which gather in scratch memory until their share is done.
+    # Totals, which gather in scratch memory until their split is done.
 
-    def share(self, share: Value) -> None:
-        code, schedule, shares = self.code, self.schedule, self.kernel.shares
+    def split(self, split: Value) -> None:
+        code, schedule, splits = self.code, self.schedule, self.kernel.splits
         totals = [total for column_pass in self.kernel.passes for total in column_pass.totals]
         with code.loop(0, self.lanes.steps_over(self.kernel.columns)) as clearing:
             for total in totals:
                 zeros = code.constant(0, self.total_element(total), self.lanes.width)
                 code.store(self.scratch_at(total, zeros.element, clearing.counter), zeros)
-        begin, end = (edge * schedule.shared.units // shares for edge in (share, share + 1))
+        begin, end = (edge * schedule.shared.units // splits for edge in (split, split + 1))
         with code.when(begin < end), self.loops(schedule.shared, begin, end):
             self.row()
         with self.loops(schedule.columns) as step:
             for total in totals:
-                self.write_total(total, share, step)
+                self.write_total(total, split, step)
 
     def total_element(self, total: Total) -> str:
-        is_long = self.lanes.steps_over(self.kernel.rows) > 4 * SHORT_SUM * self.kernel.shares
+        is_long = self.lanes.steps_over(self.kernel.rows) > 4 * SHORT_SUM * self.kernel.splits
         return "double" if is_long else operations.element_of(total.value.dtype)
 
     def add_to_total(self, total: Total, step: Value) -> None:
@@ -226,14 +226,14 @@ class _Renderer:
         before = self.code.load(pointer, element, self.lanes.width, hoist=False)
         self.code.store(pointer, before + value.cast("fpext", element))
 
-    def write_total(self, total: Total, share: Value, step: Value) -> None:
+    def write_total(self, total: Total, split: Value, step: Value) -> None:
         code, dtype, element = self.code, total.value.dtype, self.total_element(total)
         sums = code.load(self.scratch_at(total, element, step), element, self.lanes.width, hoist=False)
         if self.lanes.axis in self.kernel.rows:
             sums = operations.across_lanes("add", dtype, sums)
         sums = sums.cast("fptrunc", operations.element_of(dtype))
         self.evaluate([total.offset])
-        start = self.access.buffer(total.slot).advanced(share * total.stride, sums.element)
+        start = self.access.buffer(total.slot).advanced(split * total.stride, sums.element)
         if self.lanes.stride(total.offset) == 1:
             code.store(start.advanced(self.access.first(total.offset), sums.element), sums)
         else:

@@ -66,7 +66,7 @@ class Schedule:
 
     @property
     def units(self) -> int:
-        return self.lanes.kernel.shares if self.lanes.kernel.has_totals else self.shared.units
+        return self.lanes.kernel.splits if self.lanes.kernel.has_totals else self.shared.units
 
 
 def schedule(kernel: Kernel) -> Schedule:
@@ -78,7 +78,7 @@ def schedule(kernel: Kernel) -> Schedule:
     serial_first = bool(serial) and shared == rows[-1:]
     chunk = 1 if serial else int(_UNIT_COST * lanes.steps_over(rows) / cost)
     if kernel.has_totals:
-        chunk = min(chunk, lanes.steps_over(rows) // (8 * kernel.shares))
+        chunk = min(chunk, lanes.steps_over(rows) // (8 * kernel.splits))
     return Schedule(
         lanes,
         cost,

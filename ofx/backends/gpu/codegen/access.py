@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ofx.compiler.tiled.nests import VECTOR_BYTES
 from ofx.core.ir.index import Axis, Digit, Dynamic, Index, weighted_sum
 from ofx.core.ir.interning import Node, in_order
 from ofx.core.ir.scalar import Load
 from ofx.kernel.loop_ir import Store
+from ofx.kernel.tile_ir import VECTOR_BYTES
 
 # The least that memory delivers at a time.
 SECTOR_BYTES = 32

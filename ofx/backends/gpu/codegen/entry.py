@@ -9,13 +9,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ofx.backends.gpu.codegen import syntax
+from ofx.backends.gpu.codegen.block_program import schedule_block_program
+from ofx.backends.gpu.codegen.contraction import schedule_contraction
 from ofx.backends.gpu.codegen.flat import THREADS, schedule_flat
 from ofx.backends.gpu.codegen.rows import schedule_rows
 from ofx.backends.gpu.codegen.writer import MARK, Procedure, runs_long
 from ofx.backends.gpu.driver import MAX_ARGUMENT_BYTES, Hardware
 from ofx.compiler.planning.plan import Buffer, Call
-from ofx.kernel.loop_ir import Kernel
+from ofx.kernel.loop_ir import Kernel, Nest
 from ofx.kernel.sizes import ceil_div
+from ofx.kernel.tile_ir import BlockProgram, Contraction
 
 _MARKED = re.compile(f"{MARK}([0-9]+){MARK}")
 # Fewer kernels than this that differ only in size each keep code for their own size, which is quicker.
@@ -50,7 +53,8 @@ class Entry(NamedTuple):
 
 
 def module_source(sources: Sequence[str], hardware: Hardware) -> str:
-    return "\n".join([f"#define WAVEFRONT {hardware.wavefront}", read_header("prelude.h"), *sources])
+    headers = ["prelude.h", *(["words.h"] if any("Words<" in source for source in sources) else [])]
+    return "\n".join([f"#define WAVEFRONT {hardware.wavefront}", *map(read_header, headers), *sources])
 
 
 @lru_cache
@@ -72,7 +76,7 @@ def render_launch(calls: Sequence[Call], hardware: Hardware, any_size: bool) -> 
     kernels = list(dict.fromkeys(call.kernel for call in calls))
     procedures = {}
     if any_size or len(kernels) >= _ALIKE:
-        alike: defaultdict[object, dict[Kernel, Procedure]] = defaultdict(dict)
+        alike: defaultdict[object, dict[Nest, Procedure]] = defaultdict(dict)
         for kernel in kernels:
             procedure = _schedule(kernel, hardware, THREADS, True)
             alike[procedure.code][kernel] = procedure
@@ -90,7 +94,12 @@ def _buffers(call: Call) -> tuple[Buffer, ...]:
 
 
 @lru_cache(maxsize=1024)
-def _schedule(kernel: Kernel, hardware: Hardware, threads: int | None, any_size: bool) -> Procedure:
+def _schedule(kernel: Nest, hardware: Hardware, threads: int | None, any_size: bool) -> Procedure:
+    if isinstance(kernel, Contraction):
+        return schedule_contraction(kernel, hardware)
+    if isinstance(kernel, BlockProgram):
+        return schedule_block_program(kernel, hardware)
+    assert isinstance(kernel, Kernel)
     return (schedule_rows if kernel.passes else schedule_flat)(kernel, hardware, threads, any_size)
 
 

@@ -66,12 +66,12 @@ template <Format F> INLINE void multiply_squares(Sums& sums, const Fragment<F>& 
   }
 }
 
-// Where the square at `line` and `place` of a tile is, for wgmma. An instruction stays within one panel, so of the
-// strides it needs only that between groups of 8 lines.
+// Where the square at `line` and `place` of a tile is, for wgmma, with the strides between groups of 8 lines and
+// between panels.
 template <Format F, int LINES, int WIDTH> INLINE u64 describe(Tile<F, LINES, WIDTH> tile, u32 line, u32 place) {
   const u32 BYTES = tile.PANEL_BYTES, offset = (place / tile.PANEL * LINES + line) * BYTES + place % tile.PANEL * 2;
   const u64 layout = (u64)(BYTES == 128 ? 1 : BYTES == 64 ? 2 : 3) << 62 | (u64)(BYTES / 2) << 32;
-  return layout | (shared_address(tile.start) / 16 & 0x3fff | 1 << 16) + offset / 16;
+  return layout | (shared_address(tile.start) / 16 & 0x3fff | LINES * BYTES / 16 << 16) + offset / 16;
 }
 
 // A team multiplies 64 lines by COUNT squares, without waiting. Those lines are in `own` if OWN_TURNED is -1.
@@ -82,6 +82,8 @@ INLINE void multiply_in_team(Sums* d, const Fragment<F>& own, u64 own_tile, u64 
 #define FIRST_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define FIRST_16 FIRST_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define FIRST_32 FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define FIRST_48 FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define FIRST_64 FIRST_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define ISSUE(head, flag, tail, ...) \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %" flag ", 0; wgmma.mma_async.sync.aligned." head tail "; }" \
                : __VA_ARGS__ : "r"(own.at[0]), "r"(own.at[1]), "r"(own.at[2]), "r"(own.at[3]), "l"(own_tile), \
@@ -96,7 +98,13 @@ INLINE void multiply_in_team(Sums* d, const Fragment<F>& own, u64 own_tile, u64 
     WGMMA("m64n32k16" types " {" FIRST_16 "}, ", 16, 17, 18, 19, 20, 21, 22, 23, 24, SQUARE(0), SQUARE(1)) \
   if constexpr (COUNT == 4) \
     WGMMA("m64n64k16" types " {" FIRST_32 "}, ", 32, 33, 34, 35, 36, 37, 38, 39, 40, SQUARE(0), SQUARE(1), \
-          SQUARE(2), SQUARE(3))
+          SQUARE(2), SQUARE(3)) \
+  if constexpr (COUNT == 6) \
+    WGMMA("m64n96k16" types " {" FIRST_48 "}, ", 48, 49, 50, 51, 52, 53, 54, 55, 56, SQUARE(0), SQUARE(1), \
+          SQUARE(2), SQUARE(3), SQUARE(4), SQUARE(5)) \
+  if constexpr (COUNT == 8) \
+    WGMMA("m64n128k16" types " {" FIRST_64 "}, ", 64, 65, 66, 67, 68, 69, 70, 71, 72, SQUARE(0), SQUARE(1), \
+          SQUARE(2), SQUARE(3), SQUARE(4), SQUARE(5), SQUARE(6), SQUARE(7))
   if constexpr (F == F16) { WGMMA_OF(".f32.f16.f16") } else { WGMMA_OF(".f32.bf16.bf16") }
 }
 
@@ -108,7 +116,7 @@ template <int M, int N> INLINE void pin(Sums (&sums)[M][N]) {
 // `own(m, k)` gives a fragment if OWN_TURNED is -1, and else a descriptor.
 template <int OWN_TURNED, bool TURNED, bool ADDS, Format F, int M, int N, int LINES, int WIDTH, class Own>
 INLINE void start_products(Sums (&sums)[M][N], Tile<F, LINES, WIDTH> tile, Own own) {
-  const int COUNT = N % 4 == 0 ? 4 : N % 2 == 0 ? 2 : 1;
+  const int COUNT = N % 8 == 0 ? 8 : N == 6 ? 6 : N % 4 == 0 ? 4 : N % 2 == 0 ? 2 : 1;
   if (ADDS) pin(sums);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   EACH(k, (TURNED ? LINES : WIDTH) / 16) EACH(part, N / COUNT) EACH(m, M) {

@@ -7,7 +7,7 @@ from ofx.backends.gpu.codegen.entry import Entry
 from ofx.backends.gpu.codegen.matrix_cores import MatrixCores
 from ofx.backends.gpu.codegen.tiles import SIDE, WAVES, Span, Tile, TileWriter, Variable, counter, format_of, in_squares
 from ofx.backends.gpu.driver import Hardware
-from ofx.compiler.tiled.nests import GatheredProduct, dots_in
+from ofx.compiler.tiled.nests import GatheredProduct
 from ofx.compiler.tiled.operands import moves_in_vectors
 from ofx.core.ir.index import ZERO, Axis
 from ofx.core.ir.interning import in_order
@@ -15,22 +15,15 @@ from ofx.core.ir.scalar import Load, Scalar
 from ofx.kernel.loop_ir import Store
 from ofx.kernel.rewriting import Rewriter
 from ofx.kernel.sizes import ceil_div, round_up
+from ofx.kernel.tile_ir import Contraction, dots_in
+from ofx.kernel.tiling import Staging
 
 _WIDEST = 128
 
 
-class Tiling(NamedTuple):
-    """A wavefront's squares of rows; a block's columns; the depth of a slice, and how many are under way."""
-
-    squares: int
-    columns: int
-    depth: int
-    stages: int
-
-
-def choose_tiling(product: GatheredProduct, hardware: Hardware, cores: MatrixCores) -> Tiling:
-    (dot,), taps = dots_in([product.store]), product.tap.extent
-    results, right_tiles = (taps, 1) if product.tap in product.store.offset.axes else (1, taps)
+def choose_tiling(product: GatheredProduct, hardware: Hardware, cores: MatrixCores) -> Staging:
+    (dot,), taps = dots_in(product.stores), product.tap.extent
+    results, right_tiles = (taps, 1) if product.tap in product.stores[0].offset.axes else (1, taps)
     room = cores.tile_registers * hardware.wavefront // SIDE // results
     widest = min(_WIDEST, max(1 << room.bit_length() - 1, SIDE))
     columns = in_squares(ceil_div(product.column.extent, ceil_div(product.column.extent, widest)))
@@ -41,11 +34,17 @@ def choose_tiling(product: GatheredProduct, hardware: Hardware, cores: MatrixCor
     lines = WAVES * SIDE * squares + right_tiles * columns
     while depth > SIDE and stages * depth * itemsize * lines > hardware.shared_bytes / 2.5:
         depth = in_squares(depth // 2)
-    return Tiling(squares, columns, depth, stages)
+    return Staging(squares, columns, depth, stages)
 
 
 def render_gathered(product: GatheredProduct, hardware: Hardware, cores: MatrixCores) -> Entry:
-    return _GatheredWriter(product, hardware, cores, choose_tiling(product, hardware, cores)).write()
+    return _GatheredWriter(product, hardware, cores, choose_tiling(product, hardware, cores)).write("gathered")
+
+
+def render_staged(nest: Contraction, hardware: Hardware, cores: MatrixCores) -> Entry:
+    assert isinstance(nest.tiling, Staging)
+    product = GatheredProduct(Axis("split", 1), nest.batch, nest.row, nest.column, Axis("tap", 1), 0, nest.stores)
+    return _GatheredWriter(product, hardware, cores, nest.tiling).write("staged")
 
 
 class _Operand(NamedTuple):
@@ -58,36 +57,36 @@ class _Operand(NamedTuple):
 
 
 class _GatheredWriter:
-    def __init__(self, product: GatheredProduct, hardware: Hardware, cores: MatrixCores, tiling: Tiling) -> None:
-        self.product, self.tiling, (self.dot,) = product, tiling, dots_in([product.store])
+    def __init__(self, product: GatheredProduct, hardware: Hardware, cores: MatrixCores, tiling: Staging) -> None:
+        self.product, self.tiling, (self.dot,) = product, tiling, dots_in(product.stores)
         self.writer = TileWriter(product, hardware, cores, product.row, tiling.squares)
         self.across = ceil_div(product.column.extent, tiling.columns)
         self.slices = ceil_div(self.dot.depth.extent, tiling.depth)
         self.side, self.ahead = counter("side", self.across), counter("ahead", self.slices)
         self.columns = Span(product.column, self.side.as_index() * tiling.columns, tiling.columns)
         self.taps = [Rewriter({product.tap: ZERO + tap}) for tap in range(product.tap.extent)]
-        self.offsets = list(dict.fromkeys(at_tap(product.store.offset) for at_tap in self.taps))
+        self.offsets = list(dict.fromkeys(at_tap(product.stores[0].offset) for at_tap in self.taps))
         self.operands: dict[object, _Operand] = {}
         self.stage_bytes = 0
 
-    def write(self) -> Entry:
+    def write(self, kind: str) -> Entry:
         writer, product, tiling = self.writer, self.product, self.tiling
         each_matrix = writer.own_tiles * self.across
-        shares, each_share = product.share.extent, product.batch.extent * each_matrix
-        writer.bind_axis(product.share, "share", f"blockIdx.x / {each_share}")
-        writer.bind_axis(product.batch, "batch", f"blockIdx.x % {each_share} / {each_matrix}")
+        splits, each_split = product.split.extent, product.batch.extent * each_matrix
+        writer.bind_axis(product.split, "split", f"blockIdx.x / {each_split}")
+        writer.bind_axis(product.batch, "batch", f"blockIdx.x % {each_split} / {each_matrix}")
         writer.take_own_tile(f"blockIdx.x % {each_matrix} / {self.across}")
         writer.bind_axis(self.side, "side", f"blockIdx.x % {self.across}")
-        writer.line(f"const int first = (i64)share * {self.slices} / {shares};")
-        writer.line(f"const int stop = (i64)(share + 1) * {self.slices} / {shares};")
+        writer.line(f"const int first = (i64)split * {self.slices} / {splits};")
+        writer.line(f"const int stop = (i64)(split + 1) * {self.slices} / {splits};")
         writer.line(f"Sums sums[{len(self.offsets)}][{tiling.squares}][{tiling.columns // SIDE}] = {{}};")
         self._write_slices()
         shared_bytes = tiling.stages * self.stage_bytes
-        for number, offset in enumerate(self.offsets):
-            given = {self.dot: Variable(self.dot.dtype, f"sums[{number}][m][n].at[at + {{lane}}]", frozenset())}
-            store = Store(product.store.slot, offset, product.store.value, product.store.guard, None)
-            writer.store_sums(store, self.columns, given, shared_bytes)  # type: ignore[arg-type]
-        return writer.entry("gathered", shares * each_share, shared_bytes)
+        for number, at_tap in enumerate(self.taps[: len(self.offsets)]):
+            sums = Variable(self.dot.dtype, f"sums[{number}][m][n].at[at + {{lane}}]", frozenset())
+            stores = [Store(x.slot, at_tap(x.offset), x.value, x.guard, None) for x in product.stores]
+            shared_bytes = writer.store_epilogue(stores, self.dot, sums, self.columns, shared_bytes)
+        return writer.entry(kind, splits * each_split, shared_bytes)
 
     def _place(self, value: Scalar, kept: Span, extra_lines: int = 0) -> _Operand:
         if (value, kept) not in self.operands:

@@ -145,7 +145,7 @@ class RowLayout:
             snug = (team for team in (256, 128, 64) if round_up(vectors, team) <= 1.15 * vectors)
             if self.any_size:
                 self.column_threads = 32
-            elif self.kernel.shares * vectors < processors * 128:
+            elif self.kernel.splits * vectors < processors * 128:
                 self.column_threads = min(_power_of_two(vectors), 16)
             else:
                 self.column_threads = next(snug, min(_power_of_two(vectors), 32))

@@ -50,7 +50,7 @@ class _RowWriter:
     def __init__(self, layout: RowLayout) -> None:
         self.layout, self.kernel = layout, layout.kernel
         self.writer = Writer(layout.kernel, layout.lane, layout.hardware, layout.any_size)
-        self.share = Axis("share", max(layout.kernel.shares, 2))
+        self.split = Axis("split", max(layout.kernel.splits, 2))
         self.totals = list(dict.fromkeys(total for each in layout.passes for total in each.totals))
         self.real_row = self._flag("real_row", layout.row_count % layout.row_threads)
         self.real_column = self._flag("real_column", layout.column_count % layout.column_threads)
@@ -75,8 +75,8 @@ class _RowWriter:
         has_next = layout.row_count > 2 * layout.hardware.processors and not (layout.any_size or self.totals)
         writer.streams = bool(self.copied) and is_alone and has_next
         if self.totals:
-            groups = self.kernel.shares
-            writer.bind(self.share, ["group"])
+            groups = self.kernel.splits
+            writer.bind(self.split, ["group"])
             self._start_totals()
             end, stride = writer.number(layout.row_count), writer.number(groups * layout.row_threads)
             header = f"{writer.index} top = group * {layout.row_threads}; top < {end}; top += {stride}"
@@ -214,7 +214,7 @@ class _RowWriter:
     def _prefetch(self) -> None:
         """A block that loops over rows leaves memory idle at its barriers and branches, so it asks for a later row."""
         layout, writer = self.layout, self.writer
-        ahead, loads = self.kernel.shares * layout.row_threads, list[Node](layout.kept)
+        ahead, loads = self.kernel.splits * layout.row_threads, list[Node](layout.kept)
         if not loads and any(operands_if(node, "div") and layout.row in node.axes for node in in_order(layout.passes)):
             ahead, loads = 2 * ahead, [node for node in in_order(layout.passes) if layout.column in node.axes]
         for load in loads:
@@ -266,11 +266,11 @@ class _RowWriter:
                 writer.line(f"{name} = {team}::collect({place}, {syntax.fold(operation, dtype)});")
             writer.line("__syncthreads();")
 
-    def _share_offset(self, total: Total) -> Index:
-        return total.offset + self.share.as_index() * total.stride
+    def _split_offset(self, total: Total) -> Index:
+        return total.offset + self.split.as_index() * total.stride
 
-    def _write_share(self, total: Total, value: Scalar, *conditions: Scalar) -> None:
-        store = Store(total.slot, self._share_offset(total), value, None, None)
+    def _write_split(self, total: Total, value: Scalar, *conditions: Scalar) -> None:
+        store = Store(total.slot, self._split_offset(total), value, None, None)
         self.writer.store_all([store.only_where(self.real_element, *conditions)])
 
     def _start_totals(self) -> None:
@@ -282,7 +282,7 @@ class _RowWriter:
         else:
             for _ in self._each_step():
                 for total in self.totals:
-                    self._write_share(total, scalar.zero(total.value.dtype))
+                    self._write_split(total, scalar.zero(total.value.dtype))
 
     def _add_to_total(self, total: Total) -> None:
         dtype = total.value.dtype
@@ -295,10 +295,10 @@ class _RowWriter:
         with self.writer.loop(f"int turn = 0; turn < {rows}; turn++", 1):
             self.writer.bind(turn, ["(turn == y)"])
             mine = scalar.all_of(turn, self.real_row)
-            so_far = Load(dtype, total.slot, self._share_offset(total), scalar.all_of(mine, self.real_element))
+            so_far = Load(dtype, total.slot, self._split_offset(total), scalar.all_of(mine, self.real_element))
             if rows > 1:
                 self.writer.line("__syncthreads();")
-            self._write_share(total, scalar.apply("add", so_far, total.value), mine)
+            self._write_split(total, scalar.apply("add", so_far, total.value), mine)
 
     def _finish_totals(self) -> None:
         layout, writer = self.layout, self.writer
@@ -314,7 +314,7 @@ class _RowWriter:
             for total in self.totals:
                 summed = _Variable(total.value.dtype, self.places[total])
                 writer.bind(summed, self._elements(self.places[total]))
-                self._write_share(total, summed, first_row)
+                self._write_split(total, summed, first_row)
 
 
 def _unrolling(operations: int) -> int:

@@ -124,6 +124,10 @@ def _convert(value: str, given: DType, result: DType) -> str:
         return f"to_{_NAMES[result]}({value})"
     if result == dtypes.bool_:
         return f"{value} != 0"
+    if result == dtypes.float32 and dtypes.is_integer(given) and given.itemsize <= 2:
+        # The conversion unit is too slow for quantised weights. The integer becomes the low bits of a float instead.
+        shift = 2**15 if given in dtypes.SIGNED else 0
+        return f"bitcast<float>(0x4b000000 + {shift} + (i32){value}) - {2**23 + shift}.0f"
     cast = f"({_NAMES[result]}){value}"
     if given not in dtypes.FLOATS or result in dtypes.FLOATS:
         return cast

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from ofx.backends.gpu.codegen import syntax
 from ofx.backends.gpu.codegen.entry import Entry, KernelLaunch, named, read_header
@@ -10,19 +10,22 @@ from ofx.backends.gpu.codegen.matrix_cores import MatrixCores
 from ofx.backends.gpu.codegen.substitution import Substitution, within
 from ofx.backends.gpu.codegen.writer import Writer
 from ofx.backends.gpu.driver import Hardware
-from ofx.compiler.tiled.nests import VECTOR_BYTES, as_masked_load
 from ofx.core.ir import dtypes, scalar
 from ofx.core.ir.dtypes import DType
 from ofx.core.ir.index import Axis, Index
-from ofx.core.ir.scalar import TRUE, Scalar
+from ofx.core.ir.interning import in_order
+from ofx.core.ir.scalar import TRUE, Apply, Scalar
 from ofx.kernel.loop_ir import Nest, Store
+from ofx.kernel.rewriting import Rewriter, as_masked_load, operands_if
 from ofx.kernel.sizes import ceil_div, round_up
+from ofx.kernel.tile_ir import VECTOR_BYTES, Dot
 
 # The side of the square that one matrix instruction works on.
 SIDE = 16
 # The wavefronts of a block: one team, since on Hopper four multiply together.
 WAVES = 4
 TILE_ALIGNMENT = 1024
+_UNROLLED_NODES = 100
 
 
 class Variable(Scalar):
@@ -179,6 +182,46 @@ class TileWriter(Writer):
                 vector = self.define("auto", f"load<{self.lane.extent}>({tile.in_stage('tiles')}.at({place}))")
                 self.set(value := Variable(dtype, f"{vector}.at[{{lane}}]", frozenset()))
                 self.store_all([along(Store(store.slot, store.offset, value, store.guard, None))])
+
+    def store_epilogue(self, stores: Sequence[Store], dot: Dot, sums: Variable, span: Span, shared_bytes: int) -> int:
+        """Does `stores` with `sums` for `dot`, and returns the shared memory that the block then needs.
+
+        Where a lane's runs would be less than a sector of memory, the sums first meet in shared memory.
+        """
+        nodes = in_order(stores, lambda node: node is dot)
+        users = [node for node in nodes if dot in node.inputs]
+        narrows = len(users) == 1 and isinstance(users[0], Apply) and users[0].dtype in dtypes.NARROW_FLOATS
+        met = cast(Scalar, users[0]) if narrows and operands_if(users[0], "convert") else dot
+        tile = Tile(met.dtype, self.own_lines, span.length, 0)
+        is_wide = all(self.lane.extent * store.value.dtype.itemsize >= 8 for store in stores)
+        if is_wide or tile.end > max(shared_bytes, self.hardware.shared_bytes // 3):
+            along = self.along_runs(span, {dot: sums})
+            with self.each_run(span.length // SIDE):
+                self.set(sums)
+                self.store_all([along(store).only_where(self.is_real) for store in stores])
+            return shared_bytes
+        self.line("await_tiles<0>();")
+        with self.each_run(span.length // SIDE):
+            self.set(sums)
+            place = f"{tile.in_stage('tiles')}.at(first_line_of<{self.squares}>(m) + line_of(slot), place)"
+            self.line(f"store<RUN>({place}, {syntax.pack(self.lanes(Rewriter({dot: sums})(met)))});")
+        self.line("__syncthreads();")
+        lane = Axis("lane", VECTOR_BYTES // met.dtype.itemsize)
+        across = span.length // lane.extent
+        rounds = Axis("round", ceil_div(self.own_lines * across, self.threads))
+        unroll = min(max(_UNROLLED_NODES // len(nodes), 1), 8)
+        with self.lanes_along(lane), self.loop(f"int round = 0; round < {rounds.extent}; round++", unroll):
+            self.bind(rounds, ["round"])
+            number = rounds.as_index() * self.threads + self.thread.as_index()
+            if number.high >= self.own_lines * across:
+                self.line(f"if ({self.value(number)[0]} >= {self.own_lines * across}) break;")
+            line, start = number // across, number % across * lane.extent
+            vector = f"load<{lane.extent}>({tile.in_stage('tiles')}.at({self.value(line)[0]}, {self.value(start)[0]}))"
+            self.set(value := Variable(met.dtype, f"{self.define('auto', vector)}.at[{{lane}}]", frozenset()))
+            indices = {self.own: self.own_span.start + line, span.axis: span.start + start + lane.as_index()}
+            inside = scalar.all_of(*[within(index, axis.extent, lane) for axis, index in indices.items()])
+            self.store_all(map(Substitution({**indices, met: value}, lane, inside, indices), stores))
+        return max(shared_bytes, tile.end)
 
     def copy(self, value: Scalar, lines: Span, places: Span, tile: str) -> None:
         """Starts copying `value` into a tile, with zeros wherever the spans overhang."""

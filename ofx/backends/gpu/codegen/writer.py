@@ -9,7 +9,6 @@ from ofx.backends.gpu.codegen import syntax
 from ofx.backends.gpu.codegen.access import alignment
 from ofx.backends.gpu.codegen.narrow import PAIRED
 from ofx.backends.gpu.driver import Hardware
-from ofx.compiler.tiled.nests import VECTOR_BYTES
 from ofx.core.ir import dtypes
 from ofx.core.ir.dtypes import DType
 from ofx.core.ir.index import Axis, Digit, Dynamic, Index
@@ -17,6 +16,7 @@ from ofx.core.ir.interning import Node, in_order
 from ofx.core.ir.scalar import Apply, Const, InRange, Load, Position
 from ofx.kernel.loop_ir import Kernel, Loop, LoopResult, Nest, Store, Total
 from ofx.kernel.rewriting import operands_if
+from ofx.kernel.tile_ir import VECTOR_BYTES, BlockProgram
 
 # Stands in a procedure's body for each of its numbers, around that number's position.
 MARK = "@"
@@ -62,24 +62,24 @@ class Writer:
 
     def __init__(self, kernel: Nest, lane: Axis, hardware: Hardware, any_size: bool) -> None:
         self.kernel, self.lane, self.hardware, self.any_size = kernel, lane, hardware, any_size
-        shares = kernel.shares if isinstance(kernel, Kernel) else 1
-        totals = [node.stride * shares for node in kernel.nodes if isinstance(node, Total)]
+        splits = kernel.splits if isinstance(kernel, Kernel) else 1
+        totals = [node.stride * splits for node in kernel.nodes if isinstance(node, Total)]
         wide = kernel.needs_wide_indices or max(totals, default=0) >= 2**31
         self.index, self._unsigned = ("i64", "u64") if wide else ("i32", "u32")
         # Whether stores should keep out of the cache, to leave it to what is prefetched.
         self.streams = False
-        self._root = self._block = Block(None)
+        # Nothing is hoisted out of `_floor`.
+        self._root = self._floor = self._block = Block(None)
         self._root.values[lane] = [str(number) for number in range(lane.extent)]
         self._serials = itertools.count()
         self._numbers: list[int] = []
 
     def finish(self, kind: str, blocks: int, threads: int, scratch_bytes: int = 0, residents: int = 1) -> Procedure:
         written = {node.slot for node in self.kernel.nodes if isinstance(node, Store | Total)}
-        # Only a plain elementwise kernel may work in place.
-        in_place = isinstance(self.kernel, Kernel) and not (self.kernel.passes or self.kernel.loops)
-        restrict = " __restrict__" * (not in_place)
+        aliased = self.kernel.aliased_slots
         parameters = tuple(
-            f"{'const ' * (slot not in written)}{syntax.element_name(dtype)}*{restrict} b{slot}"
+            f"{'' if slot in written else 'const '}{syntax.element_name(dtype)}*"
+            f"{'' if slot in aliased else ' __restrict__'} b{slot}"
             for slot, dtype in enumerate(self.kernel.slots)
         )
         parameters += ("const volatile u8* cancelled",) * runs_long(self.kernel)
@@ -127,6 +127,14 @@ class Writer:
         outer.lines += [*header[:-1], f"{header[-1]} {{".lstrip(), *[f"  {line}" for line in inner.lines], "}"]
 
     @contextmanager
+    def sealed(self, *header: str) -> Iterator[None]:
+        """A block that nothing is hoisted out of."""
+        with self.block(*header):
+            outer, self._floor = self._floor, self._block
+            yield
+            self._floor = outer
+
+    @contextmanager
     def lanes_along(self, lane: Axis) -> Iterator[None]:
         """Works on another number of elements at once."""
         usual, self.lane = self.lane, lane
@@ -153,7 +161,7 @@ class Writer:
                 stack.extend((child, None) for child in reversed(inputs))
             else:
                 homes = [self._home(child) or self._root for child in inputs]
-                self._block = max(homes, key=lambda block: block.depth, default=self._root)
+                self._block = max([self._floor, *homes], key=lambda block: block.depth)
                 self.bind(node, self._compute(node))
                 self._block = here
         return self._known(root)
@@ -365,6 +373,8 @@ class Writer:
 
 def runs_long(kernel: Nest) -> bool:
     """Whether its loops may take so long that they look for a cancel flag, which is then its last parameter."""
+    if isinstance(kernel, BlockProgram):
+        return kernel.interruptible
     if not isinstance(kernel, Kernel) or kernel.passes or not kernel.loops:
         return False
     work = len(kernel.nodes) * sum(loop.counter.extent for loop in kernel.loops)

@@ -1,5 +1,6 @@
 """Trying each kind of kernel on a card's matrix cores once, before any result of theirs is believed."""
 
+import dataclasses
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -42,18 +43,27 @@ def _convolution(x: Array, kernel: Array, cotangent: Array) -> list[Array]:
     return [_multiply(rows, kernel, 1, 1), _multiply(rows, cotangent, 0, 0)]
 
 
+def _product(x: Array, y: Array) -> list[Array]:
+    sums = dtypes.int32 if x.dtype == dtypes.int8 else dtypes.float32
+    return [lax.dot_general(x, y, (((1,), (1,)), ((), ())), "default", sums)]
+
+
 _TRIALS: dict[str, tuple[Callable[..., list[Array]], list[Shape]]] = {
     "attention": (_attention, [(80, 64), (128, 64), (128, 64)]),
     "convolution": (_convolution, [(2, 40, 64), (64, 192), (80, 64)]),
+    "product": (_product, [(16, 32), (16, 32)]),
 }
 
 
 def try_path(path: MatrixPath, toolchain: Toolchain, context: Context) -> str:
     """What is wrong with a small program on that path, compared with the plain computation in NumPy; or nothing."""
     function, shapes = _TRIALS[path.kind]
-    arguments = [np.random.default_rng(seed).normal(size=shape).astype(path.dtype) for seed, shape in enumerate(shapes)]
+    arguments = [
+        np.random.default_rng(seed).normal(0, 9 if path.dtype == dtypes.int8 else 1, shape).astype(path.dtype)
+        for seed, shape in enumerate(shapes)
+    ]
     program = stage_closed(function, list(map(type_of, arguments)))
-    plan = compiler.lower(program, toolchain.target())
+    plan = compiler.lower(program, dataclasses.replace(toolchain.target(), product_dtypes=frozenset()))
     assert matrix_paths(plan) == (path,)
     run = GpuExecutable(toolchain.assemble(plan), context)
     with context:

@@ -1,0 +1,332 @@
+"""The cost model: how many seconds a kernel takes on a `Machine`, whether it is generated or a library's.
+
+It is deterministic, so results repeat and a card that is absent can be planned for. Each estimate is the soft maximum
+of the times that the resources would take alone. docs/performance.md says how the constants were fitted.
+"""
+
+import math
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import NamedTuple
+
+from ofx.compiler.target import Machine
+from ofx.core.ir import dtypes, scalar
+from ofx.core.ir.dtypes import DType
+from ofx.core.ir.interning import Node
+from ofx.core.ir.scalar import Apply, InRange
+from ofx.kernel.sizes import ceil_div, round_up
+from ofx.kernel.tile_ir import BLOCK_THREADS, VECTOR_BYTES
+from ofx.kernel.tiling import MatrixInstruction, Staging, Tiling
+
+SECTOR_BYTES, LINE_BYTES = 32, 128
+# In additions. Any other of `scalar.MATH` costs `MATH_COST`.
+_COSTS = {"div": 4, "rem": 8, "sqrt": 4, "rsqrt": 5, "floor": 1, "ceil": 1, "rint": 1, "trunc": 1, "bitcast": 0}
+MATH_COST = 12
+
+_REGISTERS, _SPARE_REGISTERS, _MOST_REGISTERS = 2**16, 32, 200
+BARRIER_CYCLES = 40.0
+
+
+class Rates(NamedTuple):
+    """The constants that are fitted to timings. Unless they are shares, they count a processor's cycles."""
+
+    # For an instruction of 32 lanes: with the processor full, and from one wavefront alone.
+    issue: float = 0.37
+    lone_issue: float = 4.3
+    # For each line of the cache that a load touches, and for each store, to memory and to a tile.
+    line: float = 0.66
+    store: float = 5.9
+    tile_store: float = 4.0
+    # For each byte that a block takes from the shared cache, and that its wavefronts each ask for.
+    fetch: float = 0.011
+    refetch: float = 0.016
+    # Waits: for memory, for memory with the load started a step early, for a tile, and for a chained instruction.
+    latency: float = 850.0
+    prefetched_latency: float = 510.0
+    tile_latency: float = 40.0
+    chain: float = 23.0
+    # To start a block, and to fetch an instruction for the first time.
+    block: float = 50.0
+    code: float = 1.6
+    # The shares of the matrix cores' rate, and of the bandwidth, that a generated kernel reaches.
+    matrix_share: float = 0.5
+    bandwidth_share: float = 0.98
+    # How far from perfectly a block's waits overlap its work: 1 is not at all.
+    overlap: float = 2.1
+    # For staged products: each slice's barrier, a byte fetched, the start of a block, and the share of the rate.
+    staged_slice: float = 150.0
+    staged_fetch: float = 0.017
+    staged_block: float = 870.0
+    staged_share: float = 1.1
+    staged_issue: float = 0.48
+    staged_lone_issue: float = 1.5
+    staged_reading: float = 3.7
+    staged_scalar: float = 24.0
+    staged_overlap: float = 1.3
+
+
+RATES = Rates()
+# The share of the peaks that a library reaches, and its tile.
+_LIBRARY_RATE, _LIBRARY_BANDWIDTH, _LIBRARY_TILE = 0.95, 0.95, 64
+# In seconds: what it takes to start, and for each line's worth of depth that one tile works through.
+_LIBRARY_START, _LIBRARY_STEP = 1.6e-6, 0.1e-6
+# How much slower it is on lines that are not aligned, and on float32 matrices with a side shorter than its tile.
+_LIBRARY_MISALIGNED, _LIBRARY_NARROW = 5.0, 2.3
+
+
+def operation_cost(name: str) -> int:
+    return _COSTS.get(name, MATH_COST if name in scalar.MATH else 1)
+
+
+def arithmetic(nodes: Iterable[Node]) -> int:
+    """The cost of computing each of `nodes` once, in additions."""
+    return sum(operation_cost(node.operation) for node in nodes if isinstance(node, Apply) and not _is_free(node))
+
+
+def _is_free(node: Apply) -> bool:
+    """Narrow floats are widened and rounded along with the operation between, and unrolling resolves a position."""
+    if node.operation == "convert":
+        return node.dtype in dtypes.NARROW_FLOATS or node.operands[0].dtype in dtypes.NARROW_FLOATS
+    return node.operation == "select" and isinstance(node.operands[0], InRange)
+
+
+def soft_maximum(*times: float, power: float = 3) -> float:
+    """Resources overlap, though never perfectly."""
+    return sum([time**power for time in times]) ** (1 / power)
+
+
+def streaming(machine: Machine, nbytes: float, operations: float = 0) -> float:
+    """A kernel that moves `nbytes` in order, and does that many additions' worth of arithmetic."""
+    computing = operations * RATES.issue / (32 * machine.processors * machine.clock)
+    return machine.launch + soft_maximum(nbytes / machine.bandwidth, computing)
+
+
+class Operand(NamedTuple):
+    """How an operand of a product lies in memory, and the additions that its prologue takes for each element.
+
+    Steps are the bytes from one line, or one term, to the next. A vector of up to `alignment` bytes can be loaded.
+    """
+
+    line_step: float
+    depth_step: float
+    itemsize: int
+    alignment: int
+    nbytes: int
+    operations: int = 0
+    is_tile: bool = False
+
+    @property
+    def element_bytes(self) -> float:
+        """Less than the itemsize where elements are packed."""
+        return min(step for step in (self.line_step, self.depth_step, self.itemsize) if step)
+
+    @property
+    def runs_along_depth(self) -> bool:
+        return 0 < self.depth_step <= self.itemsize
+
+    @property
+    def runs_along_lines(self) -> bool:
+        return 0 < self.line_step <= self.itemsize and not self.runs_along_depth
+
+
+class Problem(NamedTuple):
+    """`dots` products of `[batch, m, k]` and `[batch, k, n]`, among the distinct operands `lefts` and `rights`."""
+
+    batch: int
+    m: int
+    n: int
+    k: int
+    dtype: DType
+    exact: bool
+    lefts: tuple[Operand, ...]
+    rights: tuple[Operand, ...]
+    dots: int
+    # For each element of the result: the bytes that the epilogue moves, and its arithmetic.
+    result_bytes: int
+    operations: int
+
+
+def library_product(machine: Machine, problem: Problem) -> float:
+    batch, m, n, k = problem[:4]
+    operands = (*problem.lefts, *problem.rights)
+    moved: float = sum(operand.nbytes for operand in operands) + batch * m * n * problem.result_bytes
+    tiles = batch * ceil_div(m, _LIBRARY_TILE) * ceil_div(n, _LIBRARY_TILE)
+    rate = machine.library_rate(problem.dtype, problem.exact) * _LIBRARY_RATE * machine.processors * machine.clock
+    computing = tiles * _LIBRARY_TILE**2 * round_up(k, 32) / rate
+    if any(operand.alignment < VECTOR_BYTES for operand in operands) or n * problem.dtype.itemsize % VECTOR_BYTES:
+        computing *= _LIBRARY_MISALIGNED
+    if problem.dtype == dtypes.float32:
+        computing *= 1.35
+        moved *= _LIBRARY_NARROW if min(m, n, k) < _LIBRARY_TILE and batch * m > _LIBRARY_TILE else 1.15
+    # A library splits a long depth only where the batch is one.
+    splits = max(min(machine.processors // tiles, k // 512), 1) if batch == 1 else 1
+    chain = ceil_div(tiles * splits, 2 * machine.processors) * k * problem.dtype.itemsize / LINE_BYTES / splits
+    times = moved / (machine.bandwidth * _LIBRARY_BANDWIDTH), computing, chain * _LIBRARY_STEP
+    return machine.launch + _LIBRARY_START * (1 + (splits > 1)) + soft_maximum(*times)
+
+
+class _Loading(NamedTuple):
+    """What a wavefront spends on an operand in one step."""
+
+    instructions: float
+    cache_cycles: float
+    registers: float
+
+
+def _loadings(problem: Problem, tiling: Tiling) -> list[_Loading]:
+    sides = (problem.rights, problem.lefts) if tiling.transposed else (problem.lefts, problem.rights)
+    lines = (tiling.left_slots, tiling.left_run), (tiling.right_count, tiling.right_run)
+    depths = tiling.depth_slots, tiling.depth_run
+    return [_loading(x, tiling.instruction, *line, *depths) for side, line in zip(sides, lines) for x in side]
+
+
+def resident_blocks(problem: Problem, tiling: Tiling) -> int:
+    """The blocks that a processor's registers have room for (the occupancy). Zero if even one would spill."""
+    loaded = sum(loading.registers for loading in _loadings(problem, tiling)) * (1 + tiling.prefetches)
+    registers = _SPARE_REGISTERS + loaded + problem.dots * tiling.sum_slots * tiling.instruction.sum_dtype.itemsize / 4
+    return 0 if registers > _MOST_REGISTERS else min(int(_REGISTERS / BLOCK_THREADS / registers), 4)
+
+
+def contraction(
+    machine: Machine, problem: Problem, tiling: Tiling, *, in_block: bool = False, rates: Rates = RATES
+) -> float:
+    """A generated product, launched by itself or as a stage of one block."""
+    batch, m, n, k = problem[:4]
+    instruction, parts, waves = tiling.instruction, tiling.depth_parts, BLOCK_THREADS // machine.wavefront
+    (height, width), operands = tiling.shape, (*problem.lefts, *problem.rights)
+    down, across = ceil_div(m, height), ceil_div(n, width)
+    blocks, steps = ceil_div(batch * down * across * parts, waves), ceil_div(k, tiling.step * parts)
+    active = min(waves, batch * down * across * parts)
+
+    # What one wavefront does: in each step, and then to add up the parts and store them.
+    share = 1 if in_block or instruction.family == "scalar" else rates.matrix_share
+    loadings = _loadings(problem, tiling)
+    issued = sum(x.instructions for x in loadings) + problem.dots * tiling.instructions
+    matrix_cycles = problem.dots * height * width * tiling.step / instruction.rate / share
+    exchanged = 2 * problem.dots * tiling.sum_slots if parts > 1 else 0
+    run = tiling.left_run if tiling.transposed else tiling.right_run * instruction.right_slots
+    stores = tiling.sum_slots * max(1 / min(run, math.gcd(n, 4)), problem.result_bytes / VECTOR_BYTES) / parts
+    ending = tiling.sum_slots * (problem.operations + 1) / parts + 4 * stores + exchanged + 30
+    cache_cycles = steps * sum(x.cache_cycles for x in loadings) * (1 if in_block else rates.line) + exchanged
+    cache_cycles += stores * (rates.tile_store if in_block else rates.store)
+    issuing = (steps * issued + ending) * machine.wavefront / 32 * rates.issue
+    busy = active * soft_maximum(steps * matrix_cycles, cache_cycles, issuing)
+
+    latency = rates.tile_latency if all(operand.is_tile for operand in operands) else rates.latency
+    working = max(rates.lone_issue * issued, rates.chain * tiling.depth_count, 4 * matrix_cycles)
+    alone = (
+        latency + steps * max(rates.prefetched_latency, working) if tiling.prefetches else steps * (latency + working)
+    )
+    alone += rates.lone_issue * ending + (2 * BARRIER_CYCLES + rates.tile_latency if parts > 1 else 0)
+    if in_block:
+        outside = sum(operand.nbytes for operand in operands if not operand.is_tile)
+        return soft_maximum(blocks * busy, blocks * alone, outside * rates.fetch) / machine.clock
+
+    # The tiles of a block share operands through the processor's own cache, though not all of the time.
+    tiles = waves // parts
+    columns = min(across, max(tiles // tiling.band, 1))
+    rows = min(down, ceil_div(tiles, columns))
+
+    def fetched(rows: int, columns: int) -> float:
+        left = sum(_fetched(x, min(rows * height, m), k) for x in problem.lefts)
+        return left + sum(_fetched(x, min(columns * width, n), k) for x in problem.rights)
+
+    results = tiles * min(height, m) * min(width, n) * problem.result_bytes
+    fetching = (fetched(rows, columns) * min(tiles / (rows * columns), batch) + results) * rates.fetch
+    fetching += fetched(1, 1) * tiles * rates.refetch
+    rounds = ceil_div(blocks, machine.processors)
+    waiting = max(rounds / tiling.residents, 1) * (alone + rates.block)
+    cycles = soft_maximum(rounds * busy, rounds * fetching, waiting, power=rates.overlap)
+    cycles += rates.code * (issued * (1 + tiling.prefetches + (k % (tiling.step * parts) > 0)) + ending)
+    moved = sum(operand.nbytes for operand in operands) + batch * m * n * problem.result_bytes
+    return machine.launch + soft_maximum(cycles / machine.clock, moved / machine.bandwidth / rates.bandwidth_share)
+
+
+def staged_contraction(machine: Machine, problem: Problem, staging: Staging, *, rates: Rates = RATES) -> float:
+    """A generated product whose four wavefronts share their operands in shared memory."""
+    batch, m, n, k = problem[:4]
+    (height, width), (left,), (right,) = staging.shape, problem.lefts, problem.rights
+    blocks, slices = batch * ceil_div(m, height) * ceil_div(n, width), ceil_div(k, staging.depth)
+    threads, itemsize = 4 * machine.wavefront, problem.dtype.itemsize
+    sums = height * width / threads
+    shared_bytes = max(staging.shared_bytes(problem.dtype), height * width * 2 if itemsize == 2 else 0)
+    residents = max(min(machine.shared_bytes // (shared_bytes + 1024), int(_REGISTERS / threads / (sums + 56)), 8), 1)
+
+    # In instructions of one wavefront, for each slice. An operand that is not copied as it is waits for its loads.
+    copying, waits = 0.0, not machine.copies_ahead
+    for operand, lines in ((left, height), (right, width)):
+        is_contiguous = operand.runs_along_depth or operand.runs_along_lines
+        vector = operand.alignment if is_contiguous and operand.element_bytes == operand.itemsize else operand.itemsize
+        each_load = 6 if vector >= VECTOR_BYTES else rates.staged_scalar
+        copying += lines * staging.depth / threads * (operand.operations + each_load * operand.itemsize / vector)
+        waits |= operand.operations > 0 or vector < VECTOR_BYTES
+    matrix_cycles = height * width * staging.depth / dict(machine.staged_rates)[problem.dtype] / rates.staged_share
+    if itemsize == 4:  # Each wavefront reads and rounds its own factors.
+        copying += (height / 4 + width) * staging.depth / machine.wavefront * rates.staged_reading
+    ending = sums * (problem.operations + 2 + (rates.staged_scalar if n * itemsize % VECTOR_BYTES else 0)) + 50
+    issuing = (slices * copying + ending) * threads / 32 * rates.staged_issue
+    results = min(height, m) * min(width, n) * problem.result_bytes
+    fetching = (_fetched(left, min(height, m), k) + _fetched(right, min(width, n), k) + results) * rates.staged_fetch
+    working = matrix_cycles + copying * rates.staged_lone_issue + rates.staged_slice
+    each_slice = rates.latency + working if waits else max(working, rates.latency / (staging.stages - 1))
+    alone = rates.staged_block + slices * each_slice + ending * rates.staged_lone_issue
+    rounds = ceil_div(blocks, machine.processors)
+    busy = soft_maximum(slices * matrix_cycles, issuing, fetching)
+    cycles = soft_maximum(rounds * busy, ceil_div(rounds, residents) * alone, power=rates.staged_overlap)
+    moved = left.nbytes + right.nbytes + batch * m * n * problem.result_bytes
+    return machine.launch + soft_maximum(cycles / machine.clock, moved / machine.bandwidth / rates.bandwidth_share)
+
+
+def generated_product(machine: Machine, problem: Problem, tiling: Tiling | Staging) -> float:
+    if isinstance(tiling, Staging):
+        return staged_contraction(machine, problem, tiling)
+    return contraction(machine, problem, tiling)
+
+
+def _fetched(operand: Operand, lines: int, depth: int) -> float:
+    """The bytes in the sectors that hold that many lines."""
+    if operand.runs_along_depth:
+        return lines * max(depth * operand.depth_step, SECTOR_BYTES)
+    if operand.runs_along_lines:
+        return depth * max(lines * operand.line_step, min(SECTOR_BYTES, operand.depth_step))
+    return depth * lines * SECTOR_BYTES
+
+
+@lru_cache(maxsize=4096)
+def _loading(
+    operand: Operand, instruction: MatrixInstruction, slots: int, run: int, depths: int, depth_run: int
+) -> _Loading:
+    elements = slots * depths
+    neighbours = depth_run if operand.runs_along_depth else run if operand.runs_along_lines else 1
+    vector = max(min(neighbours * operand.element_bytes, operand.alignment, VECTOR_BYTES), operand.itemsize)
+    loads = elements * operand.element_bytes / vector
+    lanes = [instruction.place(lane) for lane in range(instruction.lanes)]
+    addresses = [
+        int(line * run * operand.line_step + group % instruction.depth_groups * depth_run * operand.depth_step)
+        for line, group in lanes
+    ]
+    if operand.is_tile:
+        cycles = _bank_cycles(addresses, int(vector))
+    else:
+        cycles = max(len({at // LINE_BYTES for at in addresses}), len(set(addresses)) * int(vector) // LINE_BYTES)
+    itemsize = instruction.dtype.itemsize
+    is_ready = operand.runs_along_depth and vector >= 4 and not operand.operations and not instruction.rounds
+    packing = 0 if is_ready else elements * {1: 0.75, 2: 0.5}.get(itemsize, instruction.rounds)
+    registers = max(loads * max(vector / 4, 1), slots * instruction.depths * itemsize / 4)
+    return _Loading(loads + packing + elements * operand.operations, loads * cycles, registers)
+
+
+def _bank_cycles(addresses: list[int], vector: int) -> int:
+    """Shared memory serves a line's worth of lanes at a time, and each of its 32 banks one word."""
+    together = min(LINE_BYTES // vector, 32)
+    cycles = 0
+    for first in range(0, len(addresses), together):
+        words = {(at + part) // 4 for at in addresses[first : first + together] for part in range(0, vector, 4)}
+        banks = [word % 32 for word in words]
+        cycles += max(map(banks.count, set(banks)))
+    return cycles
+
+
+def sum_dtype(dtype: DType) -> DType:
+    """What products of `dtype` are summed in."""
+    return dtypes.int32 if dtype == dtypes.int8 else dtypes.accumulator(dtype)

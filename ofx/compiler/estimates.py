@@ -1,0 +1,120 @@
+"""The cost model applied to the steps of a plan."""
+
+import math
+from collections.abc import Container, Sequence
+from functools import lru_cache
+
+from ofx.compiler import cost
+from ofx.compiler.cost import Operand, Problem, soft_maximum
+from ofx.compiler.planning import plan
+from ofx.compiler.target import Machine
+from ofx.compiler.tile_search import describe
+from ofx.core.ir.interning import Node, in_order
+from ofx.core.ir.scalar import Load
+from ofx.kernel.loop_ir import Kernel, Loop, Nest, Store
+from ofx.kernel.sizes import ceil_div
+from ofx.kernel.tile_ir import BLOCK_THREADS, VECTOR_BYTES, Barrier, BlockProgram, Contraction, For, If, While
+from ofx.kernel.tiling import Tiling
+
+# The iterations that a loop of unknown length is taken to run, and the seconds for the host to read a flag.
+TYPICAL_ITERATIONS, _ROUND_TRIP = 64, 12e-6
+# In cycles: the least that a stage takes, a fold across a team, and a thread's operation while it waits for each.
+_STAGE_CYCLES, _FOLD_CYCLES, _SERIAL_CYCLES = 70.0, 100.0, 3.0
+# The wait for memory that even the smallest kernel has, in seconds.
+_FIRST_LOAD = 0.6e-6
+
+
+def of_steps(machine: Machine, steps: Sequence[plan.Step], chunk: int = 1) -> float:
+    """A loop of unknown length runs `chunk` of its iterations in each of the plan's."""
+    return sum(of_step(machine, step, chunk) for step in steps)
+
+
+def of_step(machine: Machine, step: plan.Step, chunk: int = 1) -> float:
+    match step:
+        case plan.Launch():
+            times = [of_nest(machine, call.kernel) - machine.launch for call in step.calls]
+            return machine.launch + _FIRST_LOAD + max(*times, sum(times) / 2)
+        case plan.Product():
+            return cost.library_product(machine, _problem(step))
+        case plan.Copy():
+            return cost.streaming(machine, 2 * step.source.nbytes)
+        case plan.Routine():
+            return cost.streaming(machine, plan.bytes_touched(step))
+        case plan.Repeat():
+            return step.count * of_steps(machine, step.body)
+        case plan.While():
+            is_chunked = any(isinstance(inner, plan.Repeat) and inner.count == chunk for inner in step.body)
+            return TYPICAL_ITERATIONS / (chunk if is_chunked else 1) * (of_steps(machine, step.body) + _ROUND_TRIP)
+        case plan.Branch():
+            return _ROUND_TRIP + max(of_steps(machine, branch) for branch in step.branches)
+    return 0.0
+
+
+def _problem(product: plan.Product) -> Problem:
+    itemsize = product.dtype.itemsize
+
+    def operand(matrices: plan.Matrices, lines: int) -> tuple[Operand]:
+        alignment = math.gcd(VECTOR_BYTES, matrices.leading * itemsize, matrices.offset * itemsize)
+        nbytes = lines * product.k * itemsize * (product.batch if matrices.batch_stride else 1)
+        return (Operand(matrices.leading * itemsize, itemsize, itemsize, alignment, nbytes),)
+
+    sides = operand(product.left, product.m), operand(product.right, product.n)
+    sizes = product.batch, product.m, product.n, product.k
+    return Problem(*sizes, product.dtype, product.exact, *sides, 1, product.result_dtype.itemsize, 0)
+
+
+@lru_cache(maxsize=1024)
+def of_nest(machine: Machine, nest: Nest) -> float:
+    if isinstance(nest, Contraction):
+        assert nest.tiling
+        return cost.generated_product(machine, describe(nest), nest.tiling)
+    if isinstance(nest, BlockProgram):
+        return _of_blocks(machine, nest)
+    assert isinstance(nest, Kernel)
+    loops = [node for node in nest.nodes if isinstance(node, Loop)]
+    serial = sum(loop.counter.extent * _work(in_order([loop])) for loop in loops)
+    operations = nest.row_count * (serial or nest.column_count * _work(nest.nodes))
+    streaming = cost.streaming(machine, _bytes_moved(nest.nodes), operations)
+    return max(streaming, machine.launch + serial * _SERIAL_CYCLES / machine.clock)
+
+
+def _work(nodes: Sequence[Node]) -> int:
+    return cost.arithmetic(nodes) + sum(isinstance(node, Load | Store) for node in nodes)
+
+
+def _bytes_moved(nodes: Sequence[Node], tiles: Container[int] = ()) -> int:
+    """Loads of one buffer are taken to meet in the cache."""
+    moved: dict[tuple[int, type], int] = {}
+    for node in nodes:
+        if isinstance(node, Load | Store) and node.slot not in tiles:
+            elements = min(math.prod(axis.extent for axis in node.offset.axes), node.offset.high - node.offset.low + 1)
+            nbytes = elements * (node.value if isinstance(node, Store) else node).dtype.itemsize
+            moved[node.slot, type(node)] = max(moved.get((node.slot, type(node)), 0), nbytes)
+    return sum(moved.values())
+
+
+def _of_blocks(machine: Machine, program: BlockProgram) -> float:
+    tiles = {tile.slot for tile in program.tiles}
+
+    def cycles(statement: Node) -> float:
+        match statement:
+            case Barrier():
+                return cost.BARRIER_CYCLES
+            case For():
+                return statement.counter.extent * sum(map(cycles, statement.body))
+            case While():
+                return TYPICAL_ITERATIONS * sum(map(cycles, statement.body))
+            case If():
+                return max(sum(map(cycles, branch)) for branch in (statement.body, statement.otherwise))
+            case Contraction(tiling=Tiling() as tiling):
+                return cost.contraction(machine, describe(statement, tiles), tiling, in_block=True) * machine.clock
+        assert isinstance(statement, Kernel)
+        each = statement.row_count * statement.column_count / BLOCK_THREADS
+        work = _work(statement.nodes) * soft_maximum(_SERIAL_CYCLES, each * BLOCK_THREADS / 64)
+        return _STAGE_CYCLES + _FOLD_CYCLES * len(statement.passes) + work
+
+    # A second block on a processor fills many of the first one's waits.
+    rounds = ceil_div(program.block.extent, machine.processors)
+    overlap = 1.5 if rounds > 1 and 2 * program.shared_bytes < machine.shared_bytes else 1
+    computing = sum(map(cycles, program.body)) * rounds / overlap / machine.clock
+    return machine.launch + soft_maximum(computing, _bytes_moved(program.nodes, tiles) / machine.bandwidth)

@@ -1,0 +1,212 @@
+"""Choosing a product's tiling: describing it to the cost model, and trying the tilings that it could have."""
+
+import itertools
+import math
+from collections.abc import Container, Iterator, Sequence
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+from ofx.compiler import cost
+from ofx.compiler.cost import Operand, Problem
+from ofx.compiler.target import Machine
+from ofx.core.ir.index import ZERO, Axis, Index
+from ofx.core.ir.interning import in_order
+from ofx.core.ir.scalar import Load, Scalar
+from ofx.kernel.loop_ir import Store
+from ofx.kernel.rewriting import Rewriter
+from ofx.kernel.sizes import ceil_div, round_up
+from ofx.kernel.tile_ir import BLOCK_THREADS, VECTOR_BYTES, Contraction
+from ofx.kernel.tiling import Staging, Tiling
+
+_PROBE = 4
+# A product with a shorter side has nothing to share in a staged tile.
+_STAGED_SIDE = 32
+_COUNTS = (1, 2, 3, 4, 6, 8, 16)
+# More than this in one step, or in the sums, makes long code for no gain.
+_MOST_ELEMENTS, _MOST_SUMS = 192, 128
+# The shared memory in which wavefronts may add up parts of the depth: in a kernel, and beside a block's tiles.
+_SPARE_BYTES, SPARE_TILE_BYTES = 2**15, 2**13
+
+
+class _Choice(NamedTuple):
+    """What a `Tiling` follows from. A `depth_run` of zero is one vector."""
+
+    transposed: bool
+    left_count: int
+    right_count: int
+    depth_count: int
+    depth_parts: int
+    prefetches: bool
+    depth_run: int
+
+
+# The fields after the first that are best changed together.
+_COUPLED = ((2, 3, 4), (2, 5), (0, 3), (1, 3), (0, 2), (0, 1))
+
+
+def tiled(
+    nest: Contraction, machine: Machine, tiles: Container[int] | None = None, *, staged: bool = False
+) -> Contraction:
+    """`nest` with its best tiling. As a stage of a block program, it is given the slots that are `tiles`."""
+    problem = describe(nest, tiles or ())
+    tiling = (staged and best_staging(machine, problem)[1]) or best_tiling(machine, problem, tiles is not None)[1]
+    return Contraction(nest.batch, nest.row, nest.column, nest.stores, nest.exact, tiling)
+
+
+def describe(nest: Contraction, tiles: Container[int] = ()) -> Problem:
+    dots, depth = nest.dots, nest.dots[0].depth
+    lefts, rights = (
+        tuple(describe_operand(x, nest.batch, line, depth, tiles) for x in dict.fromkeys(values))
+        for line, values in ((nest.row, [dot.left for dot in dots]), (nest.column, [dot.right for dot in dots]))
+    )
+    accesses = [node for node in nest.epilogue if isinstance(node, Load | Store)]
+    large = [x for x in accesses if x.offset.axes >= {axis for axis in (nest.row, nest.column) if axis.extent > 1}]
+    nbytes = sum((x.value if isinstance(x, Store) else x).dtype.itemsize for x in large)
+    sizes = nest.batch.extent, nest.row.extent, nest.column.extent, depth.extent
+    details = len(dots), nbytes, cost.arithmetic(nest.epilogue)
+    return Problem(*sizes, dots[0].right.dtype, nest.exact, lefts, rights, *details)
+
+
+def describe_operand(value: Scalar, batch: Axis, line: Axis, depth: Axis, tiles: Container[int] = ()) -> Operand:
+    """An operand as its largest load lays it out. Any others like it count as arithmetic."""
+    nodes = in_order([value])
+
+    def elements(load: Load) -> int:
+        points = math.prod(axis.extent for axis in (batch, line, depth) if axis in load.offset.axes)
+        return min(points, load.offset.high - load.offset.low + 1)
+
+    loads = sorted((node for node in nodes if isinstance(node, Load)), key=lambda x: -elements(x) * x.dtype.itemsize)
+    operations = cost.arithmetic(
+        node for node in nodes if depth in node.axes and (line in node.axes or line.extent < 2)
+    )
+    if not loads:
+        return Operand(0, 0, value.dtype.itemsize, VECTOR_BYTES, 0, operations, True)
+    main, itemsize = loads[0], loads[0].dtype.itemsize
+    peers = {load.slot: load for load in loads if 4 * elements(load) >= elements(main)}
+    line_step, depth_step = (_step(main.offset, axis) * itemsize for axis in (line, depth))
+    nbytes = sum(elements(load) * load.dtype.itemsize for load in peers.values())
+    alignment = math.gcd(_alignment(main, depth if 0 < depth_step <= itemsize else line) * itemsize, VECTOR_BYTES)
+    operations += 2 * (len(peers) - 1)
+    return Operand(line_step, depth_step, itemsize, alignment, nbytes, operations, main.slot in tiles)
+
+
+def _step(offset: Index, axis: Axis) -> float:
+    """How far `offset` moves with each of the first few steps along `axis`, on average."""
+    if (exact := offset.stride(axis)) is not None:
+        return abs(exact)
+    steps = min(axis.extent - 1, _PROBE)
+    moved = Rewriter({axis: ZERO + steps})(offset) - Rewriter({axis: ZERO})(offset)
+    return cost.SECTOR_BYTES if moved.terms else abs(moved.offset) / steps
+
+
+def _alignment(load: Load, axis: Axis) -> int:
+    """What the start of each long run of neighbours along `axis` is a multiple of."""
+    run = math.gcd(axis.extent, 2 * VECTOR_BYTES)
+    start = Rewriter({axis: Axis("run", axis.extent // run).as_index() * run})(load.offset)
+    return math.gcd(0 if load.guard else start.offset, *[weight for _, weight in start.terms], VECTOR_BYTES)
+
+
+@lru_cache(maxsize=1024)
+def best_tiling(machine: Machine, problem: Problem, in_block: bool = False) -> tuple[float, Tiling]:
+    """The least estimate that a descent finds, two choices at a time, and the tiling that has it."""
+
+    @cache
+    def estimate(choice: _Choice) -> float:
+        tiling = direct_tiling(machine, problem, choice, in_block)
+        return cost.contraction(machine, problem, tiling, in_block=in_block) if tiling else math.inf
+
+    found = []
+    for transposed in (False, True):
+        options = choices(machine, problem, transposed, in_block)
+        best, last = _Choice(transposed, 1, 1, 1, 1, False, 0), None
+        while best != last:
+            last = best
+            for pair in _COUPLED:
+                names = [_Choice._fields[1 + at] for at in pair]
+                moves = itertools.product(*[options[at] for at in pair])
+                best = min((best._replace(**dict(zip(names, values))) for values in moves), key=estimate)
+        found.append(best)
+    tiling = direct_tiling(machine, problem, best := min(found, key=estimate), in_block)
+    assert tiling
+    return estimate(best), tiling
+
+
+def choices(machine: Machine, problem: Problem, transposed: bool, in_block: bool) -> list[Sequence[Any]]:
+    """The values that each field of a `_Choice` after the first may take."""
+    unit = Tiling(machine.instruction(problem.dtype, problem.exact), False, 1, 1, 1, 1, 1, 1)
+    extents = (problem.n, problem.m) if transposed else (problem.m, problem.n)
+    depths = [count for count in (1, 2, 4, 8, 16) if count == 1 or count * unit.step < 2 * problem.k]
+    parts = [count for count in (1, 2, 4, 8) if count <= BLOCK_THREADS // machine.wavefront]
+    # Tiles have banks to keep apart, so there every length of run is worth trying.
+    rest = ([False], (1, 2, 4, 8, 16)) if in_block else ((False, True), [0])
+    return [*map(_counts, extents, unit.shape), depths, parts, *rest]
+
+
+def direct_tiling(machine: Machine, problem: Problem, choice: _Choice, in_block: bool) -> Tiling | None:
+    """None if it does not fit. The smallest always does."""
+    transposed, left, right, depth, parts, prefetches, depth_run = choice
+    instruction, waves = machine.instruction(problem.dtype, problem.exact), BLOCK_THREADS // machine.wavefront
+    sides = (problem.rights, problem.lefts) if transposed else (problem.lefts, problem.rights)
+    slots, depths = left * instruction.left_slots, depth * instruction.depths
+    sums, step = problem.dots * slots * right * instruction.right_slots, depths * instruction.depth_groups
+    elements = depths * (slots * len(sides[0]) + right * len(sides[1]))
+    is_smallest = left * right * depth * parts == 1 and not prefetches
+    if not is_smallest and (sums > _MOST_SUMS or elements > _MOST_ELEMENTS):
+        return None
+    spare = sums * instruction.sum_dtype.itemsize * BLOCK_THREADS
+    if parts > 1 and (parts * step > problem.k or spare > (SPARE_TILE_BYTES if in_block else _SPARE_BYTES)):
+        return None
+    if prefetches and problem.k < 2 * parts * step:
+        return None
+    steps = [x.depth_step for side in sides for x in side if x.runs_along_depth]
+    depth_run = depth_run or (int(VECTOR_BYTES / min(steps)) if steps else instruction.depths)
+    runs = _line_run(sides[0], slots, transposed), _line_run(sides[1], right, not transposed)
+    shape = instruction, transposed, left, right, depth, *runs, math.gcd(depths, 1 << depth_run.bit_length() - 1)
+    tiling = Tiling(*shape, parts, 1, prefetches)
+    residents = cost.resident_blocks(problem, tiling) or int(is_smallest)
+    band = 1 if in_block else _band(problem, tiling, waves // parts)
+    return Tiling(*shape, parts, band, prefetches, residents) if residents else None
+
+
+@lru_cache(maxsize=1024)
+def best_staging(machine: Machine, problem: Problem) -> tuple[float, Staging | None]:
+    options = [(cost.staged_contraction(machine, problem, each), each) for each in stagings(machine, problem)]
+    return min(options, key=lambda option: option[0], default=(math.inf, None))
+
+
+def stagings(machine: Machine, problem: Problem) -> Iterator[Staging]:
+    rounds = machine.instruction(problem.dtype, False).rounds
+    if problem.dots > 1 or problem.dtype not in dict(machine.staged_rates) or (problem.exact and rounds):
+        return
+    if min(problem.m, problem.n, problem.k) < _STAGED_SIDE:
+        return
+    widths = {round_up(ceil_div(problem.n, ceil_div(problem.n, widest)), 16) for widest in (32, 64, 128, 256)}
+    depths = {min(round_up(problem.k, 16), nbytes // problem.dtype.itemsize) for nbytes in (64, 128)}
+    for sizes in itertools.product((1, 2), sorted(widths), sorted(depths), (2, 3, 4) if machine.copies_ahead else (2,)):
+        staging = Staging(*sizes)
+        fits = math.prod(staging.shape) <= machine.staged_sums * 4 * machine.wavefront
+        fits &= 2 * staging.shared_bytes(problem.dtype) <= machine.shared_bytes
+        if fits and staging.stages <= ceil_div(problem.k, staging.depth) + 1:
+            yield staging
+
+
+def _counts(extent: int, unit: int) -> list[int]:
+    """The numbers of instructions side by side that waste little."""
+    needed = ceil_div(extent, unit)
+    fitting = [count for count in _COUNTS if count < 2 * needed and (count & count - 1 == 0 or needed % count == 0)]
+    return fitting or [1]
+
+
+def _line_run(operands: tuple[Operand, ...], slots: int, is_stored_along: bool) -> int:
+    """As many neighbouring lines as make a vector of the operand, or else of the result."""
+    wanted = max((VECTOR_BYTES / x.line_step for x in operands if x.runs_along_lines), default=0)
+    return math.gcd(slots, 1 << max(int(wanted or (8 if is_stored_along else 1)).bit_length() - 1, 0))
+
+
+def _band(problem: Problem, tiling: Tiling, tiles: int) -> int:
+    """The rows of tiles in a block with which it fetches the least."""
+    height, width = tiling.shape
+    down, across = ceil_div(problem.m, height), ceil_div(problem.n, width)
+    left, right = (sum(x.element_bytes for x in side) for side in (problem.lefts, problem.rights))
+    bands = [band for band in (1, 2, 4, 8) if band == 1 or (band <= tiles < band * across and down % band == 0)]
+    return min(bands, key=lambda band: band * height * left + min(tiles // band, across) * width * right)

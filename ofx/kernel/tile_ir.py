@@ -1,0 +1,164 @@
+"""The tile IR: products with whatever is fused into them, and programs that one block runs on tiles in shared memory.
+
+A `Contraction`, like a `Kernel`, says what is computed and not by whom. Launched by itself it is spread over a grid. As
+a *stage* of a `BlockProgram` it is run by the threads of one block. Tiles are read and written through indices like any
+buffer, so transposing, slicing, shifting and gathering them need no operations of their own.
+"""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+from ofx.core.ir.dtypes import DType
+from ofx.core.ir.index import Axis
+from ofx.core.ir.interning import Node, in_order
+from ofx.core.ir.scalar import Load, Scalar
+from ofx.kernel.loop_ir import Kernel, Nest, Store
+from ofx.kernel.tiling import Staging, Tiling
+
+# The most that a thread of a GPU loads or stores at once.
+VECTOR_BYTES = 16
+BLOCK_THREADS = 256
+
+
+class Dot(Scalar):
+    """The sum of `left * right` along `depth`, in `dtype` and in any order. `left` is first given `right`'s dtype."""
+
+    dtype: DType
+    left: Scalar
+    right: Scalar
+    depth: Axis
+
+    def complete(self) -> None:
+        super().complete()
+        self.axes = self.axes - {self.depth}
+
+    def find_inputs(self) -> tuple[Node, ...]:
+        return (self.left, self.right)
+
+
+def dots_in(roots: Iterable[Node]) -> list[Dot]:
+    return [node for node in in_order(roots) if isinstance(node, Dot)]
+
+
+class Contraction(Nest):
+    """Does `stores` at each point of `batch`, `row` and `column`.
+
+    Their values are the *epilogue*: any expression of `Dot`s, which share one depth and one dtype. A dot's operands are
+    the *prologue*: any expressions, the left one without `column` and the right one without `row`. Unless `exact`,
+    float32 factors may be rounded to TensorFloat-32. Unless it is staged, the epilogue may work in place.
+    """
+
+    batch: Axis
+    row: Axis
+    column: Axis
+    stores: tuple[Store, ...]
+    exact: bool
+    tiling: Tiling | Staging | None
+
+    def find_inputs(self) -> tuple[Node, ...]:
+        return self.stores
+
+    @cached_property
+    def dots(self) -> list[Dot]:
+        return dots_in(self.stores)
+
+    @cached_property
+    def epilogue(self) -> list[Node]:
+        """The nodes of the stores, down to the dots."""
+        return in_order(self.stores, lambda node: isinstance(node, Dot))
+
+    @property
+    def spare_bytes(self) -> int:
+        """The shared memory in which wavefronts that split the depth add up their sums."""
+        if not isinstance(self.tiling, Tiling) or self.tiling.depth_parts == 1:
+            return 0
+        return sum(dot.dtype.itemsize for dot in self.dots) * self.tiling.sum_slots * BLOCK_THREADS
+
+    @property
+    def aliased_slots(self) -> frozenset[int]:
+        if isinstance(self.tiling, Staging):
+            return frozenset()
+        return frozenset(node.slot for node in self.epilogue if isinstance(node, Load | Store))
+
+    @property
+    def counted_points(self) -> int:
+        return self.batch.extent * self.row.extent * self.column.extent
+
+
+def is_staged(nest: Nest) -> bool:
+    return isinstance(nest, Contraction) and isinstance(nest.tiling, Staging)
+
+
+class Tile(Node):
+    """A block's own array, which has the number `slot` and lies in shared memory from byte `start`."""
+
+    slot: int
+    dtype: DType
+    size: int
+    start: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.size * self.dtype.itemsize
+
+
+class Barrier(Node):
+    """Every thread of the block waits here. Only then may it use what others wrote, or overwrite what they read."""
+
+
+class For(Node):
+    """Runs `body` for each value of `counter`, in order."""
+
+    counter: Axis
+    body: tuple["Statement", ...]
+
+    def find_inputs(self) -> tuple[Node, ...]:
+        return self.body
+
+
+class While(Node):
+    """Runs `body` for as long as `condition` holds."""
+
+    condition: Scalar
+    body: tuple["Statement", ...]
+
+    def find_inputs(self) -> tuple[Node, ...]:
+        return (self.condition, *self.body)
+
+
+class If(Node):
+    condition: Scalar
+    body: tuple["Statement", ...]
+    otherwise: tuple["Statement", ...]
+
+    def find_inputs(self) -> tuple[Node, ...]:
+        return (self.condition, *self.body, *self.otherwise)
+
+
+Stage = Kernel | Contraction
+Statement = Stage | Barrier | For | While | If
+
+
+class BlockProgram(Nest):
+    """Each of `block` runs `body`, and no block reads what another writes. Conditions are the same for all its threads.
+
+    The slots of `tiles` follow those of the buffers. A stage has no `Total` and no `Loop`. A program that is
+    `interruptible` may run for long, and so looks at the host's cancel flag.
+    """
+
+    block: Axis
+    tiles: tuple[Tile, ...]
+    body: tuple[Statement, ...]
+    interruptible: bool
+
+    def find_inputs(self) -> tuple[Node, ...]:
+        return self.body
+
+    @cached_property
+    def slots(self) -> list[DType]:
+        found = super().slots
+        return found[: len(found) - len(self.tiles)]
+
+    @property
+    def shared_bytes(self) -> int:
+        return max((tile.end for tile in self.tiles), default=0)

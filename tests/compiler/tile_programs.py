@@ -1,0 +1,156 @@
+"""Random programs for generated products and block programs.
+
+They work on small integers, whose sums are exact in any order and any precision, so a dropped term shows.
+"""
+
+import random
+
+import ml_dtypes
+import numpy as np
+
+import ofx
+import ofx.numpy as jnp
+from ofx import lax, nn
+from ofx.compiler import cost, tile_search
+from ofx.compiler.fusion import routes
+
+BF16 = ml_dtypes.bfloat16
+SIZES = [1, 2, 3, 7, 8, 13, 16, 24, 33, 64, 96, 131]
+
+
+def generate_products(setattr, *, staged):
+    """Keeps products from the library, and stages those that can be if `staged`, whatever their estimates."""
+    setattr(cost, "library_product", lambda *_: 2.0)
+    setattr(routes, "best_tiling", lambda *args: (tile_search.best_tiling(*args)[0] + 1e-3 * staged, None))
+
+
+def small(rng, shape, dtype, limit=3):
+    return np.random.default_rng(rng.getrandbits(32)).integers(-limit, limit + 1, shape).astype(dtype)
+
+
+def random_operand(rng, batch, lines, depth, dtype):
+    """The arrays that a `[batch, lines, depth]` operand is stored in, and its prologue."""
+    kind = rng.choice(
+        ["plain", "plain", "transposed", "transposed", "sliced", "gathered", "scaled", "packed", "joined"]
+    )
+    if kind == "transposed":
+        return [small(rng, (batch, depth, lines), dtype)], lambda x: x.mT
+    if kind == "sliced":
+        start = rng.choice([1, 8])
+        return [small(rng, (batch, lines, depth + 8), dtype)], lambda x: x[..., start : start + depth]
+    if kind == "gathered":
+        return [small(rng, (batch, 5, depth), dtype), small(rng, lines, np.int32, 2)], lambda x, rows: x[:, rows + 2]
+    if kind == "scaled":
+        arrays = [small(rng, (batch, depth, lines), np.int8), small(rng, lines, dtype, 2)]
+        return arrays, lambda codes, scales: (codes.astype(dtype) * scales).mT
+    if kind == "packed" and depth % 2 == 0:
+
+        def unpack(packed):
+            return jnp.stack([packed & 15, packed >> 4], -1).reshape(batch, lines, depth).astype(dtype) - 8
+
+        return [small(rng, (batch, lines, depth // 2), np.uint8, 127)], unpack
+    if kind == "joined":
+        parts = [small(rng, (batch, lines, size), dtype) for size in (depth // 2, depth - depth // 2)]
+        return parts, lambda *parts: jnp.concatenate(parts, -1)
+    return [small(rng, (batch, lines, depth), dtype)], lambda x: x
+
+
+def random_product(seed):
+    rng = random.Random(seed)
+    batch, m, n = rng.choice([1, 1, 3, 10]), rng.choice(SIZES), rng.choice(SIZES)
+    if seed % 2:
+        m, n = m + 32, n + 32
+    depth = rng.choice([5, 16, 37, 64, 200, 256, *([1030, 2048] if batch * m * n < 1000 else [])])
+    dtype = rng.choice([BF16, BF16, np.float16, np.float32, np.float32, np.int8])
+    sums = np.int32 if dtype is np.int8 else np.float32
+    precision = rng.choice(["default", "default", "highest"])
+    (xs, left), (ys, right), (zs, other) = (random_operand(rng, batch, lines, depth, dtype) for lines in (m, n, n))
+    epilogue = rng.choice(["none", "bias", "narrow", "pair", "update", "sum"])
+
+    def function(xs, ys, zs, bias):
+        def product(y):
+            return jnp.einsum("bmk,bnk->bmn", left(*xs), y, precision=precision, preferred_element_type=sums)
+
+        result = product(right(*ys))
+        return {
+            "none": lambda: result,
+            "bias": lambda: (result, nn.relu(result + bias)),
+            "narrow": lambda: (result % 16).astype(dtype) * bias.astype(dtype),
+            "pair": lambda: jnp.maximum(result, product(other(*zs))),
+            "update": lambda: lax.dynamic_update_slice(
+                jnp.ones((batch, 3 * m, n), sums), result, (0, bias[0].astype(int) + 3, 0)
+            ),
+            "sum": lambda: result.max(-1),
+        }[epilogue]()
+
+    leaves, structure = ofx.tree.flatten((xs, ys, zs, small(rng, n, sums)))
+    return lambda *leaves: function(*ofx.tree.unflatten(structure, leaves)), leaves
+
+
+def bounded(x):
+    """Keeps integers small. Its derivative is one."""
+    return x - lax.stop_gradient(jnp.round(x / 4) * 4)
+
+
+def random_step(rng, width, dtype):
+    """A change of a `[batch, width]` state that keeps its rows apart."""
+    shift, precision = rng.randrange(1, width), rng.choice(["default", "highest"])
+
+    def product(x, w):
+        return jnp.matmul(x.astype(dtype), w.astype(dtype), precision=precision, preferred_element_type=np.float32)
+
+    def doubled_until_large(row):
+        return lax.while_loop(lambda v: jnp.abs(v).sum() < 9, lambda v: 2 * jnp.abs(v) + 1, row)
+
+    steps = [
+        lambda x, w, i: product(x, w),
+        lambda x, w, i: product(x, w.T) + x,
+        lambda x, w, i: product(bounded(product(x, w[:, :5])), w[:5]),
+        lambda x, w, i: x + x.sum(1, keepdims=True),
+        lambda x, w, i: x - lax.stop_gradient(x.max(1, keepdims=True)),
+        lambda x, w, i: jnp.roll(x, shift, 1) + x,
+        lambda x, w, i: x + jnp.arange(len(x))[:, None] % 3 + i,
+        lambda x, w, i: x + w[i % width],
+        lambda x, w, i: jnp.take_along_axis(x, jnp.abs(x).astype(int) % width, 1),
+        lambda x, w, i: lax.cond(i % 2 == 0, lambda: product(x, w), lambda: 1 - x),
+        lambda x, w, i: lax.fori_loop(0, 3, lambda _, y: bounded(product(y, w)), x),
+        lambda x, w, i: x + lax.stop_gradient(ofx.vmap(doubled_until_large)(lax.stop_gradient(x))),
+        lambda x, w, i: x + ofx.random.randint(ofx.random.key(i), x.shape, 0, 2),
+        lambda x, w, i: jnp.cumsum(x, 1),
+    ]
+    return rng.choice(steps)
+
+
+def random_loop(seed):
+    rng = random.Random(seed)
+    batch, width, length = rng.choice([1, 5, 12, 48, 130]), rng.choice([6, 16, 32, 37, 64]), rng.choice([5, 9])
+    steps = [random_step(rng, width, rng.choice([BF16, np.float32])) for _ in range(rng.randint(1, 3))]
+    summary = rng.choice(
+        [lambda x: x, lambda x: x.sum(1), lambda x: x.sum(0), lambda x: x.sum() / 4, lambda x: x.T @ x]
+    )
+    reverse, kind = rng.random() < 0.3, rng.choice(["scan", "scan", "gradient", "while", "mapped"])
+
+    def scanned(x, w, inputs):
+        def step(x, given):
+            x = bounded(x + given[0])
+            for change in steps:
+                x = bounded(change(x, w, given[1]))
+            return x, summary(x)
+
+        return lax.scan(step, x, (inputs, jnp.arange(len(inputs))), reverse=reverse)
+
+    def counted(x, w, inputs):
+        def step(state):
+            return scanned(state[0], w, inputs[:1])[0], state[1] + 1
+
+        return lax.while_loop(lambda state: state[1] < length + w[0, 0], step, (x, 0))
+
+    functions = {
+        "scan": scanned,
+        "gradient": ofx.grad(lambda *arrays: scanned(*arrays)[0].sum(), (0, 1, 2)),
+        "while": counted,
+        "mapped": lambda x, w, inputs: ofx.vmap(scanned, (None, 0, None))(x, jnp.stack([w, -w, w.T]), inputs),
+    }
+    shapes = (batch, width), (width, width), (length, batch, width)
+    # Gradients outgrow the integers that a float holds.
+    return functions[kind], [small(rng, shape, np.float32, 1) for shape in shapes], 3e-2 if kind == "gradient" else 0
