@@ -2,28 +2,41 @@
 
 from collections.abc import Sequence
 
+from ofx.compiler.passes.stacked_updates import with_stacks_carried
 from ofx.compiler.target import Target
 from ofx.core.ir.program import Equation, Program, Value, Var, with_programs
 from ofx.core.tracing import access
-from ofx.core.tracing.primitive import Access
+from ofx.core.tracing.primitive import Access, Role
 from ofx.lax.control.checkpoint import barrier_p
+from ofx.lax.primitives.indexing import dynamic_slice_p
+from ofx.lax.primitives.movement import slice_p
 
 # A device that the host has to drive passes over this many elements in the time that a step takes to launch.
 _ELEMENTS_IN_A_LAUNCH = 2**21
 # A loop within a kernel keeps up to this many parts of an array in registers, which is quicker than any step.
 _PARTS_IN_REGISTERS = 48
+# Copying a slice of this many elements costs more than the step that avoiding it may take.
+_FEWEST_IN_A_LARGE_SLICE = 2**15
 
 
 def keep_in_place(program: Program, target: Target, is_loop: bool = False) -> Program:
     """`program`, which may be the body of a loop, with each small read done before the array is overwritten."""
+    program = with_stacks_carried(program)
     equations = [_with_inner(equation, target) for equation in access.reads_first(program.equations)]
     outlasted = _outlasted_arrays(equations)
     # A loop might otherwise run in one kernel, where every step visits every element of the carry.
     carries = _sparse_carries(program, _ELEMENTS_IN_A_LAUNCH if target.while_chunk > 1 else 0) if is_loop else set()
     arranged: list[Equation] = []
     renamed: dict[Value, Value] = {}
-    for equation in equations:
+    sliced = {equation.inputs[0] for equation in equations if _is_large_slice(equation)}
+    for position, equation in enumerate(equations):
         inputs = tuple(renamed.get(value, value) for value in equation.inputs)
+        is_update = _part_access(equation) is Access.UPDATE and isinstance(inputs[1], Var)
+        if is_update and equation.inputs[0] in sliced and _waits_for_readers(equations, position, program.outputs):
+            # To the fuser the array then seems never to be overwritten, so it reads the slice where it lies.
+            passed = tuple(Var(value.type) for value in inputs[:2])
+            arranged.append(Equation(barrier_p, inputs[:2], {}, passed, equation.line))
+            inputs = (*passed, *inputs[2:])
         is_held_read = _part_access(equation) is Access.READ and equation.inputs[0] in outlasted
         if not is_held_read and carries.isdisjoint(equation.outputs):
             arranged.append(equation._replace(inputs=inputs))
@@ -39,6 +52,30 @@ def keep_in_place(program: Program, target: Target, is_loop: bool = False) -> Pr
 
 def _part_access(equation: Equation) -> Access | None:
     return None if equation.primitive.holds_programs else equation.primitive.accesses(equation).get(0)
+
+
+def _is_large_slice(equation: Equation) -> bool:
+    if equation.primitive not in (slice_p, dynamic_slice_p):
+        return False
+    return equation.outputs[0].type.size >= _FEWEST_IN_A_LARGE_SLICE
+
+
+def _waits_for_readers(equations: Sequence[Equation], position: int, outputs: Sequence[Value]) -> bool:
+    """Whether the update at `position` is computed from all that reads its array, as one layer is from the last."""
+    array, part = equations[position].inputs[:2]
+    needed, ancestors = {part}, {position}
+    for earlier in reversed(range(position)):
+        if not needed.isdisjoint(equations[earlier].outputs):
+            needed.update(equations[earlier].inputs)
+            ancestors.add(earlier)
+    fused = {array}
+    for place, (primitive, inputs, _, results, _) in enumerate(equations):
+        if place != position and not fused.isdisjoint(inputs):
+            if place not in ancestors:
+                return False
+            if primitive.role is not Role.OTHER:
+                fused.update(results)
+    return fused.isdisjoint(outputs)
 
 
 def _outlasted_arrays(equations: Sequence[Equation]) -> set[Value]:

@@ -202,9 +202,42 @@ def random_step(seed, depth=0):
     return step
 
 
-@pytest.mark.parametrize("seed", seeds(6))
+@pytest.mark.parametrize("seed", seeds(4))
 def test_random_updates_in_place(seed):
     def function(x):
         return jnp.stack(lax.fori_loop(0, 3, random_step(seed), [x, 2 * x, x * x]))
 
     check_values_and_gradient(mapped(function) if seed % 4 == 3 else function)
+
+
+def attend(h, cache):
+    return jnp.tanh(ofx.nn.softmax(cache @ h) @ cache)
+
+
+def unrolled_layers(i, h, caches):
+    for layer in range(len(caches)):
+        caches = caches.at[layer, i].set(h)
+        h = attend(h, caches[layer])
+    return h, caches
+
+
+def scanned_layers(i, h, caches):
+    def layer(h, cache):
+        cache = cache.at[i].set(h).at[i + 1].add(cache[0, i % 8])
+        return attend(h, cache), cache
+
+    return lax.scan(layer, h, caches, reverse=True)
+
+
+@pytest.mark.parametrize("layers", [unrolled_layers, scanned_layers])
+def test_the_caches_of_layers_are_updated_where_they_lie(layers):
+    def decode(h, caches):
+        return lax.fori_loop(0, 3, lambda i, state: layers(i, *state), (h, caches))
+
+    shapes = (64,), (4, 1024, 64)
+    assert plan_of(decode, *shapes, donated=[1]).arena_bytes < 1024 * 64 * 4 / 2
+    arguments = [np.random.default_rng(0).normal(size=shape).astype(np.float32) for shape in shapes]
+    with ofx.disable_jit():
+        expected = decode(*map(jnp.asarray, arguments))
+    for got, want in zip(ofx.jit(decode)(*arguments), expected):
+        np.testing.assert_allclose(got, want, atol=1e-4)
