@@ -69,7 +69,7 @@ def test_cached_generation_is_what_the_whole_model_predicts():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"model_type": "llama"}, "'llama' model, and ofx has bert"),
+        ({"model_type": "mamba"}, "'mamba' model, and ofx has bert"),
         ({"model_type": "gpt2", "scale_attn_weights": False}, "scale_attn_weights=False"),
         ({"model_type": "gpt2", "n_layer": 1}, "no model.safetensors.*pickled"),
     ],
@@ -83,7 +83,7 @@ def test_what_cannot_be_loaded_is_named(settings, message, tmp_path):
 def test_a_head_that_the_settings_wrongly_call_tied_is_not_dropped(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2", "n_layer": 0}))
     ofx.save(tmp_path / "model.safetensors", {"wte.weight": np.zeros((2, 2)), "lm_head.weight": np.ones((2, 2))})
-    with pytest.raises(ValueError, match=r"lm_head\.weight untied from tokens\.weight"):
+    with pytest.raises(ValueError, match=r"lm_head\.weight untied from wte\.weight"):
         models.from_pretrained(tmp_path)
 
 

@@ -1,21 +1,28 @@
 """ResNet (He et al., 2016), with the stride in the 3x3 convolution."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from ofx import Array, nn
+from ofx.models.base import PretrainedModel
+from ofx.models.naming import Naming
 from ofx.models.parts import Keys, keys_from
+from ofx.models.settings import Settings, Size
 
 
 @dataclass(frozen=True)
-class ResNetConfig:
+class ResNetConfig(Settings):
     """Settings by their names in the `transformers` library. The defaults are those of ResNet-50."""
 
-    embedding_size: int = 64
-    hidden_sizes: tuple[int, ...] = (256, 512, 1024, 2048)
-    depths: tuple[int, ...] = (3, 4, 6, 3)
-    num_labels: int = 1000
-    num_channels: int = 3
-    layer_type: str = "bottleneck"
+    embedding_size: Size = 64
+    hidden_sizes: tuple[Size, ...] = (256, 512, 1024, 2048)
+    depths: tuple[Size, ...] = (3, 4, 6, 3)
+    num_labels: Size = 1000
+    num_channels: Size = 3
+    layer_type: Literal["basic", "bottleneck"] = "bottleneck"
+
+    def check(self) -> None:
+        self.require_as_many("hidden_sizes", "depths")
 
 
 class ConvNorm(nn.Module):
@@ -44,10 +51,24 @@ class Block(nn.Module):
         return nn.relu(y + (x if self.shortcut is None else self.shortcut(x)))
 
 
-class ResNet(nn.Module):
-    """`model(images)` gives the logits of each of `[batch, channels, height, width]`."""
+class ResNet(PretrainedModel):
+    """`model(images)` gives the logits of each of `[batch, channels, height, width]`.
+
+    >>> model = ofx.models.ResNet(ofx.models.ResNet.Config(4, (8,), (1,), 10), key=ofx.random.key(0)).eval()
+    >>> model(jnp.ones((1, 3, 8, 8))).shape
+    (1, 10)
+    """
 
     Config = ResNetConfig
+    naming = Naming(
+        "resnet", "ResNetForImageClassification", "resnet",
+        renames=(
+            ("^stem", "embedder.embedder"), (r"\.layers\.", ".layer."), (r"^(stages\.\d+)", r"encoder.\1.layers"),
+            ("norm", "normalization"), ("classifier", "classifier.1"),
+        ),
+        assumed={"hidden_act": "relu", "downsample_in_first_stage": False, "downsample_in_bottleneck": False},
+        unused=".*num_batches_tracked",
+    )  # fmt: skip
 
     def __init__(self, config: ResNetConfig = ResNetConfig(), *, key: Array) -> None:
         keys, inputs = keys_from(key), config.embedding_size

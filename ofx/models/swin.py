@@ -7,23 +7,37 @@ import numpy as np
 import ofx
 import ofx.numpy as jnp
 from ofx import Array, nn
-from ofx.models.parts import MLP, Attention, Keys, keys_from
+from ofx.models.base import PretrainedModel
+from ofx.models.naming import Naming
+from ofx.models.parts import MLP, Activation, Attend, Attention, DropPath, Keys, keys_from
+from ofx.models.settings import Positive, Probability, Settings, Size
 
 
 @dataclass(frozen=True)
-class SwinConfig:
-    """Settings by their names in the `transformers` library. The defaults are those of Swin-T."""
+class SwinConfig(Settings):
+    """Settings by their names in the `transformers` library. The sizes are by default those of Swin-T."""
 
-    patch_size: int = 4
-    embed_dim: int = 96
-    depths: tuple[int, ...] = (2, 2, 6, 2)
-    num_heads: tuple[int, ...] = (3, 6, 12, 24)
-    window_size: int = 7
-    num_labels: int = 1000
-    num_channels: int = 3
-    mlp_ratio: float = 4.0
-    hidden_act: str = "gelu"
-    layer_norm_eps: float = 1e-5
+    patch_size: Size = 4
+    embed_dim: Size = 96
+    depths: tuple[Size, ...] = (2, 2, 6, 2)
+    num_heads: tuple[Size, ...] = (3, 6, 12, 24)
+    window_size: Size = 7
+    num_labels: Size = 1000
+    num_channels: Size = 3
+    mlp_ratio: Positive = 4.0
+    hidden_act: Activation = "gelu"
+    layer_norm_eps: Positive = 1e-5
+    hidden_dropout_prob: Probability = 0.0
+    attention_probs_dropout_prob: Probability = 0.0
+    # That of the last block. It rises from zero in the first.
+    drop_path_rate: Probability = 0.0
+
+    def check(self) -> None:
+        self.require_as_many("depths", "num_heads")
+        if any((self.embed_dim << level) % heads for level, heads in enumerate(self.num_heads)):
+            raise ValueError(
+                f"num_heads={self.num_heads} do not divide embed_dim={self.embed_dim}, doubled each stage."
+            )
 
 
 def _padded(x: Array, multiple: int) -> Array:
@@ -36,11 +50,14 @@ def _windows(x: Array, size: int) -> Array:
 
 
 class Block(nn.Module):
-    def __init__(self, config: SwinConfig, width: int, heads: int, is_shifted: bool, keys: Keys) -> None:
+    def __init__(
+        self, config: SwinConfig, width: int, heads: int, is_shifted: bool, drop_rate: float, keys: Keys
+    ) -> None:
         self.norm1, self.norm2 = (nn.LayerNorm(width, config.layer_norm_eps) for _ in range(2))
-        self.attention = Attention(width, heads, keys)
+        self.attention = Attention(width, heads, Attend(config.attention_probs_dropout_prob), keys)
         self.offsets = 0.02 * ofx.random.normal(next(keys), ((2 * config.window_size - 1) ** 2, heads), jnp.float32)
         self.mlp = MLP(width, int(config.mlp_ratio * width), config.hidden_act, keys)
+        self.dropout, self.drop_path = nn.Dropout(config.hidden_dropout_prob), DropPath(drop_rate)
         self.window, self.is_shifted = config.window_size, is_shifted
 
     def _bias(self, size: int, shift: int, height: int, width: int) -> Array:
@@ -57,8 +74,9 @@ class Block(nn.Module):
         grid = jnp.roll(_padded(self.norm1(x), size), -shift, (1, 2))
         windows, bias = _windows(grid, size), jnp.tile(self._bias(size, shift, *grid.shape[1:3]), (len(x), 1, 1, 1))
         y = self.attention(windows.reshape(-1, size**2, x.shape[3]), bias=bias).reshape(windows.shape)
-        x = x + jnp.roll(y.swapaxes(2, 3).reshape(grid.shape), shift, (1, 2))[:, : x.shape[1], : x.shape[2]]
-        return x + self.mlp(self.norm2(x))
+        y = jnp.roll(y.swapaxes(2, 3).reshape(grid.shape), shift, (1, 2))[:, : x.shape[1], : x.shape[2]]
+        x = x + self.drop_path(self.dropout(y))
+        return x + self.dropout(self.mlp(self.norm2(x)))
 
 
 class Merge(nn.Module):
@@ -71,17 +89,37 @@ class Merge(nn.Module):
         return self.reduction(self.norm(ofx.lax.collapse(_windows(_padded(x, 2), 2).swapaxes(3, 4), 3)))
 
 
-class Swin(nn.Module):
-    """`model(images)` gives the logits of each of `[batch, channels, height, width]`."""
+class Swin(PretrainedModel):
+    """`model(images)` gives the logits of each of `[batch, channels, height, width]`.
+
+    >>> model = ofx.models.Swin(ofx.models.Swin.Config(2, 4, (2,), (2,), 2, 10), key=ofx.random.key(0))
+    >>> model(jnp.ones((1, 3, 8, 8))).shape
+    (1, 10)
+    """
 
     Config = SwinConfig
+    naming = Naming(
+        "swin", "SwinForImageClassification", "swin",
+        renames=(
+            ("^patches", "embeddings.patch_embeddings.projection"), ("^patch_norm", "embeddings.norm"),
+            (r"^stages\.(\d+)", r"encoder.layers.\1.blocks"), (r"^merges\.(\d+)", r"encoder.layers.\1.downsample"),
+            (r"attention\.(?=query|key|value)", "attention.self."), (r"attention\.out", "attention.output.dense"),
+            ("offsets", "attention.self.relative_position_bias_table"), ("mlp.up", "intermediate.dense"),
+            ("mlp.down", "output.dense"), ("norm1", "layernorm_before"), ("norm2", "layernorm_after"),
+            ("^norm", "layernorm"),
+        ),
+        assumed={"qkv_bias": True, "use_absolute_embeddings": False},
+        defaults={"drop_path_rate": 0.1},
+        unused=r".*relative_position_index",
+    )  # fmt: skip
 
     def __init__(self, config: SwinConfig = SwinConfig(), *, key: Array) -> None:
         keys, widths = keys_from(key), [config.embed_dim << level for level in range(len(config.depths))]
         self.patches = nn.Conv2d(config.num_channels, widths[0], config.patch_size, config.patch_size, key=next(keys))
-        self.patch_norm = nn.LayerNorm(widths[0])
+        self.patch_norm, self.dropout = nn.LayerNorm(widths[0]), nn.Dropout(config.hidden_dropout_prob)
+        rates = iter(np.linspace(0, config.drop_path_rate, sum(config.depths)).tolist())
         self.stages = [
-            nn.Sequential(*[Block(config, width, heads, number % 2 == 1, keys) for number in range(depth)])
+            nn.Sequential(*[Block(config, width, heads, n % 2 == 1, next(rates), keys) for n in range(depth)])
             for width, heads, depth in zip(widths, config.num_heads, config.depths, strict=True)
         ]
         self.merges = [Merge(width, keys) for width in widths[:-1]]
@@ -91,7 +129,8 @@ class Swin(nn.Module):
     def encode(self, images: Array) -> Array:
         """The last grid, as `[batch, height, width, features]`."""
         whole_patches = _padded(jnp.moveaxis(images, 1, 3), self.config.patch_size)
-        x = self.stages[0](self.patch_norm(jnp.moveaxis(self.patches(jnp.moveaxis(whole_patches, 3, 1)), 1, 3)))
+        x = self.patch_norm(jnp.moveaxis(self.patches(jnp.moveaxis(whole_patches, 3, 1)), 1, 3))
+        x = self.stages[0](self.dropout(x))
         for merge, stage in zip(self.merges, self.stages[1:]):
             x = stage(merge(x))
         return self.norm(x)

@@ -5,30 +5,39 @@ from dataclasses import dataclass
 import ofx
 import ofx.numpy as jnp
 from ofx import Array, nn
-from ofx.models.parts import MLP, Attention, Keys, keys_from
+from ofx.models.base import PretrainedModel
+from ofx.models.naming import Naming
+from ofx.models.parts import MLP, Activation, Attend, Attention, Keys, keys_from
+from ofx.models.settings import Count, Positive, Probability, Settings, Size
 
 
 @dataclass(frozen=True)
-class ViTConfig:
+class ViTConfig(Settings):
     """Settings by their names in the `transformers` library. The defaults are those of ViT-B/16."""
 
-    image_size: int = 224
-    patch_size: int = 16
-    hidden_size: int = 768
-    num_hidden_layers: int = 12
-    num_attention_heads: int = 12
-    intermediate_size: int = 3072
-    num_labels: int = 1000
-    num_channels: int = 3
-    hidden_act: str = "gelu"
-    hidden_dropout_prob: float = 0.0
-    layer_norm_eps: float = 1e-12
+    image_size: Size = 224
+    patch_size: Size = 16
+    hidden_size: Size = 768
+    num_hidden_layers: Count = 12
+    num_attention_heads: Size = 12
+    intermediate_size: Size = 3072
+    num_labels: Size = 1000
+    num_channels: Size = 3
+    hidden_act: Activation = "gelu"
+    hidden_dropout_prob: Probability = 0.0
+    layer_norm_eps: Positive = 1e-12
+    attention_probs_dropout_prob: Probability = 0.0
+
+    def check(self) -> None:
+        self.require_multiple("hidden_size", "num_attention_heads")
 
 
 class Block(nn.Module):
     def __init__(self, config: ViTConfig, keys: Keys) -> None:
         self.norm1, self.norm2 = (nn.LayerNorm(config.hidden_size, config.layer_norm_eps) for _ in range(2))
-        self.attention = Attention(config.hidden_size, config.num_attention_heads, keys)
+        self.attention = Attention(
+            config.hidden_size, config.num_attention_heads, Attend(config.attention_probs_dropout_prob), keys
+        )
         self.mlp = MLP(config.hidden_size, config.intermediate_size, config.hidden_act, keys)
         self.dropout = nn.Dropout(config.hidden_dropout_prob)
 
@@ -37,10 +46,26 @@ class Block(nn.Module):
         return x + self.dropout(self.mlp(self.norm2(x)))
 
 
-class ViT(nn.Module):
-    """`model(images)` gives the logits of each of `[batch, channels, height, width]`."""
+class ViT(PretrainedModel):
+    """`model(images)` gives the logits of each of `[batch, channels, height, width]`.
+
+    >>> model = ofx.models.ViT(ofx.models.ViT.Config(8, 4, 6, 1, 2, 12, 10), key=ofx.random.key(0))
+    >>> model(jnp.ones((1, 3, 8, 8))).shape
+    (1, 10)
+    """
 
     Config = ViTConfig
+    naming = Naming(
+        "vit", "ViTForImageClassification", "vit",
+        renames=(
+            ("^patches", "embeddings.patch_embeddings.projection"), ("^positions", "embeddings.position_embeddings"),
+            ("^cls_token", "embeddings.cls_token"), ("^blocks", "encoder.layer"), ("^norm", "layernorm"),
+            (r"attention\.(?=query|key|value)", "attention.attention."), (r"attention\.out", "attention.output.dense"),
+            ("mlp.up", "intermediate.dense"), ("mlp.down", "output.dense"), ("norm1", "layernorm_before"),
+            ("norm2", "layernorm_after"),
+        ),
+        assumed={"qkv_bias": True},
+    )  # fmt: skip
 
     def __init__(self, config: ViTConfig = ViTConfig(), *, key: Array) -> None:
         keys, width, patch = keys_from(key), config.hidden_size, config.patch_size

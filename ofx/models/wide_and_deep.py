@@ -26,6 +26,10 @@ class WideAndDeep(nn.Module):
 
     `crosses` are more categories, such as hashed pairs, for the wide part alone. Split the two tables by rows to
     spread them over a mesh.
+
+    >>> model = ofx.models.WideAndDeep(ofx.models.WideAndDeep.Config(20, 2, 3, 4, (8,)), key=ofx.random.key(0))
+    >>> model(jnp.array([[1, 12]]), jnp.ones((1, 3))).shape
+    (1,)
     """
 
     Config = WideAndDeepConfig

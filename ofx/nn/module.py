@@ -292,6 +292,16 @@ def trainable(model: Any) -> Any:
     return map_fixed(lambda _: None, model)
 
 
+def with_trainable(model: Any, weights: Any) -> Any:
+    """A copy of `model` with `weights`, which are as `trainable` gives them: the part to differentiate or to save.
+
+    >>> layer = ofx.nn.Linear(2, 1, key=ofx.random.key(0)).freeze("weight")
+    >>> ofx.nn.with_trainable(layer, ofx.tree.map(jnp.ones_like, ofx.nn.trainable(layer))).bias.tolist()
+    [1.0]
+    """
+    return tree.map(lambda new, old: old if new is None else new, weights, model, is_leaf=lambda new: new is None)
+
+
 def layouts(values: Any, rules: Mapping[str, Any], default: Any = None) -> Any:
     """A spec for each leaf of a model or an optimizer's state: that of the first glob that matches the end of its path.
 

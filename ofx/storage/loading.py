@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Container
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -50,6 +51,12 @@ def load(path: str | os.PathLike[str], like: Any = None, strict: bool = True) ->
             warnings.warn(f"{path} lacks {listed(missing)}, so those keep their values.", stacklevel=2)
         values = [_restored(file, name, entries[name], x) if name in entries else x for name, x in leaves.items()]
     return ofx.tree.structure(like).unflatten(values)
+
+
+def load_entries(path: os.PathLike[str], names: Container[str]) -> dict[str, Any]:
+    """Those entries of a file that have these names."""
+    with open(path, "rb") as file:
+        return {name: _restored(file, name, entry, None) for name, entry in header.read(file).items() if name in names}
 
 
 def _family(dtype: Any) -> str:

@@ -28,6 +28,13 @@ def dropout(x: Array, rate: float, training: bool) -> Array:
     return jnp.where(random.bernoulli(next_key(), 1 - rate, x.shape), x / (1 - rate or 1), 0)
 
 
+def linear(x: Array, weight: Array, bias: Array | None) -> Array:
+    if jnp.shape(x)[-1:] != weight.shape[1:]:
+        raise ShapeError(f"Linear takes {weight.shape[1]} features, but got the shape {jnp.shape(x)}.")
+    y = jnp.matmul(x, weight.T)
+    return y if bias is None else y + bias
+
+
 class Linear(Module):
     """`x @ weight.T + bias`, along the last axis.
 
@@ -41,10 +48,7 @@ class Linear(Module):
         self.bias = uniform_weights(second, (out_features,), in_features) if bias else None
 
     def forward(self, x: Array) -> Array:
-        if jnp.shape(x)[-1:] != self.weight.shape[1:]:
-            raise ShapeError(f"Linear takes {self.weight.shape[1]} features, but got the shape {jnp.shape(x)}.")
-        y = jnp.matmul(x, self.weight.T)
-        return y if self.bias is None else y + self.bias
+        return linear(x, self.weight, self.bias)
 
 
 class Embedding(Module):
