@@ -33,7 +33,7 @@ test-accuracy: .venv/has-test
 test-soak: .venv/has-test
 	$(BIN)/python -m pytest -q -n 2 -rP tests/soak $(ARGS)
 
-# These download published weights, about 1.7 GB in all.
+# These download published weights, about 3 GB in all.
 test-models: .venv/has-test-models
 	$(BIN)/python -m pytest -q tests/models $(ARGS)
 

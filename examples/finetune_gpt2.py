@@ -5,7 +5,6 @@ python examples/finetune_gpt2.py book.txt --steps 100
 
 import argparse
 import functools
-import itertools
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +57,7 @@ def main() -> None:
         return optim.apply_updates(model, updates), state, value
 
     windows = np.lib.stride_tricks.sliding_window_view(tokens, options.length + 1)
-    epochs = itertools.chain.from_iterable(nn.batches(windows, options.batch, seed=seed) for seed in itertools.count())
+    epochs = nn.batches(windows, options.batch, seed=0, epochs=None)
     state, key = optimizer.init(model), ofx.random.key(0)
     print(f"Training on {ofx.devices()[0]}: {len(tokens):,} tokens")
     for number, batch in zip(range(1, options.steps + 1), nn.prefetch(epochs)):

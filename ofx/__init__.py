@@ -94,16 +94,16 @@ __all__ = [
     "jit", "jvp", "lax", "linear_transpose", "linearize", "live_arrays", "load", "local_device_count", "local_devices",
     "log_compiles", "make_array_from_callback", "make_array_from_process_local_data",
     "make_array_from_single_device_arrays", "make_jaxpr", "make_mesh", "models", "named_call", "named_scope", "nn",
-    "numpy", "numpy_dtype_promotion", "numpy_rank_promotion", "onnx", "ops", "optim", "parallel", "pipeline",
-    "pipeline_value_and_grad", "pmap", "process_count", "process_index", "profile", "pure_callback", "random",
-    "release_memory", "remat", "reshard", "save", "scipy", "set_mesh", "shard", "shard_map", "sharding", "stages",
-    "test_util", "tree", "tree_util", "typeof", "typing", "value_and_grad", "vjp", "vmap",
+    "numpy", "numpy_dtype_promotion", "numpy_rank_promotion", "ofrecord", "onnx", "ops", "optim", "parallel",
+    "pipeline", "pipeline_value_and_grad", "pmap", "process_count", "process_index", "profile", "pure_callback",
+    "random", "release_memory", "remat", "reshard", "save", "scipy", "set_mesh", "shard", "shard_map", "sharding",
+    "stages", "test_util", "tree", "tree_util", "typeof", "typing", "value_and_grad", "vjp", "vmap",
 ]  # fmt: skip
 
 # Imported at their first use, which keeps `import ofx` quick.
 _LAZY = (
-    "ad_checkpoint", "compat", "distributed", "dlpack", "experimental", "image", "models", "onnx", "ops", "optim",
-    "scipy", "test_util",
+    "ad_checkpoint", "compat", "distributed", "dlpack", "experimental", "image", "models", "ofrecord", "onnx", "ops",
+    "optim", "scipy", "test_util",
 )  # fmt: skip
 if importlib.util.find_spec("onnx") is None:  # Or `from ofx import *` and `help(ofx)` would fail.
     __all__.remove("onnx")
@@ -116,6 +116,7 @@ if TYPE_CHECKING:
         experimental,
         image,
         models,
+        ofrecord,
         onnx,
         ops,
         optim,

@@ -12,6 +12,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = {
     "README.md": 1,
     "docs/architecture.md": 1,
+    "docs/models.md": 1,
     "docs/onnx.md": 1,
     "docs/parallelism.md": 8,
     "docs/debugging.md": 1,

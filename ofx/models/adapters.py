@@ -18,13 +18,18 @@ _PREFIX, _FACTORS = "base_model.model.", ("lora_A", "lora_B")
 _UNSUPPORTED = ("alora_invocation_tokens", "layer_replication", "use_dora", "use_qalora")
 
 
-def _layer_name(model: Any, path: str) -> str:
-    name = model.naming_for(model.config).name_of(f"{path}.weight").removesuffix(".weight")
-    return model.naming.with_prefix(name, model.architecture)
+def _layer_names(model: Any, path: str) -> tuple[str, str]:
+    return model.naming_for(model.config).layer_names(path, model.architecture)
+
+
+def _keys(layer_name: str) -> list[str]:
+    return [f"{_PREFIX}{layer_name}.{factor}.weight" for factor in _FACTORS]
 
 
 def save_adapter(model: Any, folder: str | os.PathLike[str], base_name: str | None) -> None:
-    layers = {_layer_name(model, path): each for path, each in model.named_modules() if isinstance(each, nn.LoRALinear)}
+    layers = {
+        _layer_names(model, path)[0]: each for path, each in model.named_modules() if isinstance(each, nn.LoRALinear)
+    }
     if not layers:
         raise ValueError("This model has no adapters. nn.add_lora gives it some.")
     if others := [path for path in nn.trainable(model).state_dict() if not path.endswith(_FACTORS)]:
@@ -43,7 +48,7 @@ def save_adapter(model: Any, folder: str | os.PathLike[str], base_name: str | No
         "rank_pattern": {name: len(each.lora_A) for name, each in layers.items() if len(each.lora_A) != rank},
         "alpha_pattern": {name: each.lora_alpha for name, each in layers.items() if each.lora_alpha != alpha},
     }
-    weights = {f"{_PREFIX}{name}.{part}.weight": vars(each)[part] for name, each in layers.items() for part in _FACTORS}
+    weights = {key: x for name, each in layers.items() for key, x in zip(_keys(name), (each.lora_A, each.lora_B))}
     write_folder(folder, _WEIGHTS, weights, {_CONFIG: settings})
 
 
@@ -57,17 +62,17 @@ def load_adapter(model: Any, source: Source) -> Any:
         faults.append("init_lora_weights")
     if faults:
         raise ValueError(f"{source.name} has {faults[0]}={settings.get(faults[0])!r}, and ofx has only plain LoRA.")
-    factors = {}
+    factors: dict[str, Any] = {}
     for path in matching_layers(model, LINEAR_KINDS, "*"):
-        names = [f"{_PREFIX}{_layer_name(model, path)}.{part}.weight" for part in _FACTORS]
-        if all(name in weights for name in names):
-            factors[path] = [weights.pop(name) for name in names]
+        for name in _layer_names(model, path):
+            if all(key in weights for key in _keys(name)):
+                factors[path] = name, *map(weights.pop, _keys(name))
     if weights:
         raise ValueError(f"{source.name} has {listed(list(weights))}, which adapt no linear layer of this model.")
     model = nn.add_lora(model, list(factors), 1, lora_dropout=settings.get("lora_dropout", 0), key=ofx.random.key(0))
     patterns, layers = settings.get("alpha_pattern") or {}, dict(model.named_modules())
-    for path, (down, up) in factors.items():
-        layer, name, rank = layers[path], _layer_name(model, path), len(down)
+    for path, (name, down, up) in factors.items():
+        layer, rank = layers[path], len(down)
         if (down.shape, up.shape) != ((rank, layer.lora_A.shape[1]), (len(layer.lora_B), rank)):
             raise ValueError(f"{source.name} has factors {down.type} and {up.type}, which do not fit {path}.")
         alphas = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", name))

@@ -51,8 +51,8 @@ class PretrainedModel(nn.Module):
 
         >>> model = ofx.models.GPT2(ofx.models.GPT2.Config(50, 16, 8, 1, 2), key=ofx.random.key(0))
         >>> model.save_pretrained(folder)
-        >>> ofx.models.from_pretrained(folder).config == model.config
-        True
+        >>> ofx.models.from_pretrained(folder).config.n_embd
+        8
         """
         model = nn.dequantize(nn.merge_lora(self))
         weights = self.naming_for(self.config).to_file(model.state_dict())

@@ -9,7 +9,7 @@ import ofx
 import ofx.numpy as jnp
 from ofx import Array, nn
 from ofx.models.base import PretrainedModel
-from ofx.models.naming import Naming
+from ofx.models.naming import VISION_LAYERS, Naming
 from ofx.models.parts import MLP, Activation, Attend, Attention, DropPath, Keys, keys_from
 from ofx.models.settings import Count, Positive, Probability, Settings, Size
 
@@ -80,6 +80,7 @@ class DINOv2(PretrainedModel):
             (r"attention\.(?=query|key|value)", "attention.attention."), (r"attention\.out", "attention.output.dense"),
             ("mlp.up", "mlp.fc1"), ("mlp.down", "mlp.fc2"), (r"scale(\d)", r"layer_scale\1.lambda1"),
         ),
+        layer_renames=VISION_LAYERS,
         assumed={"qkv_bias": True, "use_swiglu_ffn": False, "use_mask_token": True},
     )  # fmt: skip
 

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -19,7 +19,15 @@ from ofx.models.settings import Count, Positive, Settings
 
 @dataclass(frozen=True)
 class GenerationConfig(Settings):
-    """The defaults of `generate`, which `from_pretrained` takes from generation_config.json."""
+    """The defaults of `generate`, which `from_pretrained` takes from generation_config.json.
+
+    `suppress_tokens` are never chosen, and `begin_suppress_tokens` not as the first.
+
+    >>> model = ofx.models.Llama(ofx.models.Llama.Config(3, 8, 16, 1, 2), key=ofx.random.key(0))
+    >>> model.generation_config = ofx.models.GenerationConfig(suppress_tokens=(0, 2))
+    >>> model.generate([0], 3).tolist()
+    [0, 1, 1, 1]
+    """
 
     eos_token_id: Count | tuple[Count, ...] | None = None
     pad_token_id: int | None = None
@@ -68,6 +76,8 @@ class TextGenerator(PretrainedModel):
     """A model that predicts the next token. With the four methods below, one of your own has `generate` too."""
 
     generation_config: Any = GenerationConfig()
+    # The options of `generate` that only this model has.
+    _options: ClassVar[tuple[str, ...]] = ()
 
     def max_length(self) -> int | None:
         """The most tokens that a text may have."""
@@ -131,11 +141,13 @@ class TextGenerator(PretrainedModel):
         >>> model.generate([[1, 2, 3]], 4, key=ofx.random.key(1), temperature=0.7, top_p=0.9).shape
         (1, 7)
         """
+        if unknown := options.keys() - self._options:
+            raise TypeError(f"generate has no option {', '.join(sorted(unknown))}. It samples if it is given a key.")
         defaults = self.generation_config
         sampler = _sampler(defaults, key, temperature, top_k, top_p, repetition_penalty)
         ends = defaults.eos_token_id if eos_token_id is None else eos_token_id
         ends = on_host(() if ends is None else ends).astype(np.int32).ravel()
-        fillers = (pad_token_id, defaults.pad_token_id if eos_token_id is None else None, *ends, 0)
+        fillers = (pad_token_id, defaults.pad_token_id, *ends, 0)
         model = ofx.tree.map(lambda x: x, self).eval()  # A copy, since `eval` works in place.
         tokens, mask, context = model._begin(prompt, attention_mask, **options)
         (batch, length), limit = tokens.shape, self.max_length()

@@ -40,8 +40,13 @@ class GPT2Config(Settings):
 
     def check(self) -> None:
         self.require_multiple("n_embd", "n_head")
-        if self.embd_pdrop is None:
-            vars(self)["embd_pdrop"] = self.resid_pdrop
+
+    @property
+    def embedding_dropout(self) -> float:
+        return self.resid_pdrop if self.embd_pdrop is None else self.embd_pdrop
+
+    def to_json(self) -> dict[str, Any]:
+        return super().to_json() | {"embd_pdrop": self.embedding_dropout}
 
 
 class Block(nn.Module):
@@ -87,7 +92,7 @@ class GPT2(TextGenerator):
         self.positions = embedding(config.n_positions, config.n_embd, keys)
         self.blocks = [Block(config, keys) for _ in range(config.n_layer)]
         self.norm = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon)
-        self.dropout, self.config = nn.Dropout(config.embd_pdrop or 0.0), config
+        self.dropout, self.config = nn.Dropout(config.embedding_dropout), config
 
     def max_length(self) -> int:
         return self.config.n_positions

@@ -12,6 +12,17 @@ from ofx.nn.module import listed
 # In a name, the place of the index along a weight's first axis, for files that hold each slice apart.
 EACH = "{each}"
 
+VISION_LAYERS = (
+    (r"attention\.\w+\.(q|k|v)(uery|ey|alue)$", r"attention.\1_proj"), ("attention.output.dense", "attention.o_proj"),
+    ("intermediate.dense", "mlp.fc1"), ("output.dense", "mlp.fc2"),
+)  # fmt: skip
+
+
+def _renamed(name: str, substitutions: Sequence[tuple[str, str]]) -> str:
+    for pattern, replacement in substitutions:
+        name = re.sub(pattern, replacement, name)
+    return name
+
 
 @dataclass(frozen=True)
 class Naming:
@@ -29,11 +40,16 @@ class Naming:
     # Patterns of the names that the model may do without, and of those of matrices stored the other way round.
     unused: str = ""
     transposed: str = ""
+    # Substitutions from a name in the file to that of the layer in version 5 of the library, which PEFT goes by.
+    layer_renames: Sequence[tuple[str, str]] = ()
 
     def name_of(self, path: str) -> str:
-        for pattern, replacement in self.renames:
-            path = re.sub(pattern, replacement, path)
-        return path
+        return _renamed(path, self.renames)
+
+    def layer_names(self, path: str, architecture: str) -> tuple[str, str]:
+        """The name of a layer in today's library, and in files and earlier versions."""
+        name = self.with_prefix(self.name_of(f"{path}.weight").removesuffix(".weight"), architecture)
+        return _renamed(name, self.layer_renames), name
 
     def with_prefix(self, name: str, architecture: str) -> str:
         is_bare = not self.prefix or (architecture.endswith("Model") and "Head" not in architecture)

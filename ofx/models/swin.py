@@ -8,7 +8,7 @@ import ofx
 import ofx.numpy as jnp
 from ofx import Array, nn
 from ofx.models.base import PretrainedModel
-from ofx.models.naming import Naming
+from ofx.models.naming import VISION_LAYERS, Naming
 from ofx.models.parts import MLP, Activation, Attend, Attention, DropPath, Keys, keys_from
 from ofx.models.settings import Positive, Probability, Settings, Size
 
@@ -108,6 +108,7 @@ class Swin(PretrainedModel):
             ("mlp.down", "output.dense"), ("norm1", "layernorm_before"), ("norm2", "layernorm_after"),
             ("^norm", "layernorm"),
         ),
+        layer_renames=VISION_LAYERS,
         assumed={"qkv_bias": True, "use_absolute_embeddings": False},
         defaults={"drop_path_rate": 0.1},
         unused=r".*relative_position_index",

@@ -136,6 +136,7 @@ class T5(TextGenerator):
     """
 
     Config = T5Config
+    _options = ("decoder_tokens",)
     naming = Naming(
         "t5", "T5ForConditionalGeneration", "",
         renames=(

@@ -6,7 +6,7 @@ import ofx
 import ofx.numpy as jnp
 from ofx import Array, nn
 from ofx.models.base import PretrainedModel
-from ofx.models.naming import Naming
+from ofx.models.naming import VISION_LAYERS, Naming
 from ofx.models.parts import MLP, Activation, Attend, Attention, Keys, keys_from
 from ofx.models.settings import Count, Positive, Probability, Settings, Size
 
@@ -64,6 +64,7 @@ class ViT(PretrainedModel):
             ("mlp.up", "intermediate.dense"), ("mlp.down", "output.dense"), ("norm1", "layernorm_before"),
             ("norm2", "layernorm_after"),
         ),
+        layer_renames=(*VISION_LAYERS, ("encoder.layer", "layers")),
         assumed={"qkv_bias": True},
     )  # fmt: skip
 

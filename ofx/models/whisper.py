@@ -96,6 +96,7 @@ class Whisper(TextGenerator):
     """
 
     Config = WhisperConfig
+    _options = ("decoder_tokens", "language", "task")
     generation_config = WhisperGenerationConfig()
     naming = Naming(
         "whisper", "WhisperForConditionalGeneration", "model",

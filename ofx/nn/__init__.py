@@ -31,7 +31,8 @@ from ofx.nn.adapting import add_lora, dequantize, merge_lora, quantize
 from ofx.nn.attention import dot_product_attention
 from ofx.nn.cache import KVCache
 from ofx.nn.calling import call, next_key, update_buffers
-from ofx.nn.data import batches, prefetch
+from ofx.nn.data.batching import batches
+from ofx.nn.data.prefetching import prefetch
 from ofx.nn.layers.basic import Dropout, Embedding, Flatten, Linear, Sequential
 from ofx.nn.layers.experts import MixtureOfExperts
 from ofx.nn.layers.lora import LoRALinear

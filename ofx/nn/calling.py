@@ -58,7 +58,14 @@ def _this_call(user: str, need: str) -> _Call:
 
 
 def next_key() -> Array:
-    """Within `call`, a new random key each time."""
+    """Within `call`, a new random key each time.
+
+    >>> class Noise(ofx.nn.Module):
+    ...     def forward(self, x):
+    ...         return x + ofx.random.normal(ofx.nn.next_key(), x.shape)
+    >>> ofx.nn.call(Noise(), jnp.zeros(3), key=ofx.random.key(0))[0].shape
+    (3,)
+    """
     found = _this_call("dropout", "needs a key")
     if found.key is None:
         raise RuntimeError("In training, dropout needs a key: pass one to nn.call as key=, or use model.eval().")
@@ -67,7 +74,17 @@ def next_key() -> Array:
 
 
 def update_buffers(module: Module, **values: Array) -> None:
-    """Within `call`, gives buffers of `module` the values that they have in the model that `call` returns."""
+    """Within `call`, gives buffers of `module` the values that they have in the model that `call` returns.
+
+    >>> class Counter(ofx.nn.Module):
+    ...     def __init__(self):
+    ...         self.register_buffer("calls", 0)
+    ...
+    ...     def forward(self):
+    ...         ofx.nn.update_buffers(self, calls=self.calls + 1)
+    >>> int(ofx.nn.call(Counter())[1].calls)
+    1
+    """
     if id(module) not in _this_call(type(module).__name__, "updates its buffers").modules:
         raise RuntimeError(f"This {type(module).__name__} is no part of the model that nn.call was given.")
     for name, value in values.items():

@@ -102,7 +102,13 @@ class Module(metaclass=_Checked):
         raise NotImplementedError(f"{type(self).__name__} needs a forward method.")
 
     def register_buffer(self, name: str, value: Any) -> None:
-        """Sets an attribute that is saved with the model but not trained, such as a running mean or a mask."""
+        """Sets an attribute that is saved with the model but not trained, such as a running mean or a mask.
+
+        >>> norm = ofx.nn.RMSNorm(2)
+        >>> norm.register_buffer("count", jnp.zeros(()))
+        >>> list(norm.state_dict()), list(ofx.nn.trainable(norm).state_dict())
+        (['weight', 'count'], ['weight'])
+        """
         Module.__setattr__(self, name, tree.map(jnp.asarray, value))
         vars(self)["_buffers"] = self._buffers | {name}
 
@@ -117,7 +123,11 @@ class Module(metaclass=_Checked):
         return name in self._buffers or path in self._frozen
 
     def named_modules(self, prefix: str = "") -> Iterator[tuple[str, "Module"]]:
-        """This module and all those inside it, by path."""
+        """This module and all those inside it, by path.
+
+        >>> [path for path, _ in ofx.nn.Sequential(ofx.nn.Flatten(), ofx.nn.Dropout()).named_modules()]
+        ['', '0', '1']
+        """
         yield prefix, self
         for _, path, part in self._parts():
             if is_model(part):
@@ -138,7 +148,11 @@ class Module(metaclass=_Checked):
         return self.train(False)
 
     def freeze(self, pattern: str = "*", *, frozen: bool = True) -> Self:
-        """Keeps the weights whose paths match a glob from being trained. With `frozen=False`, lets them be again."""
+        """Keeps the weights whose paths match a glob from being trained. With `frozen=False`, lets them be again.
+
+        >>> list(ofx.nn.trainable(ofx.nn.Linear(2, 3, key=ofx.random.key(0)).freeze("weight")).state_dict())
+        ['bias']
+        """
         matches = [
             (module, path)
             for prefix, module in self.named_modules()
@@ -154,7 +168,11 @@ class Module(metaclass=_Checked):
         return self
 
     def to(self, dtype: Any) -> Self:
-        """Converts the floating-point weights. Buffers stay as they are."""
+        """Converts the floating-point weights. Buffers stay as they are.
+
+        >>> ofx.nn.Linear(2, 3, key=ofx.random.key(0)).to("bfloat16")
+        Linear(weight=bf16[3,2], bias=bf16[3])
+        """
         if str(dtype).startswith(("cpu", "cuda", "gpu")) or not jnp.issubdtype(dtype, jnp.floating):
             raise TypeError(f"Module.to takes a floating-point dtype, not {dtype!r}. ofx.device_put moves a model.")
 
@@ -182,6 +200,11 @@ class Module(metaclass=_Checked):
         """Takes each array from `state_dict`, in the dtype and layout that it has now. On an error nothing changes.
 
         Unless `strict`, entries that are missing or unknown only get a warning.
+
+        A value that is too large for its new dtype is an error.
+
+        >>> ofx.nn.RMSNorm(2).load_state_dict({"weight": [3, 4]}).state_dict()
+        {'weight': Array([3., 4.], dtype=float32)}
         """
         own = self.state_dict()
         unknown = [name for name in state_dict if name not in own and not name.endswith("num_batches_tracked")]

@@ -73,7 +73,13 @@ def _with_settings_of(grads: Any, state: Any) -> Any:
 
 
 def chain(*stages: Any) -> GradientTransformation:
-    """Each stage takes the updates of the one before as its gradients."""
+    """Each stage takes the updates of the one before as its gradients.
+
+    >>> optimizer, params = ofx.optim.chain(ofx.optim.clip(1.0), ofx.optim.sgd(0.5)), jnp.array([2.0])
+    >>> updates, state = optimizer.update(jnp.array([30.0]), optimizer.init(params), params)
+    >>> updates.round(3).tolist()
+    [-0.5]
+    """
 
     def update(grads: Any, states: tuple[Any, ...], params: Any = None) -> tuple[Any, tuple[Any, ...]]:
         new_states = []
@@ -86,7 +92,11 @@ def chain(*stages: Any) -> GradientTransformation:
 
 
 def apply_updates(params: Any, updates: Any) -> Any:
-    """`params + updates` in the dtypes of `params`. Buffers, integers, frozen weights and those given None stay."""
+    """`params + updates` in the dtypes of `params`. Buffers, integers, frozen weights and those given None stay.
+
+    >>> ofx.optim.apply_updates({"a": jnp.ones(1), "b": jnp.ones(1)}, {"a": jnp.ones(1), "b": None})
+    {'a': Array([2.], dtype=float32), 'b': Array([1.], dtype=float32)}
+    """
 
     def updated(update: Any, param: Any) -> Any:
         if update is None or not jnp.issubdtype(dtype := jnp.result_type(param), jnp.inexact):

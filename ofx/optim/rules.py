@@ -55,6 +55,9 @@ def sgd(
 ) -> GradientTransformation:
     """Gradient descent. `weight_decay` times each parameter is added to its gradient.
 
+    `learning_rate` is a number, or a schedule: a function of the step. With `momentum` the steps follow a velocity that
+    keeps that share of itself, and `nesterov` looks one step further along it.
+
     >>> optimizer, weight = ofx.optim.sgd(0.25), jnp.array(1.0)
     >>> updates, state = optimizer.update(ofx.grad(jnp.square)(weight), optimizer.init(weight))
     >>> float(ofx.optim.apply_updates(weight, updates))
@@ -100,7 +103,16 @@ def _share_seen(decay: Any, count: Array) -> Array:
 
 
 def adam(learning_rate: Rate, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) -> GradientTransformation:
-    """Steps by the running mean of the gradient over its running root mean square."""
+    """Steps by the running mean of the gradient over its running root mean square.
+
+    `learning_rate` is a number or a schedule. The two means keep the shares `b1` and `b2` of themselves at each step,
+    and `eps` is added to the divisor.
+
+    >>> optimizer, params = ofx.optim.adam(0.5), jnp.array([2.0])
+    >>> updates, state = optimizer.update(jnp.array([30.0]), optimizer.init(params), params)
+    >>> updates.round(3).tolist()
+    [-0.5]
+    """
     return _adaptive(learning_rate, b1, b2, eps, lambda directions, _: directions)
 
 
@@ -113,7 +125,16 @@ def adamw(
     weight_decay: float = 1e-4,
     mask: Mask = None,
 ) -> GradientTransformation:
-    """Adam, with a decay of the parameters that `mask` picks, which does not pass through the running means."""
+    """Adam, with a decay of the parameters that `mask` picks, which does not pass through the running means.
+
+    Each step also takes `learning_rate * weight_decay` of a parameter away. `mask` is a pytree of bools, or a function
+    from the parameters to one, and by default picks all. The other arguments are those of `adam`.
+
+    >>> optimizer, params = ofx.optim.adamw(0.5, weight_decay=0.25), jnp.array([2.0])
+    >>> updates, state = optimizer.update(jnp.array([30.0]), optimizer.init(params), params)
+    >>> updates.round(3).tolist()
+    [-0.75]
+    """
     return _adaptive(learning_rate, b1, b2, eps, lambda steps, params: _decayed(steps, params, weight_decay, mask))
 
 
@@ -126,7 +147,15 @@ def lamb(
     weight_decay: float = 0.0,
     mask: Mask = None,
 ) -> GradientTransformation:
-    """AdamW, with each array's step scaled to the norm of that array."""
+    """AdamW, with each array's step scaled to the norm of that array.
+
+    The arguments are those of `adamw`.
+
+    >>> optimizer, params = ofx.optim.lamb(0.25), jnp.array([2.0])
+    >>> updates, state = optimizer.update(jnp.array([30.0]), optimizer.init(params), params)
+    >>> updates.round(3).tolist()
+    [-0.5]
+    """
 
     def trusted(direction: Array, param: Array) -> Array:
         size, step = global_norm(param), global_norm(direction)
@@ -141,7 +170,11 @@ def lamb(
 
 
 def global_norm(values: Any) -> Array:
-    """The Euclidean norm of all the elements of a pytree."""
+    """The Euclidean norm of all the elements of a pytree.
+
+    >>> float(ofx.optim.global_norm({"a": jnp.array([3.0]), "b": jnp.array(4.0)}))
+    5.0
+    """
     return jnp.sqrt(sum(_square(x).sum() for x in tree.leaves(values)))
 
 
@@ -150,12 +183,24 @@ def _stateless(function: Callable[[Any], Any]) -> GradientTransformation:
 
 
 def clip(max_delta: float) -> GradientTransformation:
-    """Limits each element of the gradient to `max_delta` either way."""
+    """Limits each element of the gradient to `max_delta` either way.
+
+    >>> optimizer, params = ofx.optim.clip(1.0), jnp.zeros(2)
+    >>> updates, state = optimizer.update(jnp.array([0.5, -3.0]), optimizer.init(params), params)
+    >>> updates.round(3).tolist()
+    [0.5, -1.0]
+    """
     return _stateless(lambda grads: tree.map(lambda g: jnp.clip(g, -max_delta, max_delta), grads))
 
 
 def clip_by_global_norm(max_norm: float) -> GradientTransformation:
-    """Scales the gradient down if its `global_norm` is over `max_norm`."""
+    """Scales the gradient down if its `global_norm` is over `max_norm`.
+
+    >>> optimizer, params = ofx.optim.clip_by_global_norm(2.5), jnp.zeros(2)
+    >>> updates, state = optimizer.update(jnp.array([3.0, 4.0]), optimizer.init(params), params)
+    >>> updates.round(3).tolist()
+    [1.5, 2.0]
+    """
 
     def clipped(grads: Any) -> Any:
         norm = global_norm(grads)

@@ -19,19 +19,31 @@ def _progress(steps: int) -> Schedule:
 
 
 def linear_decay(start: float, steps: int, end: float = 0.0) -> Schedule:
-    """A line from `start` to `end` over `steps`, and `end` after that."""
+    """A line from `start` to `end` over `steps`, and `end` after that.
+
+    >>> ofx.optim.linear_decay(1.0, 4)(jnp.arange(6)).tolist()
+    [1.0, 0.75, 0.5, 0.25, 0.0, 0.0]
+    """
     progress = _progress(steps)
     return lambda step: start + (end - start) * progress(step)
 
 
 def cosine_decay(start: float, steps: int, end: float = 0.0) -> Schedule:
-    """Half a cosine wave from `start` to `end` over `steps`, and `end` after that."""
+    """Half a cosine wave from `start` to `end` over `steps`, and `end` after that.
+
+    >>> ofx.optim.cosine_decay(1.0, 3)(jnp.arange(4)).round(3).tolist()
+    [1.0, 0.75, 0.25, 0.0]
+    """
     progress = _progress(steps)
     return lambda step: end + (start - end) * (1 + jnp.cos(jnp.pi * progress(step))) / 2
 
 
 def exponential_decay(start: float, steps: int, factor: float) -> Schedule:
-    """From `start`, smoothly multiplied by `factor` every `steps`."""
+    """From `start`, smoothly multiplied by `factor` every `steps`.
+
+    >>> ofx.optim.exponential_decay(1.0, 2, 0.25)(jnp.arange(3)).round(3).tolist()
+    [1.0, 0.5, 0.25]
+    """
     _require_steps(steps)
     return lambda step: start * jnp.power(factor, step / steps)
 

@@ -35,7 +35,13 @@ def _step_if(wanted: Array, optimizer: Any, grads: Any, state: Any, params: Any)
 
 
 def accumulate(optimizer: Any, steps: int) -> GradientTransformation:
-    """Applies `optimizer` to the mean of every `steps` gradients. The updates in between are zero."""
+    """Applies `optimizer` to the mean of every `steps` gradients. The updates in between are zero.
+
+    >>> optimizer = ofx.optim.accumulate(ofx.optim.sgd(1.0), steps=2)
+    >>> first, state = optimizer.update(jnp.array(1.0), optimizer.init(jnp.array(0.0)))
+    >>> float(first), float(optimizer.update(jnp.array(3.0), state)[0])
+    (0.0, -2.0)
+    """
     if steps < 1:
         raise ValueError(f"accumulate needs at least one step, not {steps}.")
 
@@ -56,7 +62,13 @@ def _unless_replaced(master: Array, param: Any) -> Array:
 
 
 def with_master_weights(optimizer: Any) -> GradientTransformation:
-    """Mixed precision: `optimizer` works on float32 copies, so that a 16-bit model loses no small step."""
+    """Mixed precision: `optimizer` works on float32 copies, so that a 16-bit model loses no small step.
+
+    >>> optimizer, params = ofx.optim.with_master_weights(ofx.optim.sgd(2**-10)), jnp.ones((), "bfloat16")
+    >>> updates, state = optimizer.update(params, optimizer.init(params), params)
+    >>> float(ofx.optim.apply_updates(params, updates)), float(state.master)
+    (1.0, 0.9990234375)
+    """
 
     def init(params: Any) -> MasterState:
         master = tree.map(lambda x: jnp.array(wide(x)), params)
@@ -74,7 +86,13 @@ def with_master_weights(optimizer: Any) -> GradientTransformation:
 
 
 def skip_nonfinite(optimizer: Any) -> GradientTransformation:
-    """Skips a step whose gradient is not finite, as float16 gives now and then. The state counts those `skipped`."""
+    """Skips a step whose gradient is not finite, as float16 gives now and then. The state counts those `skipped`.
+
+    >>> optimizer = ofx.optim.skip_nonfinite(ofx.optim.sgd(1.0))
+    >>> updates, state = optimizer.update(jnp.array(jnp.inf), optimizer.init(jnp.array(0.0)))
+    >>> float(updates), int(state.skipped)
+    (0.0, 1)
+    """
 
     def update(grads: Any, state: SkippingState, params: Any = None) -> tuple[Any, SkippingState]:
         is_finite = jnp.array([jnp.isfinite(g).all() for g in tree.leaves(grads)], bool).all()

@@ -32,7 +32,13 @@ TYPED = TEXT | {"token_type_ids": TOKENS % 2}
 DECODER = SMALL | {"vocab_size": 60, "num_attention_heads": 4, "num_key_value_heads": 2}
 WINDOWED = DECODER | {"sliding_window": 7, "head_dim": 6}
 STRETCH = {"factor": 8.0, "rope_theta": 500.0}
-LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+YARN = {"rope_type": "yarn", "original_max_position_embeddings": 4096}
 WHISPER = {"vocab_size": 60, "d_model": 12, "num_mel_bins": 4, "max_source_positions": 5, "encoder_layers": 1}
 WHISPER |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 1)
 
@@ -48,6 +54,7 @@ RANDOM = {
     "mixtral": (hf.MixtralForCausalLM, DECODER | {"num_local_experts": 3}, TEXT),
     "qwen2": (hf.Qwen2ForCausalLM, WINDOWED | {"use_sliding_window": True, "max_window_layers": 1}, TEXT),
     "qwen3": (hf.Qwen3ForCausalLM, DECODER | {"head_dim": 8, "tie_word_embeddings": True}, TEXT),
+    "qwen2 with yarn": (hf.Qwen2ForCausalLM, DECODER | {"head_dim": 16, "rope_parameters": YARN | STRETCH}, TEXT),
     "gemma": (hf.GemmaForCausalLM, DECODER | {"head_dim": 8}, TEXT),
     "gemma2": (hf.Gemma2ForCausalLM, WINDOWED | {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 3}, TEXT),
     "gemma3": (
@@ -64,7 +71,11 @@ RANDOM = {
     "bert": (hf.BertForMaskedLM, SMALL, TYPED),
     "bert for sequences": (hf.BertForSequenceClassification, SMALL | {"num_labels": 3}, TYPED),
     "t5": (hf.T5ForConditionalGeneration, T5, PAIRS),
-    "gated t5": (hf.T5ForConditionalGeneration, T5 | {"feed_forward_proj": "gated-gelu", "decoder_start_token_id": 0}, PAIRS),
+    "gated t5": (
+        hf.T5ForConditionalGeneration,
+        T5 | {"feed_forward_proj": "gated-gelu", "decoder_start_token_id": 0},
+        PAIRS,
+    ),
     "vit": (hf.ViTForImageClassification, SMALL | {"image_size": 32}, images(32)),
     "resnet": (
         hf.ResNetForImageClassification,
@@ -137,7 +148,7 @@ def test_random_weights_continue_padded_prompts_as_transformers_does(name, tmp_p
 
 @pytest.mark.parametrize(
     ("name", "ours_called", "theirs_called"),
-    [("llama", "[qv]_proj", "[qv]_proj"), ("gpt2", "qkv", "c_attn"), ("bert", "query", "query"), ("t5", "value", "v")],
+    [("llama", "[qv]_proj", "[qv]_proj"), ("gpt2", "qkv", "c_attn"), ("vit", "*", "fc1"), ("t5", "value", "v")],
 )
 def test_adapters_go_to_peft_and_back(name, ours_called, theirs_called, tmp_path):
     (cls, _, inputs), (base, theirs) = RANDOM[name], random_pair(name, tmp_path / "base")
@@ -196,7 +207,9 @@ def test_published_whisper_writes_what_transformers_does(options):
     want = hf.WhisperForConditionalGeneration.from_pretrained(name).generate(
         torch.tensor(features), max_new_tokens=8, return_dict_in_generate=True, **options
     )["sequences"]
-    assert ofx.models.from_pretrained(name).generate(features, 8, **options)[:, : want.shape[1]].tolist() == want.tolist()
+    assert (
+        ofx.models.from_pretrained(name).generate(features, 8, **options)[:, : want.shape[1]].tolist() == want.tolist()
+    )
 
 
 def test_published_flan_t5_in_float16_is_close_to_float32():

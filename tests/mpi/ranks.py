@@ -91,7 +91,15 @@ def checkpoints(run):
         print("refused")
 
 
+def batches(run):
+    stream = ofx.nn.batches(np.arange(16), 8, seed=0, per_process=True)
+    print(f"part {next(stream).tolist()}\n", end="")
+    whole = list(ofx.nn.batches(np.arange(16), 8, seed=0))[1]
+    assert np.array_equal(next(ofx.nn.prefetch(stream, ofx.NamedSharding(MESH, P("x")))), whole)
+
+
 SCENARIOS = {
+    "batches": batches,
     "checkpoints": checkpoints,
     "alone": alone,
     "different programs": different_programs,

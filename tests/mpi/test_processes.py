@@ -43,6 +43,12 @@ def test_processes_save_together_and_all_hear_of_a_failure(tmp_path):
     assert status == 0 and output.count("refused") == 2, output
 
 
+def test_each_process_reads_its_own_part_of_a_batch():
+    status, output = mpiexec(2, RANKS, "batches", devices=2)
+    assert status == 0, output
+    assert len({*re.findall(r"\d+", " ".join(re.findall(r"part \[(.*)\]", output)))}) == 8
+
+
 def test_a_process_knows_its_place_and_can_work_alone():
     status, output = mpiexec(2, RANKS, "alone", devices=2)
     assert status == 0, output

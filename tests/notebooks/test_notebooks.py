@@ -7,7 +7,7 @@ import pytest
 from nbclient import NotebookClient
 
 NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
-DRAWINGS = {"parallelism": "text/html", "tour": "text/html", "training": "image/png"}
+DRAWINGS = {"language-model": "image/png", "parallelism": "text/html", "tour": "text/html", "training": "image/png"}
 
 
 def outputs_of(notebook, **options):

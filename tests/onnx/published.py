@@ -73,3 +73,16 @@ def test_kokoro_matches_onnx_runtime_but_for_the_phases_of_rounding_errors(file,
     function, params = ofx.onnx.load(model)
     got = function(params, **inputs)
     assert difference(got[0], sound) < tolerance and difference(got[1], spectra) < max(tolerance, 0.01)
+
+
+@pytest.mark.parametrize(("file", "tolerance"), [("model.onnx", 1e-4), ("model_quantized.onnx", 0.1)])
+def test_minilm_as_onnx_runtimes_optimiser_rewrites_it(file, tolerance, tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(path := tmp_path / "optimized.onnx")
+    session = onnxruntime.InferenceSession(hf_hub_download(NAME, f"onnx/{file}"), options)
+    assert any(node.domain == "com.microsoft" for node in onnx.load(path).graph.node)
+    tokens = np.array([[101, 7592, 2088, 102], [101, 4542, 102, 0]])
+    inputs = {"input_ids": tokens, "attention_mask": np.sign(tokens), "token_type_ids": 0 * tokens}
+    function, params = ofx.onnx.load(path)
+    np.testing.assert_allclose(ofx.jit(function)(params, **inputs)[0], session.run(None, inputs)[0], atol=tolerance)

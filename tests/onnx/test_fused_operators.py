@@ -94,3 +94,13 @@ def test_as_in_onnx_runtime(node):
 def test_zeros_quantize_to_zeros():
     model = parse("(float[2] x) => (y, scale, zero) { y, scale, zero = DynamicQuantizeLinear(x) }")
     agree(model, np.zeros(2, np.float32))
+
+
+def test_the_fused_rms_norm_that_is_in_the_standard_domain():
+    agree(
+        parse(
+            "(float[2, 32] x) => (y) { y = SimplifiedLayerNormalization<axis = 1, epsilon = 0.1>(x, gain) }",
+            gain=floats(32),
+        ),
+        floats(2, 32),
+    )

@@ -38,6 +38,8 @@ def linear(x: Array, weight: Array, bias: Array | None) -> Array:
 class Linear(Module):
     """`x @ weight.T + bias`, along the last axis.
 
+    `weight` is `[out_features, in_features]`. It and the `bias`, if there is one, start uniform, drawn with `key`.
+
     >>> ofx.nn.Linear(3, 5, key=ofx.random.key(0))(jnp.ones((2, 3))).shape
     (2, 5)
     """
@@ -52,7 +54,13 @@ class Linear(Module):
 
 
 class Embedding(Module):
-    """A row of `weight` for each integer. One that is out of range gives NaN. The row `padding_idx` is not trained."""
+    """A row of `weight` for each integer. One that is out of range gives NaN. The row `padding_idx` is not trained.
+
+    `weight` is `[num_embeddings, embedding_dim]`, and starts normal, drawn with `key`.
+
+    >>> ofx.nn.Embedding(10, 4, key=ofx.random.key(0))(jnp.array([[1, 2, 3]])).shape
+    (1, 3, 4)
+    """
 
     def __init__(self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None, *, key: Array) -> None:
         self.weight = random.normal(key, (num_embeddings, embedding_dim), jnp.float32)
@@ -76,7 +84,12 @@ class Embedding(Module):
 
 
 class Dropout(Module):
-    """In training, zeroes each element with the probability `p`, and scales the others up. It needs `nn.call`."""
+    """In training, zeroes each element with the probability `p`, and scales the others up. It needs `nn.call`.
+
+    >>> y, _ = ofx.nn.call(ofx.nn.Dropout(0.5), jnp.ones(99), key=ofx.random.key(0))
+    >>> jnp.unique(y).tolist(), ofx.nn.Dropout(0.5).eval()(jnp.ones(2)).tolist()
+    ([0.0, 2.0], [1.0, 1.0])
+    """
 
     def __init__(self, p: float = 0.5) -> None:
         self.p = dropout_rate(p)
@@ -86,7 +99,11 @@ class Dropout(Module):
 
 
 class Flatten(Module):
-    """Joins all axes from `start_dim` on."""
+    """Joins all axes from `start_dim` on.
+
+    >>> ofx.nn.Flatten()(jnp.ones((2, 3, 4))).shape
+    (2, 12)
+    """
 
     def __init__(self, start_dim: int = 1) -> None:
         self.start_dim = start_dim

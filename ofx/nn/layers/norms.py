@@ -38,7 +38,13 @@ class _Norm(Module):
 
 
 class LayerNorm(_Norm):
-    """Gives the last axes, of `normalized_shape`, a mean of 0 and a variance of 1, then scales and shifts them."""
+    """Gives the last axes, of `normalized_shape`, a mean of 0 and a variance of 1, then scales and shifts them.
+
+    `eps` is added to the variance. Without `elementwise_affine` there are no weights, and without `bias` no shift.
+
+    >>> ofx.nn.LayerNorm(2, eps=0)(jnp.array([1.0, 5.0])).round(3).tolist()
+    [-1.0, 1.0]
+    """
 
     def __init__(
         self,
@@ -55,7 +61,13 @@ class LayerNorm(_Norm):
 
 
 class RMSNorm(_Norm):
-    """Divides the last axes by their root mean square, then scales them."""
+    """Divides the last axes by their root mean square, then scales them.
+
+    They have `normalized_shape`. `eps` is added to the mean square. Without `elementwise_affine` there is no weight.
+
+    >>> ofx.nn.RMSNorm(4)(jnp.array([0.0, 0.0, 0.0, 8.0])).round(3).tolist()
+    [0.0, 0.0, 0.0, 2.0]
+    """
 
     def __init__(
         self, normalized_shape: int | Sequence[int], eps: float = 2**-23, elementwise_affine: bool = True
@@ -68,7 +80,13 @@ class RMSNorm(_Norm):
 
 
 class GroupNorm(_Norm):
-    """Normalises each of `num_groups` groups of the channels of `[batch, channels, ...]`, for each example."""
+    """Normalises each of `num_groups` groups of the channels of `[batch, channels, ...]`, for each example.
+
+    `eps` is added to the variance. With `affine`, each of the `num_channels` has a scale and a shift.
+
+    >>> ofx.nn.GroupNorm(2, 4)(jnp.array([[1.0, 3.0, 10.0, 30.0]])).round(3).tolist()
+    [[-1.0, 1.0, -1.0, 1.0]]
+    """
 
     def __init__(self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True) -> None:
         if num_channels % num_groups:
@@ -86,6 +104,13 @@ class BatchNorm(_Norm):
     """Normalises each channel of `[batch, channels, ...]`.
 
     In training it uses the batch's statistics, over all devices, and `nn.call` returns its new running ones.
+
+    Those move by the share `momentum` at each step, and serve in eval mode. `eps` is added to the variance.
+    With `affine`, each of the `num_features` channels has a scale and a shift.
+
+    >>> y, norm = ofx.nn.call(ofx.nn.BatchNorm1d(1, momentum=0.5), jnp.array([[1.0], [3.0]]))
+    >>> y.round(3).tolist(), norm.running_mean.tolist()
+    ([[-1.0], [1.0]], [1.0])
     """
 
     running_mean: Array

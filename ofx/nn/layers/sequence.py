@@ -42,6 +42,13 @@ class MultiheadAttention(Module):
     As in PyTorch, a boolean mask is true where attention is *not* allowed, and a float one is added to the scores.
     `attn_mask` is `[queries, keys]` or `[batch * heads, queries, keys]`, and `key_padding_mask` is `[batch, keys]`.
     A query that may attend to no key has weights of zero.
+
+    `embed_dim` features are divided among `num_heads`, and `dropout` applies to the attention weights. Inputs are
+    `[length, batch, features]`, or with `batch_first` `[batch, length, features]`.
+
+    >>> layer, x = ofx.nn.MultiheadAttention(8, 2, batch_first=True, key=ofx.random.key(0)), jnp.ones((1, 5, 8))
+    >>> layer(x, x, x, is_causal=True)[0].shape
+    (1, 5, 8)
     """
 
     def __init__(
@@ -171,7 +178,15 @@ class _Recurrent(Module):
 
 
 class LSTM(_Recurrent):
-    """Long short-term memory: `output, (h, c) = lstm(x, (h, c))`, where the state is zero by default."""
+    """Long short-term memory: `output, (h, c) = lstm(x, (h, c))`, where the state is zero by default.
+
+    Inputs are `[length, batch, input_size]`, or with `batch_first` `[batch, length, input_size]`. `num_layers` are
+    stacked, with `dropout` between them. If `bidirectional`, the outputs of both directions are joined.
+
+    >>> output, (h, c) = ofx.nn.LSTM(3, 4, num_layers=2, key=ofx.random.key(0))(jnp.ones((5, 1, 3)))
+    >>> output.shape, h.shape
+    ((5, 1, 4), (2, 1, 4))
+    """
 
     _gates, _states = 4, 2
 
@@ -182,7 +197,15 @@ class LSTM(_Recurrent):
 
 
 class GRU(_Recurrent):
-    """Gated recurrent units: `output, h = gru(x, h)`, where the state is zero by default."""
+    """Gated recurrent units: `output, h = gru(x, h)`, where the state is zero by default.
+
+    Inputs are `[length, batch, input_size]`, or with `batch_first` `[batch, length, input_size]`. `num_layers` are
+    stacked, with `dropout` between them. If `bidirectional`, the outputs of both directions are joined.
+
+    >>> output, h = ofx.nn.GRU(3, 4, bidirectional=True, key=ofx.random.key(0))(jnp.ones((5, 1, 3)))
+    >>> output.shape, h.shape
+    ((5, 1, 8), (2, 1, 4))
+    """
 
     _gates, _states = 3, 1
 

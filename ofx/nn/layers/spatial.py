@@ -146,90 +146,185 @@ class _AdaptiveAvgPool(_Spatial):
 
 
 class Conv1d(_Conv):
-    """A convolution over one axis. `padding` may be "same" or "valid"."""
+    """A convolution over one axis. `padding` may be "same" or "valid".
+
+    It takes `[batch, channels, length]`, and the arguments of `Conv2d`.
+
+    >>> ofx.nn.Conv1d(2, 5, 3, padding=1, key=ofx.random.key(0))(jnp.ones((1, 2, 4))).shape
+    (1, 5, 4)
+    """
 
     _rank = 1
 
 
 class Conv2d(_Conv):
-    """A convolution over two axes. `padding` may be "same" or "valid"."""
+    """A convolution over two axes. `padding` may be "same" or "valid".
+
+    It takes `[batch, channels, height, width]`. A window of `kernel_size` elements, `dilation` apart, moves by `stride`
+    over the input with `padding` zeros on each side. Each is one number, or one for each axis. The channels are
+    divided into `groups` that do not mix.
+
+    >>> ofx.nn.Conv2d(2, 5, 3, padding=1, key=ofx.random.key(0))(jnp.ones((1, 2, 4, 4))).shape
+    (1, 5, 4, 4)
+    """
 
     _rank = 2
 
 
 class Conv3d(_Conv):
-    """A convolution over three axes. `padding` may be "same" or "valid"."""
+    """A convolution over three axes. `padding` may be "same" or "valid".
+
+    It takes `[batch, channels, depth, height, width]`, and the arguments of `Conv2d`.
+
+    >>> ofx.nn.Conv3d(2, 5, 3, padding=1, key=ofx.random.key(0))(jnp.ones((1, 2, 4, 4, 4))).shape
+    (1, 5, 4, 4, 4)
+    """
 
     _rank = 3
 
 
 class ConvTranspose1d(_ConvTranspose):
-    """The transpose of a convolution over one axis."""
+    """The transpose of a convolution over one axis.
+
+    It takes `[batch, channels, length]`, and the arguments of `ConvTranspose2d`.
+
+    >>> ofx.nn.ConvTranspose1d(2, 5, 2, stride=2, key=ofx.random.key(0))(jnp.ones((1, 2, 4))).shape
+    (1, 5, 8)
+    """
 
     _rank = 1
 
 
 class ConvTranspose2d(_ConvTranspose):
-    """The transpose of a convolution over two axes."""
+    """The transpose of a convolution over two axes.
+
+    It takes `[batch, channels, height, width]`. The arguments are those of the `Conv2d` whose change of size it undoes,
+    and `output_padding` adds to the far end of each axis.
+
+    >>> ofx.nn.ConvTranspose2d(2, 5, 2, stride=2, key=ofx.random.key(0))(jnp.ones((1, 2, 4, 4))).shape
+    (1, 5, 8, 8)
+    """
 
     _rank = 2
 
 
 class ConvTranspose3d(_ConvTranspose):
-    """The transpose of a convolution over three axes."""
+    """The transpose of a convolution over three axes.
+
+    It takes `[batch, channels, depth, height, width]`, and the arguments of `ConvTranspose2d`.
+
+    >>> ofx.nn.ConvTranspose3d(2, 5, 2, stride=2, key=ofx.random.key(0))(jnp.ones((1, 2, 4, 4, 4))).shape
+    (1, 5, 8, 8, 8)
+    """
 
     _rank = 3
 
 
 class MaxPool1d(_MaxPool):
-    """The maximum of each window over one axis."""
+    """The maximum of each window over one axis.
+
+    It takes `[batch, channels, length]`, and the arguments of `MaxPool2d`.
+
+    >>> ofx.nn.MaxPool1d(2)(jnp.ones((1, 2, 4))).shape
+    (1, 2, 2)
+    """
 
     _rank = 1
 
 
 class MaxPool2d(_MaxPool):
-    """The maximum of each window over two axes."""
+    """The maximum of each window over two axes.
+
+    It takes `[batch, channels, height, width]`. A window of `kernel_size` moves by `stride`, by default its own size,
+    over the input with `padding` on each side. Each is one number, or one for each axis.
+
+    >>> ofx.nn.MaxPool2d(2)(jnp.ones((1, 2, 4, 4))).shape
+    (1, 2, 2, 2)
+    """
 
     _rank = 2
 
 
 class MaxPool3d(_MaxPool):
-    """The maximum of each window over three axes."""
+    """The maximum of each window over three axes.
+
+    It takes `[batch, channels, depth, height, width]`, and the arguments of `MaxPool2d`.
+
+    >>> ofx.nn.MaxPool3d(2)(jnp.ones((1, 2, 4, 4, 4))).shape
+    (1, 2, 2, 2, 2)
+    """
 
     _rank = 3
 
 
 class AvgPool1d(_AvgPool):
-    """The mean of each window over one axis. Padding counts as zeros."""
+    """The mean of each window over one axis. Padding counts as zeros.
+
+    It takes `[batch, channels, length]`, and the arguments of `AvgPool2d`.
+
+    >>> ofx.nn.AvgPool1d(2)(jnp.ones((1, 2, 4))).shape
+    (1, 2, 2)
+    """
 
     _rank = 1
 
 
 class AvgPool2d(_AvgPool):
-    """The mean of each window over two axes. Padding counts as zeros."""
+    """The mean of each window over two axes. Padding counts as zeros.
+
+    It takes `[batch, channels, height, width]`. A window of `kernel_size` moves by `stride`, by default its own size,
+    over the input with `padding` on each side. Each is one number, or one for each axis.
+
+    >>> ofx.nn.AvgPool2d(2)(jnp.ones((1, 2, 4, 4))).shape
+    (1, 2, 2, 2)
+    """
 
     _rank = 2
 
 
 class AvgPool3d(_AvgPool):
-    """The mean of each window over three axes. Padding counts as zeros."""
+    """The mean of each window over three axes. Padding counts as zeros.
+
+    It takes `[batch, channels, depth, height, width]`, and the arguments of `AvgPool2d`.
+
+    >>> ofx.nn.AvgPool3d(2)(jnp.ones((1, 2, 4, 4, 4))).shape
+    (1, 2, 2, 2, 2)
+    """
 
     _rank = 3
 
 
 class AdaptiveAvgPool1d(_AdaptiveAvgPool):
-    """Means over one axis, with the windows chosen to give `output_size`."""
+    """Means over one axis, with the windows chosen to give `output_size`.
+
+    It takes `[batch, channels, length]`, and the arguments of `AdaptiveAvgPool2d`.
+
+    >>> ofx.nn.AdaptiveAvgPool1d(1)(jnp.ones((1, 2, 4))).shape
+    (1, 2, 1)
+    """
 
     _rank = 1
 
 
 class AdaptiveAvgPool2d(_AdaptiveAvgPool):
-    """Means over two axes, with the windows chosen to give `output_size`."""
+    """Means over two axes, with the windows chosen to give `output_size`.
+
+    It takes `[batch, channels, height, width]`. `output_size` is one number, or one for each axis.
+
+    >>> ofx.nn.AdaptiveAvgPool2d(1)(jnp.ones((1, 2, 4, 4))).shape
+    (1, 2, 1, 1)
+    """
 
     _rank = 2
 
 
 class AdaptiveAvgPool3d(_AdaptiveAvgPool):
-    """Means over three axes, with the windows chosen to give `output_size`."""
+    """Means over three axes, with the windows chosen to give `output_size`.
+
+    It takes `[batch, channels, depth, height, width]`, and the arguments of `AdaptiveAvgPool2d`.
+
+    >>> ofx.nn.AdaptiveAvgPool3d(1)(jnp.ones((1, 2, 4, 4, 4))).shape
+    (1, 2, 1, 1, 1)
+    """
 
     _rank = 3

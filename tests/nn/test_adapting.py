@@ -1,0 +1,88 @@
+"""LoRA, quantized weights, experts and rotary embeddings, against their definitions."""
+
+import numpy as np
+import pytest
+
+import ofx
+import ofx.numpy as jnp
+from ofx import nn, optim
+
+KEY, X = ofx.random.key(0), np.random.default_rng(0).standard_normal((16, 40), np.float32)
+
+
+def network():
+    first, second = ofx.random.split(KEY)
+    return nn.Sequential(nn.Linear(40, 32, key=first), nn.relu, nn.Sequential(nn.Linear(32, 3, key=second)))
+
+
+@pytest.mark.parametrize(("bits", "error"), [(8, 0.005), (4, 0.062)])
+def test_a_quantized_weight_is_as_close_as_its_bits_allow(bits, error):
+    layer = network()[0]
+    layer.weight = layer.weight.at[0].set(0).at[1].set(0.25)
+    quantized = nn.quantize(layer, bits)
+    weight = np.asarray(quantized.dequantized())
+    assert quantized.codes.nbytes == 32 * 64 * bits // 8 and (weight[:2] == layer.weight[:2]).all()
+    assert np.linalg.norm((weight - layer.weight)[2:]) < error * np.linalg.norm(layer.weight[2:])
+    np.testing.assert_allclose(ofx.jit(quantized)(X), X @ weight.T + layer.bias, atol=1e-5)
+    assert quantized.to("bfloat16")(X.astype(jnp.bfloat16)).dtype == jnp.bfloat16
+
+
+def test_adapters_train_over_quantized_weights_which_stay_and_then_merge():
+    base, optimizer = nn.quantize(network(), 4, skip="2.*"), optim.adamw(0.03, weight_decay=0.1)
+    model = nn.add_lora(base, ["0", "2.0"], r=3, lora_alpha=6, key=KEY)
+    assert isinstance(base[0], nn.QuantizedLinear) and isinstance(base[2][0], nn.Linear)
+    assert len(nn.trainable(base).state_dict()) == 3 and len(nn.trainable(model).state_dict()) == 4
+    np.testing.assert_array_equal(model(X), base(X))
+
+    @ofx.jit
+    def step(model, state):
+        value, grads = ofx.value_and_grad(lambda model: nn.mse_loss(nn.call(model, X)[0], X[:, :3]))(model)
+        updates, state = optimizer.update(nn.trainable(grads), state, nn.trainable(model))
+        return optim.apply_updates(model, updates), state, value
+
+    state, losses = optimizer.init(nn.trainable(model)), []
+    for _ in range(20):
+        model, state, value = step(model, state)
+        losses.append(value)
+    assert losses[-1] < 0.3 * losses[0] and (model[2][0].base_layer.weight == base[2][0].weight).all()
+    merged = nn.merge_lora(model)
+    assert ofx.tree.structure(merged) == ofx.tree.structure(network())
+    np.testing.assert_allclose(merged(X), model(X), atol=1e-5)
+
+
+def test_layers_are_chosen_by_the_ends_of_their_paths():
+    adapted = nn.add_lora(network(), "2.0", key=KEY)
+    assert isinstance(adapted[0], nn.Linear) and isinstance(nn.quantize(adapted)[2][0].base_layer, nn.QuantizedLinear)
+    assert len(nn.trainable(nn.quantize(adapted)).state_dict()) == 2
+    with pytest.raises(ValueError, match=r"matches 'q_proj'\. There are 0, 2\.0"):
+        nn.add_lora(network(), ["0", "q_proj"], key=KEY)
+    with pytest.raises(ValueError, match="has an adapter already"):
+        nn.add_lora(adapted, "*", key=KEY)
+    with pytest.raises(ValueError, match="quantized already"):
+        nn.quantize(nn.quantize(adapted))
+
+
+def test_experts_and_their_gradients_are_those_of_a_dense_mixture():
+    def dense(layer, x):
+        probabilities = nn.softmax(x @ layer.router.T)
+        shares = jnp.where(probabilities >= jnp.sort(probabilities)[:, -2:-1], probabilities, 0)
+        results = (nn.silu(x @ layer.gate.mT) * (x @ layer.up.mT)) @ layer.down.mT
+        return jnp.einsum("te,etf->tf", shares / shares.sum(1, keepdims=True), results)
+
+    layer = nn.MixtureOfExperts(40, 8, 5, key=KEY)
+    got, want = (
+        ofx.grad(lambda *args, f=f: jnp.sin(f(*args)).sum(), (0, 1))(layer, X) for f in (type(layer).forward, dense)
+    )
+    ofx.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), got, want)
+    layer.router = 0 * layer.router
+    np.testing.assert_allclose(layer.balance_loss(X), 1, 1e-5)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rotary_embeddings_multiply_pairs_by_a_phase(interleaved):
+    x, positions = X.reshape(2, 8, 4, 10), np.arange(16).reshape(2, 8) * 7
+    y = np.asarray(nn.RotaryEmbedding(6, 100, interleaved=interleaved)(jnp.asarray(x), positions))
+    real, imaginary = ([0, 2, 4], [1, 3, 5]) if interleaved else ([0, 1, 2], [3, 4, 5])
+    want = (x[..., real] + 1j * x[..., imaginary]) * np.exp(1j * positions[..., None, None] / 100 ** (np.arange(3) / 3))
+    np.testing.assert_allclose(y[..., real] + 1j * y[..., imaginary], want, atol=1e-4)
+    np.testing.assert_array_equal(y[..., 6:], x[..., 6:])
