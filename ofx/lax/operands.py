@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ofx.core import tree
 from ofx.core.debug import errors
 from ofx.core.debug.errors import ShapeError
 from ofx.core.debug.source import is_called_by_user
@@ -53,6 +54,11 @@ def cast(value: Any, dtype: DType, weak_type: bool = False) -> Array:
         with np.errstate(all="ignore"):
             host = basics.convert_p.evaluate(host, dtype=dtype, weak_type=weak_type)
     return constant(host, dtype, weak_type)
+
+
+def immutable(values: Any) -> Any:
+    """A pytree with arrays in place of NumPy's, for a function that runs untraced and whose `+=` would change those."""
+    return tree.tree_map(lambda x: as_array(x) if isinstance(x, np.ndarray) else x, values)
 
 
 def same_dtype(*values: Any) -> list[Array]:

@@ -47,6 +47,8 @@ def passed_types(
         for leaf in leaves:
             types.append(passed_type(leaf, type_of))
     except TypeError:
+        if isinstance(leaf, np.ndarray):  # The error says what is wrong with this array.
+            raise
         raise DTypeError(
             f"{name_of(function)} got a {type(leaf).__name__} as {argument_name(arguments, len(types))}, "
             "which is not an array or a number. Name it in static_argnums or static_argnames, or close over it."

@@ -293,6 +293,8 @@ def type_of(value: Any) -> ArrayType:
     if isinstance(value, Array):
         return value.type
     if isinstance(value, np.ndarray | np.generic):
+        if hasattr(value, "filled"):
+            raise errors.DTypeError("A masked array would lose its mask. Pass x.filled(value), or x.data and x.mask.")
         return ArrayType(value.shape, dtypes.by_default(dtypes.named(value.dtype)))
     for python_type in (bool, int, float, complex):
         if isinstance(value, python_type):

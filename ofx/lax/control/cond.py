@@ -20,6 +20,7 @@ from ofx.core.tracing.basics import (
     broadcast_in_dim,
     broadcast_to,
     convert,
+    convert_p,
     move_batch,
     reduce_sum,
     select,
@@ -49,6 +50,7 @@ from ofx.core.tracing.transposition import transpose_masked
 from ofx.core.tree_paths import leaf_name
 from ofx.lax.control.custom import custom_call
 from ofx.lax.control.loops import while_p
+from ofx.lax.operands import immutable
 from ofx.lax.primitives.elementwise import clamp, eq, ge, ne, stop_gradient
 from ofx.lax.primitives.indexing import dynamic_index_in_dim
 from ofx.lax.primitives.reductions import argmax
@@ -136,8 +138,11 @@ class Cond(Primitive):
             else:
                 body, rule = partial(_run_all, branches), partial(_differentiate_all, branches)
                 results = batch_flat(lambda *arguments: custom_call(body, rule, arguments), [index, *operands])
-            # What every branch passes through stays as it is, mapped or not.
-            return [x if place is None else operands[place] for x, place in zip(results, _passed_through(branches))]
+            # What every branch passes through stays mapped or not, as it was.
+            for place, source in _passed_through(branches).items():
+                value, axis = operands[source]
+                results[place] = Batched(convert(value, *results[place].value.type[1:]), axis)
+            return results
         size = batch_size(operands)
         versions = [derive(batch_flat, branch, operands) for branch in branches]
         flags = either(*[is_mapped(version.results) for version in versions])
@@ -196,10 +201,17 @@ def _run_all(branches: Sequence[Program], index: Array, *operands: Array) -> lis
     return _select_results(index, [branch(*operands) for branch in branches])
 
 
-def _passed_through(branches: Sequence[Program]) -> list[int | None]:
-    """For each result, the operand that it is in every branch, if there is one."""
-    rows = zip(*[map(dict(zip(branch.inputs, count())).get, branch.outputs) for branch in branches])  # type: ignore[arg-type]
-    return [row[0] if len(set(row)) == 1 else None for row in rows]
+def _passed_through(branches: Sequence[Program]) -> dict[int, int]:
+    """For some results, the operand that each is in every branch, if converted as a Python float is."""
+
+    def sources(branch: Program) -> list[int | None]:
+        given: dict[Value, int] = dict(zip(branch.inputs, count()))
+        converts = [e for e in branch.equations if e.primitive is convert_p and e.inputs[0] in given]
+        given.update({e.outputs[0]: given[e.inputs[0]] for e in converts})
+        return list(map(given.get, branch.outputs))
+
+    rows = zip(*map(sources, branches))
+    return {place: row[0] for place, row in enumerate(rows) if row[0] is not None and len(set(row)) == 1}
 
 
 def _may_not_end(program: Program) -> bool:
@@ -260,7 +272,7 @@ def _switch(name: str, index: Array, functions: dict[str, Callable[..., Any]], o
     if not all(map(callable, functions.values())):
         raise TypeError(f"The branches of {name} must be functions, but got {list(functions.values())!r:.100}")
     if config.disable_jit and type(index) is ConcreteArray:
-        return _taken(list(functions.values()), int(index))(*operands)
+        return _taken(list(functions.values()), int(index))(*immutable(operands))
     operands = tree.tree_map(as_passed, operands)
     # In the order of the arguments, as in JAX: Flax derives random keys from a count of the calls while tracing.
     order = reversed(functions) if name == "cond" else functions

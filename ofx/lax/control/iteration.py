@@ -16,7 +16,7 @@ from ofx.core.tracing.subprograms import Staged, stage_tree
 from ofx.core.tree_paths import leaf_name
 from ofx.lax.control.loops import bind_while
 from ofx.lax.control.scan import bind_scan, slice_of
-from ofx.lax.operands import cast, same_dtype
+from ofx.lax.operands import cast, immutable, same_dtype
 from ofx.lax.primitives.elementwise import add, lt
 from ofx.lax.primitives.movement import concatenate, index_in_dim, reshape, slice_in_dim, stack
 
@@ -102,7 +102,7 @@ def scan(
     xs = tree.tree_map(as_array, xs)
     length = _common_length(xs, length)
     if config.disable_jit and length:
-        ys = [None] * length
+        init, ys = immutable(init), [None] * length
         for i in reversed(range(length)) if reverse else range(length):
             init, ys[i] = step(init, tree.tree_map(lambda x, i=i: index_in_dim(x, i, keepdims=False), xs))
         return init, tree.tree_map(lambda *slices: stack(slices), *ys)
@@ -124,6 +124,7 @@ def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], i
 
 def _while_loop(name: str, cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init: Any) -> Any:
     if config.disable_jit and all(type(as_array(leaf)) is ConcreteArray for leaf in tree.leaves(init)):
+        init = immutable(init)
         while cond_fun(init):
             init = body_fun(init)
         return init
@@ -147,17 +148,19 @@ def fori_loop(
     10
     """
     first, end = same_dtype(lower, upper)
-    if first.shape or end.shape or first.dtype != end.dtype or not dtypes.is_integer(first.dtype):
-        raise DTypeError(f"The bounds of fori_loop must be integers of one dtype, not {first.type} and {end.type}.")
+    if first.shape or end.shape or first.dtype != end.dtype or dtypes.kind(first.dtype) not in "iuf":
+        raise DTypeError(f"The bounds of fori_loop must be real scalars of one dtype, not {first.type} and {end.type}.")
 
     def step(state: Any) -> Any:
         return add(state[0], 1), body_fun(*state)
 
     bounds: list[Any] = [lower, upper]
-    if any(isinstance(bound, Array) and type(bound) is not ConcreteArray for bound in bounds):
+    is_traced = any(isinstance(bound, Array) and type(bound) is not ConcreteArray for bound in bounds)
+    if is_traced or not dtypes.is_integer(first.dtype):
         return _while_loop("fori_loop", lambda state: lt(state[0], end), step, (first, init_val))[1]
     start, stop = [operator.index(bound) for bound in bounds]
     if config.disable_jit:
+        init_val = immutable(init_val)
         for i in range(start, stop):
             init_val = body_fun(i, init_val)
         return init_val

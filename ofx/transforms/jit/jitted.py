@@ -85,6 +85,8 @@ class Jitted:
 
     def __init__(self, function: Callable[..., Any], static: Chosen | None, donated: Chosen) -> None:
         functools.update_wrapper(self, function, updated=())
+        if isinstance(function, types.FunctionType):  # Another callable's attributes are its state.
+            vars(self).update(vars(function) | vars(self))
         self._function = function
         self._static = static or None
         self._donated = donated

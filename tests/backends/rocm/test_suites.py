@@ -15,7 +15,11 @@ SUITES = {
         "not (jax or test_solves or test_profiling)",
         0.03,
     ),
-    "random_programs": ("compiler/test_random_programs.py compiler/test_exact_programs.py", "", 0.05),
+    "random_programs": (
+        "compiler/test_random_programs.py compiler/test_exact_programs.py compiler/test_corner_programs.py",
+        "",
+        0.05,
+    ),
     "tile_programs": ("compiler/test_tile_programs.py", "", 0.12),
     "schedules": (
         "backends/gpu/test_schedules.py",

@@ -99,7 +99,7 @@ def test_pruning_drops_unused_results_carries_and_operands():
         (lambda: lax.scan(lambda c, x: (c, x), 0.0, (X, X[:2])), ValueError, "one length"),
         (lambda: lax.scan(lambda c, x: (c, x), 0.0), ValueError, "needs a length"),
         (lambda: lax.while_loop(lambda c: c, abs, 1.0), TypeError, "boolean scalar"),
-        (lambda: lax.fori_loop(0, 2.5, lambda i, c: c, 0), TypeError, "integers"),
+        (lambda: lax.fori_loop(0, 2j, lambda i, c: c, 0), TypeError, "real scalars"),
         (lambda: lax.cond(X > 0, abs, abs, 1), TypeError, "scalar"),
         (
             lambda: lax.cond(True, lambda: X, lambda: N),
@@ -140,8 +140,26 @@ def test_a_mapped_cond_keeps_examples_out_of_a_loop_that_they_skip():
 
 def test_what_passes_through_a_mapped_cond_or_loop_stays_unmapped():
     def f(n, shared):
-        _, shared = lax.cond(n > 0, lambda: (n, shared), lambda: (-n, shared))
+        _, shared = lax.cond(n > 0, lambda x: (n, x), lambda x: (-n, x), shared)
         return lax.while_loop(lambda state: state[0] < n, lambda state: (state[0] + 1, state[1]), (0, shared))
 
-    counts, shared = ofx.vmap(f, (0, None), (0, None))(jnp.arange(3), jnp.ones(2))
-    assert (counts.tolist(), shared.tolist()) == ([0, 1, 2], [1, 1])
+    counts, shared = ofx.vmap(f, (0, None), (0, None))(jnp.arange(3), 0.5)
+    assert (counts.tolist(), shared.tolist()) == ([0, 1, 2], 0.5)
+
+
+def test_fori_loop_counts_between_floats():
+    assert lax.fori_loop(0.5, 3.0, lambda i, total: total + i, 0.0) == 0.5 + 1.5 + 2.5
+
+
+def test_control_flow_without_jit_does_not_change_a_numpy_argument():
+    def bump(x):
+        x += 1
+        return x
+
+    start = np.zeros(2, np.float32)
+    with ofx.disable_jit():
+        lax.while_loop(lambda x: x[0] < 2, bump, start)
+        lax.fori_loop(0, 2, lambda _, x: bump(x), start)
+        lax.scan(lambda x, _: (bump(x), None), start, length=2)
+        lax.cond(True, bump, bump, start)
+    assert start.tolist() == [0, 0]

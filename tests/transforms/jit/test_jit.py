@@ -206,3 +206,16 @@ def test_arithmetic_on_a_python_float_argument_keeps_its_digits(f):
     np.testing.assert_allclose(passed_on(x, 0.1), f(0.1), rtol=1e-14)
     narrow = ofx.jit(f)(0.1)
     assert narrow.dtype == np.float32 and narrow.weak_type
+
+
+def test_a_jitted_function_has_the_attributes_of_the_original():
+    def double(x):
+        return 2 * x
+
+    double.units = "metres"
+    assert ofx.jit(double).units == "metres"
+
+
+def test_a_masked_array_is_refused():
+    with pytest.raises(TypeError, match="lose its mask"):
+        ofx.jit(jnp.sum)(np.ma.masked_invalid([1.0, np.nan]))
