@@ -66,6 +66,8 @@ class Target:
     overlaps_collectives: bool = False
     # Whether updates that meet in a scatter must be combined in a fixed order, which atomic instructions lack.
     orders_scatters: bool = False
+    # Whether it has the kernels of `ofx.compiler.algorithms`.
+    has_algorithms: bool = False
     # The library is several times slower on matrices whose lines are not multiples of this many bytes.
     product_alignment: int = 1
     # The dtypes that generated kernels can multiply on matrix cores, and the bytes of operands and sums that fit in

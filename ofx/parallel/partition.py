@@ -170,7 +170,7 @@ class _Frame:
             results = self._loop(equation)
         elif equation.primitive is cond_p:
             results = self._cond(equation)
-        elif equation.primitive.multiple_results and equation.primitive.is_routine:
+        elif equation.primitive.multiple_results and not equation.primitive.is_barrier:
             results = self._routine(equation, self.graph.source[equation.outputs[0]])
         elif equation.primitive.is_barrier:
             pieces = [

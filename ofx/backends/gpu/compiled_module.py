@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
+from ofx.backends.gpu.codegen.algorithms import RENDERERS
 from ofx.backends.gpu.codegen.entry import Entry, module_source, render_launch
 from ofx.backends.gpu.codegen.gathered import render_gathered, render_staged
 from ofx.backends.gpu.codegen.matrix_cores import MatrixCores, matrix_cores
@@ -66,6 +67,7 @@ class Toolchain:
             any_size=any_size,
             while_chunk=8,
             overlaps_collectives=True,
+            has_algorithms=True,
             orders_scatters=config.deterministic,
             product_alignment=16 if self.hardware.has_blas else 1,
             tile_dtypes=cores.dtypes if cores else (),
@@ -113,6 +115,8 @@ class Toolchain:
                 launch, source = _render_tiled(step.params["nest"], self.hardware, self.cores)
                 buffers = tuple(array.buffer for array in (*step.operands, *step.results))
                 entries[id(step)] = Entry(launch._replace(buffers=buffers), source)
+            elif isinstance(step, Routine) and step.name in RENDERERS:
+                entries[id(step)] = RENDERERS[step.name](step, self.hardware, any_size)
         return entries
 
     def _compile(self, entries: Sequence[Entry]) -> dict[str, Binary]:

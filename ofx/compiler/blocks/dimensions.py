@@ -104,9 +104,10 @@ class Dimensions:
                 self._align(*pair)
 
     def _visit_operation(self, equation: Equation) -> None:
-        factors, (result,) = factors_of(equation), equation.outputs
+        factors, result = factors_of(equation), equation.outputs[0]
         labelled: dict[Hashable, Dimension] = {}
-        for value, labels in zip((*equation.inputs, result), (*factors.operands, factors.result)):
+        all_labels = *factors.operands, *[factors.result] * len(equation.outputs)
+        for value, labels in zip((*equation.inputs, *equation.outputs), all_labels):
             for dimension, label in zip(self.of(value), labels):
                 if label is None:
                     dimension.root.can_be_cut = False

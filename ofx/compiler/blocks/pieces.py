@@ -81,6 +81,8 @@ class Cutting:
         elif is_summed:
             values = [basics.convert(values[0], dtypes.accumulator(values[0].dtype))]
         value = primitive.on_shard(shard, *values, **params) if shard.cut else primitive.bind(*values, **params)
+        if primitive.multiple_results:
+            return list(map(Piece, value))
         return Piece(value, is_summed or any(piece.is_partial for piece in pieces))
 
     def _linear_operands(self, equation: Equation, pieces: list[Piece]) -> list[Piece]:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ofx.compiler.algorithms.scans import lower_associative_scan
+from ofx.compiler.algorithms.sorting import lower_sort
 from ofx.compiler.passes import collectives, control_flow, movement, products, reductions, scatters
 from ofx.compiler.passes.in_place import keep_in_place
 from ofx.compiler.passes.scan_motion import move_work
@@ -21,7 +23,9 @@ from ofx.lax.control.loops import while_p
 from ofx.lax.control.scan import scan_p
 from ofx.lax.primitives.indexing import dynamic_update_slice_p, scatter_p
 from ofx.lax.primitives.movement import concatenate_p
+from ofx.lax.primitives.parallel_scan import associative_scan_p
 from ofx.lax.primitives.products import dot_general_p
+from ofx.lax.primitives.sorting import sort_p
 
 # The longest reduction that a loop within a kernel writes out.
 _UNROLLED_IN_A_LOOP = 32
@@ -89,6 +93,10 @@ class Legalizer(Simplifier):
             type = primitive.infer(*[operand.type for operand in operands], **params)
             if 0 in type.shape:
                 return uninitialized_p.bind(type=type)
+        if primitive is sort_p:
+            return lower_sort(self, self.target, operands, **params)
+        if primitive is associative_scan_p:
+            return lower_associative_scan(self, self.target, operands, in_loop=self.in_loop, **params)
         if primitive.is_routine:
             return self.record(primitive, self.in_memory(operands), params)
         if primitive.is_collective:

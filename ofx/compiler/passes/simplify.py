@@ -103,11 +103,11 @@ class Simplifier(StagingTrace):
         """`x[arange(len(x)), labels]` picks from each row by itself, as `take_along_axis` does."""
         axes, batch = params["axes"], params["batch"]
         arrays, (first, *others) = operands[: -len(axes)], operands[-len(axes) :]
-        if others and axes[0] == batch == self._counted_axis(first) and first.shape[batch] == arrays[0].shape[batch]:
+        if others and axes[0] == batch == self.counted_axis(first) and first.shape[batch] == arrays[0].shape[batch]:
             return primitive.bind(*arrays, *others, **params | {"axes": axes[1:], "batch": batch + 1})
         return NotImplemented
 
-    def _counted_axis(self, x: Array) -> int | None:
+    def counted_axis(self, x: Array) -> int | None:
         """The axis along which the integers `x` count up from zero, if they do."""
         if x.dtype not in (dtypes.int32, dtypes.int64) or not (equation := self.producer(x)):
             return None
@@ -116,7 +116,7 @@ class Simplifier(StagingTrace):
         if equation.primitive not in (basics.broadcast_in_dim_p, reshape_p):
             return None
         (source,) = self.operands_of(equation)
-        if (axis := self._counted_axis(source)) is None or source.shape[axis] < 2:
+        if (axis := self.counted_axis(source)) is None or source.shape[axis] < 2:
             return None
         if equation.primitive is basics.broadcast_in_dim_p:
             return equation.params["axes"][axis]
@@ -143,7 +143,7 @@ class Simplifier(StagingTrace):
             return basics.broadcast_to(operands[1 if numbers[0] else 2], type.shape)
         if primitive is basics.select_p and (result := self._select_in_part(*operands)) is not None:
             return result
-        if primitive is lt_p and numbers[1] == 0 and self._counted_axis(operands[0]) is not None:
+        if primitive is lt_p and numbers[1] == 0 and self.counted_axis(operands[0]) is not None:
             return basics.zeros(type)
         if primitive in (mul_p, div_p) and dtypes.kind(type.dtype) != "c":
             if numbers[1] == 1:

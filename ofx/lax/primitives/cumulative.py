@@ -1,7 +1,8 @@
-"""Running sums, products and extremes, and the parallel scan that computes them."""
+"""Running sums, products and extremes, and `associative_scan`."""
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -9,47 +10,18 @@ import numpy as np
 from ofx.core import tree
 from ofx.core.debug.errors import DTypeError, ShapeError
 from ofx.core.ir import dtypes
+from ofx.core.ir.dtypes import DType
 from ofx.core.ir.types import ArrayType
 from ofx.core.tracing import basics
-from ofx.core.tracing.array import Array, ArrayLike, as_array, constant
+from ofx.core.tracing.array import Array, ArrayLike, as_array
 from ofx.core.tracing.primitive import Batched, Linear, Primitive, Tangent
-from ofx.lax.operands import canonical_axis, inserted, other_axes, replaced
+from ofx.lax.operands import canonical_axis, replaced
 from ofx.lax.primitives import elementwise as lax
-from ofx.lax.primitives import movement, reductions
+from ofx.lax.primitives import reductions
+from ofx.lax.primitives.combiners import BLOCK, Arrays, Combiner, as_combiner, composed, is_plain, prefixes
 from ofx.lax.primitives.operation import named
+from ofx.lax.primitives.parallel_scan import associative_scan_p, scan_tangents
 from ofx.lax.special import functions
-
-Arrays = Sequence[Array]
-Combine = Callable[[Arrays, Arrays], Arrays]
-# Wider blocks mean fewer kernels, but each element costs a block's worth of operations.
-_BLOCK = 8
-
-
-def prefixes(combine: Combine, rows: Arrays, axis: int, reverse: bool = False) -> Arrays:
-    """Every prefix along `axis`, combined: linear work in a logarithmic number of rounds."""
-    if reverse:
-        return [movement.rev(x, (axis,)) for x in prefixes(combine, [movement.rev(x, (axis,)) for x in rows], axis)]
-    size = rows[0].shape[axis]
-    if size < 2:
-        return rows
-
-    def part(arrays: Arrays, start: int, limit: int, stride: int = 1) -> Arrays:
-        return [movement.slice_in_dim(x, start, limit, stride, axis) for x in arrays]
-
-    # The prefixes of the pairs end at the odd positions. Each even position takes one more element.
-    odds = prefixes(combine, combine(part(rows, 0, size - 1, 2), part(rows, 1, size, 2)), axis)
-    evens = part(rows, 0, 1)
-    if size > 2:
-        later = combine(part(odds, 0, (size - 1) // 2), part(rows, 2, size, 2))
-        evens = [movement.concatenate(pair, axis) for pair in zip(evens, later)]
-    return [_interleave(even, odd, axis) for even, odd in zip(evens, odds)]
-
-
-def _interleave(even: Array, odd: Array, axis: int) -> Array:
-    count, size = even.shape[axis], even.shape[axis] + odd.shape[axis]
-    odd = movement.pad_in_dim(odd, basics.zero_like(odd), axis, 0, size % 2)
-    both = movement.reshape(movement.stack([even, odd], axis + 1), replaced(even.shape, axis, 2 * count))
-    return movement.slice_in_dim(both, 0, size, axis=axis)
 
 
 class Cumulative(Primitive):
@@ -81,7 +53,10 @@ class Cumulative(Primitive):
         result = self.bind(*primals, **params)
         if self.step is basics.add_p:
             return result, self.bind(*tangents, **params)
+        if self.step is lax.mul_p and is_plain(result.dtype):
+            return result, scan_tangents(primals, [result], tangents, _combiner(self, result.dtype), **params)[0]
 
+        # Equal extremes share a tangent by their places in the tree of pairs, as in JAX.
         def combine(left: Arrays, right: Arrays) -> Any:
             return self.step.jvp((left[0], right[0]), (left[1], right[1]))
 
@@ -99,29 +74,15 @@ class Cumulative(Primitive):
         return Batched(self.bind(x.value, axis=x.shift((axis,))[0], reverse=reverse), x.axis)
 
     def expand(self, x: Array, *, axis: int, reverse: bool) -> Array:
-        flipped = (axis,) if reverse else ()
-        wide = basics.convert(movement.rev(x, flipped), dtypes.accumulator(x.dtype))
-        return basics.convert(movement.rev(self._in_blocks(wide, axis), flipped), x.dtype, x.weak_type)
-
-    def _in_blocks(self, x: Array, axis: int) -> Array:
-        """Each element is a reduction within its block, combined with the running total of the blocks before."""
-        size = x.shape[axis]
-        if size < 2:
+        if x.shape[axis] < 2:
             return x
-        neutral = constant(dtypes.identity(self.reduction.operation, x.dtype), x.dtype)
-        width = min(size, _BLOCK)
-        count = -(-size // width)
-        filled = movement.pad_in_dim(x, neutral, axis, 0, count * width - size)
-        blocks = movement.reshape(filled, replaced(x.shape, axis, count, width))
-        pairs = inserted(blocks.shape, axis + 1, width)
-        sources = basics.broadcast_in_dim(blocks, pairs, other_axes(len(pairs), (axis + 2,)))
-        counted = lax.le(*[movement.broadcasted_iota(dtypes.int32, pairs, axis + i) for i in (1, 2)])
-        running = self.reduction.bind(basics.select(counted, sources, neutral), axes=(axis + 1,))
-        if count > 1:
-            totals = self._in_blocks(self.reduction.bind(blocks, axes=(axis + 1,)), axis)
-            before = movement.pad_in_dim(totals, neutral, axis, 1, -1)
-            running = self.step.bind(reductions.spread(before, blocks, (axis + 1,)), running)
-        return movement.slice_in_dim(movement.collapse(running, axis, axis + 2), 0, size, axis=axis)
+        scan = composed if x.shape[axis] <= BLOCK or not is_plain(x.dtype) else associative_scan_p.bind
+        return scan(x, combine=_combiner(self, x.dtype), axis=axis, reverse=reverse)[0]
+
+
+@cache
+def _combiner(primitive: Cumulative, dtype: DType) -> Combiner:
+    return Combiner.of(lambda earlier, later: [primitive.step.bind(*earlier, *later)], [dtype], primitive.reduction)
 
 
 cumsum_p = Cumulative("cumsum", basics.add_p, basics.reduce_sum_p)
@@ -164,6 +125,11 @@ def associative_scan(fn: Callable[[Any, Any], Any], elems: Any, reverse: bool = 
         raise ShapeError(f"associative_scan needs one length along axis {axis}, but got {[x.type for x in rows]}.")
 
     def combine(left: Arrays, right: Arrays) -> Arrays:
-        return tree.leaves(fn(tree.unflatten(structure, left), tree.unflatten(structure, right)))
+        return list(map(as_array, tree.leaves(fn(tree.unflatten(structure, left), tree.unflatten(structure, right)))))
 
+    pairs = [x.type.with_shape(replaced(x.shape, axis, x.shape[axis] // 2)) for x in rows]
+    if pairs[0].size and (found := as_combiner(combine, pairs)):
+        scalars = [basics.broadcast_to(x, rows[0].shape) for x in found[1]]
+        results = associative_scan_p.bind(*rows, *scalars, combine=found[0], axis=axis, reverse=bool(reverse))
+        return tree.unflatten(structure, results[: len(rows)])
     return tree.unflatten(structure, prefixes(combine, rows, axis, reverse))

@@ -1,7 +1,8 @@
-"""Stable sorting, as a network of comparisons that runs on any device."""
+"""Stable sorting, and choosing the largest elements."""
 
 import math
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from ofx.core.debug.errors import ShapeError
 from ofx.core.ir import dtypes
 from ofx.core.ir.types import ArrayType
+from ofx.core.sharding.factors import Factors
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array, ArrayLike, as_array, constant
 from ofx.core.tracing.basics import batch_size, move_batch
@@ -17,17 +19,23 @@ from ofx.lax.control import fori_loop
 from ofx.lax.operands import canonical_axis
 from ofx.lax.primitives import bits, movement, reductions
 from ofx.lax.primitives import elementwise as lax
+from ofx.lax.primitives.host_sorting import sorted_by
 from ofx.lax.primitives.indexing import index_dtype, take_along
 
 Arrays = Sequence[Array]
-# Up to this many, picking the largest elements one by one beats sorting.
-_FEW = 4
+# Picking up to this many of the largest elements one by one, from a row up to this long, beats sorting.
+_FEW, _SHORT = 4, 2**14
+# Choosing among groups first takes several more kernels. It needs groups this wide and rows this long, and pays
+# for a row that is too long for a block, or for this many elements: more if the choice is already one among groups.
+_NARROWEST_GROUP, _SHORTEST_ROW, _LONGEST_ROW = 4, 128, 8192
+_MANY, _VERY_MANY = 2**16, 2**21
 
 
 class Sort(Primitive):
     """Sorts all operands along `axis` by the first `num_keys`, stably. NaN comes last, and the two zeros are equal."""
 
     multiple_results = True
+    is_opaque = True
     eager_limit = math.inf
 
     def infer(self, *operands: ArrayType, axis: int, num_keys: int) -> list[ArrayType]:
@@ -36,11 +44,7 @@ class Sort(Primitive):
         return list(operands)
 
     def evaluate(self, *operands: np.ndarray, axis: int, num_keys: int) -> list[np.ndarray]:
-        # Part by part, since NumPy puts a complex number last if either part is NaN.
-        parts = [part for x in operands[:num_keys] for part in ((x.real, x.imag) if x.dtype.kind == "c" else (x,))]
-        keys = [x.astype(dtypes.accumulator(x.dtype), copy=False) for x in parts]
-        order = np.lexsort(keys[::-1], axis)
-        return [np.take_along_axis(x, order, axis) for x in operands]
+        return sorted_by(operands, axis, num_keys)
 
     def jvp(self, primals: Arrays, tangents: Sequence[Tangent], **params: Any) -> Any:
         axis = params["axis"]
@@ -51,29 +55,40 @@ class Sort(Primitive):
         moved = [move_batch(x, batch_size(operands)) for x in operands]
         return [Batched(x, 0) for x in self.bind(*moved, axis=axis + 1, num_keys=num_keys)]
 
-    def expand(self, *operands: Array, axis: int, num_keys: int) -> list[Array]:
+    def factors(self, *operands: ArrayType, axis: int, num_keys: int) -> Factors:
+        return Factors.aligned(operands, whole=(axis,))
+
+    def expand(self, *operands: Array, axis: int, num_keys: int) -> Any:
+        """Leaves the compiler only real numbers, and something to sort."""
         if operands[0].shape[axis] < 2 or not operands[0].size:
             return list(operands)
-        last = operands[0].ndim - 1
-        order = _bitonic_order([basics.move_axis(key, axis, last) for x in operands[:num_keys] for key in _keys(x)])
-        return [take_along(x, basics.move_axis(order, last, axis), axis) for x in operands]
+        parts = [[lax.real(x), lax.imag(x)] if x.dtype in dtypes.COMPLEX else [x] for x in operands]
+        if all(len(own) == 1 for own in parts):
+            return NotImplemented
+        results = iter(self.bind(*chain(*parts), axis=axis, num_keys=sum(map(len, parts[:num_keys]))))
+        return [next(results) if len(own) == 1 else lax.complex(next(results), next(results)) for own in parts]
 
 
 sort_p = Sort("sort")
+
+
+def by_network(operands: Arrays, axis: int, num_keys: int) -> list[Array]:
+    """A sort as a loop over ordinary primitives."""
+    last = operands[0].ndim - 1
+    order = _bitonic_order([basics.move_axis(_ranks(x), axis, last) for x in operands[:num_keys]])
+    return [take_along(x, basics.move_axis(order, last, axis), axis) for x in operands]
 
 
 def _positions(x: Array, axis: int) -> Array:
     return movement.broadcasted_iota(index_dtype(2 * x.shape[axis]), x.shape, axis)
 
 
-def _keys(x: Array) -> list[Array]:
+def _ranks(x: Array) -> Array:
     """Integers on which `<` and `==` give the sorting order of `x`."""
-    if x.dtype in dtypes.COMPLEX:
-        return _keys(lax.real(x)) + _keys(lax.imag(x))
     if not dtypes.is_inexact(x.dtype):
-        return [x]
+        return x
     ranks = bits.ordered_bits(lax.select(lax.eq(x, 0), 0, x))
-    return [lax.select(lax.ne(x, x), np.iinfo(ranks.dtype).max, ranks)]
+    return lax.select(lax.ne(x, x), np.iinfo(ranks.dtype).max, ranks)
 
 
 def _bitonic_order(keys: Arrays) -> Array:
@@ -130,12 +145,12 @@ def top_k(operand: ArrayLike, k: int, *, axis: int = -1) -> list[Array]:
     return [take_along(x, order, axis), order]
 
 
-def _lowest(ranks: Array, k: int) -> Array:
+def _lowest(ranks: Array, k: int, many: int = _MANY) -> Array:
     """The positions of the `k` lowest ranks along the last axis, in order."""
     *lead, size = ranks.shape
     axes, positions = (len(lead),), _positions(ranks, len(lead))
     worst = constant(dtypes.identity("min", ranks.dtype), ranks.dtype)
-    if 0 < k <= _FEW:
+    if 0 < k <= _FEW and size <= _SHORT:
         picks = []
         for _ in range(k):
             best = reductions.spread(reductions.reduce_min(ranks, axes), ranks, axes)
@@ -143,13 +158,17 @@ def _lowest(ranks: Array, k: int) -> Array:
             taken = lax.eq(positions, reductions.spread(picks[-1], ranks, axes))
             ranks, positions = lax.select(taken, worst, ranks), lax.select(taken, size, positions)
         return movement.stack(picks, -1)
-    if k and (width := math.isqrt(size // k)) >= 4:
-        # The k lowest lie within the k groups that have the lowest minima, so only those need sorting.
-        padded = movement.pad_in_dim(ranks, worst, len(lead), 0, -size % width)
-        groups = movement.reshape(padded, (*lead, padded.shape[-1] // width, width))
-        minima = reductions.reduce_min(groups, (-1,))
-        chosen = movement.slice_in_dim(sort((minima, _positions(minima, len(lead))))[1], 0, k, axis=-1)
-        members = lax.add(lax.mul(movement.expand_dims(chosen, (-1,)), width), movement.iota(chosen.dtype, width))
-        positions = movement.collapse(members, -2)
-        ranks = take_along(padded, positions, len(lead))
-    return movement.slice_in_dim(sort((ranks, positions), num_keys=2)[1], 0, k, axis=-1)
+    width = 1 << math.isqrt(2 * size // max(k, 1)).bit_length() >> 1
+    pays = size > _LONGEST_ROW or (size > _SHORTEST_ROW and ranks.size > many)
+    if not (k and pays and width >= _NARROWEST_GROUP):
+        return movement.slice_in_dim(sort((ranks, positions))[1], 0, k, axis=-1)
+    # The k lowest lie within the k groups that have the lowest minima, or in what is left over after the last group.
+    count, rest = divmod(size, width)
+    groups = movement.reshape(movement.slice_in_dim(ranks, 0, count * width, axis=-1), (*lead, count, width))
+    chosen = _lowest(reductions.reduce_min(groups, (-1,)), k, _VERY_MANY)
+    chosen = basics.convert(sort(chosen), positions.dtype)  # Of equal ranks the earlier must stay first.
+    members = lax.add(lax.mul(movement.expand_dims(chosen, (-1,)), width), movement.iota(chosen.dtype, width))
+    members = movement.collapse(members, -2)
+    if rest:
+        members = movement.concatenate([members, movement.slice_in_dim(positions, size - rest, size, axis=-1)], axes[0])
+    return take_along(members, _lowest(take_along(ranks, members, axes[0]), k, _VERY_MANY), axes[0])

@@ -10,6 +10,7 @@ import numpy as np
 from ofx import Array, lax
 from ofx import numpy as jnp
 from ofx.core.ir import dtypes
+from ofx.lax.primitives.combiners import composed
 from ofx.onnx.exporting.writer import as_dtype, ints, moved, nodes, rule, signed, wide
 from ofx.onnx.values import is_float, widened
 
@@ -58,6 +59,9 @@ rule("reduce_xor")(functools.partial(_pairwise, "xor"))
 @rule("cumsum")
 def running_sum(x: Array, *, axis: int, reverse: bool) -> Array:
     return moved("CumSum", signed(widened(x)), ints(axis), shape=x.shape, reverse=int(reverse))
+
+
+rule("associative_scan")(composed)
 
 
 def _sorting_keys(x: Array) -> list[Array]:

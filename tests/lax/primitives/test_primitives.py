@@ -15,6 +15,7 @@ from ofx.core.tracing.primitive import Primitive
 from ofx.core.tracing.staging import stage
 from ofx.lax.primitives import bits, elementwise
 from ofx.lax.primitives.indexing import gather_p, scatter_p
+from ofx.lax.primitives.parallel_scan import recurrence_p
 from ofx.lax.primitives.windows import sliding_windows
 from ofx.lax.special import functions
 
@@ -138,6 +139,11 @@ CASES = {
     "complex reductions": (lambda x: [lax.reduce_prod(x, (0,)), lax.cumprod(x), lax.cumsum(x)], imaginary(5)),
     "bit reductions": (lambda x: [f(x, (1,)) for f in (lax.reduce_and, lax.reduce_or, lax.reduce_xor)], whole(2, 3)),
     "cumulatives": (lambda x: [lax.cumsum(x, 1, True), lax.cumprod(x, 1), lax.cummax(x), lax.cummin(x, 1)], real(4, 7)),
+    "associative scan": (lambda x: lax.cumlogsumexp(x, 1, True), np.linspace(-2, 3, 22).reshape(2, 11)),
+    "recurrence": (
+        lambda a, b: recurrence_p.bind(a, b, axis=0, reverse=False),
+        *np.cos(np.arange(36.0)).reshape(2, 9, 2),
+    ),
     "sort": (lambda *a: lax.sort(a, 0, num_keys=2), whole(11, 2, low=0, high=3), real(11, 2), imaginary(11, 2)),
     "dot": (dot(((0, 3), (2, 1)), ((2,), (0,))), real(2, 3, 4, 5), real(4, 5, 2, 3)),
     "outer product": (dot(((), ())), real(2), real(3)),

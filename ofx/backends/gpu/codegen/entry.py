@@ -59,7 +59,7 @@ def module_source(sources: Sequence[str], hardware: Hardware) -> str:
 
 @lru_cache
 def read_header(name: str) -> str:
-    return Path(__file__).with_name(name).read_text()
+    return (Path(__file__).parent / name).read_text()
 
 
 def named(kind: str, source: str) -> tuple[str, str]:

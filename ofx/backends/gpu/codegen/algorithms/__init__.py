@@ -1,0 +1,19 @@
+"""Kernels for the passes of `ofx.compiler.algorithms`, each a template in a header with a few lines to call it."""
+
+from collections.abc import Callable
+
+from ofx.backends.gpu.codegen.algorithms import scans, sorting
+from ofx.backends.gpu.codegen.entry import Entry
+from ofx.backends.gpu.driver import Hardware
+from ofx.compiler.algorithms.scans import scan_chunks_p
+from ofx.compiler.algorithms.sorting import count_digits_p, move_by_digit_p, order_in_block_p, order_in_lanes_p
+from ofx.compiler.planning.plan import Routine
+
+# By the routine's name. The last argument asks for code that serves other sizes too.
+RENDERERS: dict[str, Callable[[Routine, Hardware, bool], Entry]] = {
+    count_digits_p.name: sorting.render_count_digits,
+    move_by_digit_p.name: sorting.render_move_by_digit,
+    order_in_block_p.name: sorting.render_order_in_block,
+    order_in_lanes_p.name: sorting.render_order_in_lanes,
+    scan_chunks_p.name: scans.render_scan,
+}

@@ -1,0 +1,32 @@
+"""A kernel that calls a template of one of this folder's headers, on the arrays of a routine."""
+
+from collections.abc import Callable, Mapping
+
+from ofx.backends.gpu.codegen.entry import Entry, KernelLaunch, named, read_header
+from ofx.compiler.planning.plan import Routine
+from ofx.core.ir.dtypes import DType
+
+
+def calling(
+    header: str,
+    routine: Routine,
+    body: str,
+    spell: Callable[[DType], str],
+    *,
+    blocks: int,
+    threads: int,
+    residents: int = 1,
+    numbers: Mapping[str, int] | None = None,
+    declarations: str = "",
+) -> Entry:
+    """`body` may use the `numbers`, which are given at launch, and the operands and results as b0, b1 and so on."""
+    arrays, numbers = (*routine.operands, *routine.results), numbers or {}
+    pointers = [f"{spell(array.type.dtype)}* __restrict__ b{slot}" for slot, array in enumerate(arrays)]
+    inputs = len(routine.operands)
+    parameters = [*(f"const {each}" for each in pointers[:inputs]), *pointers[inputs:], *(f"i64 {n}" for n in numbers)]
+    head = f'extern "C" __global__ void __launch_bounds__({threads}, {residents}) KERNEL({", ".join(parameters)})'
+    indented = body.replace("\n", "\n  ")
+    text = f"{read_header(f'algorithms/{header}')}\n{declarations}{head} {{\n  {indented}\n}}\n"
+    name, source = named(routine.name, text)
+    buffers = tuple(array.buffer for array in arrays)
+    return Entry(KernelLaunch(name, blocks, threads, 0, buffers, tuple(numbers.values())), source)

@@ -1,0 +1,203 @@
+"""A parallel scan as one kernel, or two if its rows must be cut into chunks to fill the card."""
+
+import math
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any, NamedTuple
+
+from ofx.compiler.fusion.expressions import Expressions, Slots
+from ofx.compiler.passes.simplify import Simplifier, simplify
+from ofx.compiler.target import Target
+from ofx.core.ir import dtypes, scalar
+from ofx.core.ir.index import Axis, unflatten
+from ofx.core.ir.interning import Node, in_order
+from ofx.core.ir.program import Equation, Program, Var
+from ofx.core.ir.scalar import Load, Scalar
+from ofx.core.ir.types import ArrayType, Shape
+from ofx.core.tracing.array import Array
+from ofx.core.tracing.basics import reduce_sum_p
+from ofx.core.tracing.primitive import Primitive, Role
+from ofx.kernel.loop_ir import Carry, Nest
+from ofx.kernel.sizes import ceil_div
+from ofx.lax.primitives.combiners import Combiner, composed
+
+_THREADS = 256
+# Neighbouring lines that a block reads together, if it can, and the fewest that fill a sector of memory.
+_WIDE, _NARROW = 32, 8
+# The most bytes that an element may have. A thread holds `_THREAD_BYTES` of them, or twice that if reading and
+# combining them takes few operations.
+_ELEMENT_BYTES, _THREAD_BYTES, _FEW_OPERATIONS = 32, 64, 24
+# A block may as well take this many tiles in turn as wait for another launch. A thread adds up this many chunks.
+_FEW_TILES, _MOST_CHUNKS = 4, 64
+# Up to these lengths, the composition fuses with its neighbours, or lets a loop run within a thread.
+_SHORT, _SHORT_IN_A_LOOP = 4, 48
+# The most operations that are computed as the elements are read.
+_MOST_INLINED = 48
+
+
+class Formula(Nest):
+    """Some `values` at each point of `over`."""
+
+    over: tuple[Axis, ...]
+    values: tuple[Scalar, ...]
+
+    def find_inputs(self) -> tuple[Node, ...]:
+        return self.values
+
+    @property
+    def counted_points(self) -> int:
+        return math.prod(axis.extent for axis in self.over)
+
+
+class Step(NamedTuple):
+    """A combiner as expressions of the parts of two elements."""
+
+    earlier: tuple[Carry, ...]
+    later: tuple[Carry, ...]
+    both: Formula
+
+
+class Tiling(NamedTuple):
+    """A block takes `rows` by `width` lines, each with `segments` threads that hold `items` neighbours.
+
+    It scans `tiles` of those in turn, which are one of the `chunks` of its lines. If it is `staged`, its lines are too
+    few or too short for neighbouring threads to read neighbouring addresses, so elements pass through shared memory.
+    """
+
+    rows: int
+    width: int
+    segments: int
+    items: int
+    staged: bool
+    tiles: int
+    chunks: int
+
+
+class ScanChunks(Primitive):
+    """Scans `elements`, which are over (outer, position, inner) and load the operands, within each chunk.
+
+    It gives the parts `stored`: for each chunk as a whole if `totals`. If not, it starts each chunk from those totals,
+    which are the last operands.
+    """
+
+    is_routine = True
+    multiple_results = True
+
+    def infer(self, *operands: ArrayType, stored: tuple[tuple[int, ArrayType], ...], **_: Any) -> list[ArrayType]:
+        return [type for _, type in stored]
+
+    def prune(self, equation: Equation, used: Sequence[bool]) -> Equation:
+        stored = tuple(compress(equation.params["stored"], used))
+        return equation._replace(
+            params=equation.params | {"stored": stored}, outputs=tuple(compress(equation.outputs, used))
+        )
+
+
+scan_chunks_p = ScanChunks("scan")
+
+
+def lower_associative_scan(
+    trace: Simplifier,
+    target: Target,
+    rows: Sequence[Array],
+    *,
+    in_loop: bool,
+    combine: Combiner,
+    axis: int,
+    reverse: bool,
+) -> list[Array]:
+    shape, program = rows[0].shape, simplify(combine.program)
+    nbytes = len(rows) * max(4, *[x.itemsize for x in rows])
+    has_kernel = target.has_algorithms and not (target.is_block or target.any_size) and nbytes <= _ELEMENT_BYTES
+    is_short = shape[axis] <= (_SHORT_IN_A_LOOP if in_loop else _SHORT) or 0 in shape
+    if not has_kernel or is_short or any(each.primitive.role is not Role.ELEMENTWISE for each in program.equations):
+        return composed(*rows, combine=combine, axis=axis, reverse=reverse)
+    elements, operands = _elements(trace, rows, axis)
+    if combine.reduction is reduce_sum_p:  # A sum starts from 0.0, so it is never -0.0.
+        (value,) = elements.values
+        elements = Formula(elements.over, (scalar.apply("add", value, scalar.zero(value.dtype)),))
+    outer, length, inner = (each.extent for each in elements.over)
+    step = _step(program)
+    is_light = len(elements.nodes) + len(step.both.nodes) <= _FEW_OPERATIONS and not 1 < inner < _WIDE
+    tiling = _tiling(outer, length, inner, (2 if is_light else 1) * _THREAD_BYTES // nbytes, target.busy_rows)
+    params = {"elements": elements, "step": step, "tiling": tiling, "reverse": reverse}
+    if tiling.chunks > 1:
+        types = [ArrayType((outer, tiling.chunks, inner), value.dtype) for value in elements.values]
+        operands += scan_chunks_p.bind(*operands, **params, totals=True, stored=tuple(enumerate(types)))
+    return scan_chunks_p.bind(*operands, **params, totals=False, stored=tuple(enumerate(x.type for x in rows)))
+
+
+def _step(program: Program) -> Step:
+    count, turn = len(program.outputs), Axis("turn", 2)
+    parts = {var: Carry(var.type.dtype, turn, place, frozenset()) for place, var in enumerate(program.inputs)}
+    expressions = Expressions({each.outputs[0]: each for each in program.equations}, lambda var, *_: parts[var])
+    both = Formula((), tuple(expressions.element(output, ()) for output in program.outputs))
+    return Step(tuple(parts.values())[:count], tuple(parts.values())[count:], both)
+
+
+def _elements(trace: Simplifier, rows: Sequence[Array], axis: int) -> tuple[Formula, list[Array]]:
+    """The elements, widened, as expressions of arrays in memory."""
+    shape = rows[0].shape
+    groups: list[Shape] = [shape[:axis], shape[axis : axis + 1], shape[axis + 1 :]]
+    over = tuple(Axis(name, math.prod(group)) for name, group in zip(("outer", "position", "inner"), groups))
+    at = tuple(i for each, group in zip(over, groups) for i in unflatten(each.as_index(), group))
+    inlined, arrays = _producers(trace, rows)
+
+    def written(slots: Slots) -> tuple[Scalar, ...]:
+        values = [Expressions(inlined, slots.load).element(trace.value_of(x), at) for x in rows]
+        return tuple(scalar.convert(value, dtypes.accumulator(value.dtype)) for value in values)
+
+    # Folding may leave an array unread.
+    slots = Slots()
+    used = {node.slot for node in in_order(written(slots)) if isinstance(node, Load)}
+    variables = [var for slot, var in enumerate(slots.variables) if slot in used]
+    return Formula(over, written(Slots(variables))), [arrays[var] for var in variables]
+
+
+def _producers(trace: Simplifier, rows: Sequence[Array]) -> tuple[dict[Any, Equation], dict[Any, Array]]:
+    """The equations to compute as `rows` are read, and the array of each variable that those mention.
+
+    It goes as far back as it can without reading more than storing `rows` and reading them again would move.
+    """
+    arrays: dict[Any, Array] = {trace.value_of(x): x for x in rows}
+    inlined: dict[Any, Equation] = {}
+    best, budget = {}, 2 * sum(x.type.nbytes for x in rows)
+
+    def recipe(x: Array) -> Equation | None:
+        if (equation := trace.producer(x)) is None or equation.primitive.is_opaque:
+            return None
+        if equation.primitive.role is Role.ELEMENTWISE:  # A smaller array would be computed many times over.
+            return equation if 2 * x.size > rows[0].size else None
+        return equation if equation.primitive.role is Role.MOVEMENT or not equation.inputs else None
+
+    while frontier := {var: found for var, x in arrays.items() if var not in inlined and (found := recipe(x))}:
+        inlined |= frontier
+        for equation in frontier.values():
+            arrays.update(zip(equation.inputs, trace.operands_of(equation)))
+        if len(inlined) > _MOST_INLINED:
+            break
+        leaves = [var.type for var in arrays if isinstance(var, Var) and var not in inlined]
+        if sum(min(x.size, rows[0].size) * x.dtype.itemsize for x in leaves) <= budget:
+            best = dict(inlined)
+    return best, arrays
+
+
+def _tiling(outer: int, length: int, inner: int, most: int, busy_blocks: int) -> Tiling:
+    """With up to about `most` items for each thread."""
+    lines, staged = outer * inner, inner < _WIDE
+    if staged:
+        # An odd number of items keeps neighbouring threads in different banks.
+        segments = min(ceil_div(length, max(most - 1, 3) | 1), _THREADS // inner)
+        items = min(ceil_div(length, segments), max(most - 1, 3)) | 1
+        rows, width = min(_THREADS // (segments * inner), outer), inner
+    else:
+        is_small = length <= _FEW_TILES * most * _THREADS // _NARROW and 4 * lines < busy_blocks * _WIDE
+        segments, limit = 1, _THREADS // (_NARROW if is_small else _WIDE)
+        while segments < limit and segments * most < length and segments * lines < 2 * busy_blocks * _THREADS:
+            segments *= 2
+        rows, width = 1, _THREADS // segments
+        items = ceil_div(length, segments * ceil_div(length, segments * most))
+    blocks, tiles = ceil_div(lines, rows * width), ceil_div(length, segments * items)
+    is_whole = tiles <= _FEW_TILES or 3 * blocks >= busy_blocks
+    each = tiles if is_whole else ceil_div(tiles, min(2 * busy_blocks // blocks, _MOST_CHUNKS * segments))
+    return Tiling(rows, width, segments, items, staged, each, ceil_div(tiles, each))
