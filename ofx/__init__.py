@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from ofx import (
     checkpoint_policies,
+    custom_batching,
     custom_derivatives,
     debug,
     dtypes,
@@ -72,12 +73,12 @@ from ofx.transforms.jit.explain import explain
 from ofx.transforms.jit.jitted import clear_caches, jit
 from ofx.transforms.jit.profiling import profile
 from ofx.transforms.layouts import reshard
-from ofx.transforms.per_device import pmap, shard_map
+from ofx.transforms.per_device import pmap, shard_map, smap
 from ofx.transforms.pipeline import pipeline, pipeline_value_and_grad
 from ofx.transforms.scopes import ensure_compile_time_eval, named_call, named_scope
 from ofx.transforms.shard import shard
 from ofx.transforms.tracing import eval_shape, make_jaxpr, typeof
-from ofx.transforms.transfer import block_until_ready, device_get, device_put
+from ofx.transforms.transfer import block_until_ready, copy_to_host_async, device_get, device_put
 from ofx.transforms.vmap import vmap
 
 jacobian = jacrev
@@ -86,18 +87,19 @@ remat = checkpoint
 __all__ = [
     "Array", "Device", "NamedSharding", "P", "ShapeDtypeStruct", "Shard", "__version__", "ad_checkpoint",
     "block_until_ready", "checkpoint", "checkpoint_policies", "clear_caches", "closure_convert", "compat", "config",
-    "custom_derivatives", "custom_gradient", "custom_jvp", "custom_vjp", "debug", "debug_compiler", "debug_indices",
-    "debug_nans", "default_backend", "default_device", "default_matmul_precision", "deterministic", "device_count",
-    "device_get", "device_put", "devices", "disable_jit", "distributed", "dlpack", "dtypes", "effects_barrier",
-    "enable_x64", "ensure_compile_time_eval", "errors", "eval_shape", "experimental", "explain", "explain_cache_misses",
-    "extend", "flatten_util", "float0", "grad", "hessian", "image", "io_callback", "jacfwd", "jacobian", "jacrev",
-    "jit", "jvp", "lax", "linear_transpose", "linearize", "live_arrays", "load", "local_device_count", "local_devices",
-    "log_compiles", "make_array_from_callback", "make_array_from_process_local_data",
-    "make_array_from_single_device_arrays", "make_jaxpr", "make_mesh", "models", "named_call", "named_scope", "nn",
-    "numpy", "numpy_dtype_promotion", "numpy_rank_promotion", "ofrecord", "onnx", "ops", "optim", "parallel",
-    "pipeline", "pipeline_value_and_grad", "pmap", "process_count", "process_index", "profile", "pure_callback",
-    "random", "release_memory", "remat", "reshard", "save", "scipy", "set_mesh", "shard", "shard_map", "sharding",
-    "stages", "test_util", "tree", "tree_util", "typeof", "typing", "value_and_grad", "vjp", "vmap",
+    "copy_to_host_async", "custom_batching", "custom_derivatives", "custom_gradient", "custom_jvp", "custom_vjp",
+    "debug", "debug_compiler", "debug_indices", "debug_nans", "default_backend", "default_device",
+    "default_matmul_precision", "deterministic", "device_count", "device_get", "device_put", "devices", "disable_jit",
+    "distributed", "dlpack", "dtypes", "effects_barrier", "enable_x64", "ensure_compile_time_eval", "errors",
+    "eval_shape", "experimental", "explain", "explain_cache_misses", "extend", "flatten_util", "float0", "grad",
+    "hessian", "image", "io_callback", "jacfwd", "jacobian", "jacrev", "jit", "jvp", "lax", "linear_transpose",
+    "linearize", "live_arrays", "load", "local_device_count", "local_devices", "log_compiles",
+    "make_array_from_callback", "make_array_from_process_local_data", "make_array_from_single_device_arrays",
+    "make_jaxpr", "make_mesh", "models", "named_call", "named_scope", "nn", "numpy", "numpy_dtype_promotion",
+    "numpy_rank_promotion", "ofrecord", "onnx", "ops", "optim", "parallel", "pipeline", "pipeline_value_and_grad",
+    "pmap", "process_count", "process_index", "profile", "pure_callback", "random", "release_memory", "remat",
+    "reshard", "save", "scipy", "set_mesh", "shard", "shard_map", "sharding", "smap", "stages", "test_util", "tree",
+    "tree_util", "typeof", "typing", "value_and_grad", "vjp", "vmap",
 ]  # fmt: skip
 
 # Imported at their first use, which keeps `import ofx` quick.

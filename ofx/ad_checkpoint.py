@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ofx import extend
+from ofx import checkpoint_policies, extend
 from ofx.core import tree
 from ofx.core.ir.types import ArrayType
 from ofx.core.sharding.factors import Factors
@@ -11,7 +11,7 @@ from ofx.core.tracing.array import Array
 from ofx.core.tracing.primitive import Batched, Tangent
 from ofx.transforms.checkpoint import checkpoint
 
-__all__ = ["checkpoint", "checkpoint_name", "remat"]
+__all__ = ["checkpoint", "checkpoint_name", "checkpoint_policies", "remat"]
 
 remat = checkpoint
 

@@ -108,6 +108,8 @@ class _Config:
     )
 
     def update(self, name: str, value: Any) -> None:
+        if name == "jax_check_static_indices":
+            name, value = "clamp_python_indices", not value
         if not any(hint in name for hint in self._HINTS) and (name, value) not in self._FIXED:
             ofx.config.update(name, value)
 

@@ -49,6 +49,7 @@ from ofx.lax.primitives.derived import (
     scatter_apply,
     shape_as_value,
 )
+from ofx.lax.primitives.dot_algorithms import DotAlgorithm, DotAlgorithmPreset
 from ofx.lax.primitives.elementwise import (
     RoundingMethod,
     abs,
@@ -188,6 +189,7 @@ from ofx.lax.special.incomplete import betainc, igamma, igamma_grad_a, igammac, 
 
 __all__ = [
     "ConvDimensionNumbers", "ConvGeneralDilatedDimensionNumbers", "DotDimensionNumbers", "FftType",
+    "DotAlgorithm", "DotAlgorithmPreset",
     "GatherDimensionNumbers", "GatherScatterMode", "Precision", "PrecisionLike", "RaggedDotDimensionNumbers",
     "RoundingMethod", "ScatterDimensionNumbers", "abs", "acos", "acosh", "add", "all_gather", "all_to_all",
     "approx_max_k", "approx_min_k", "argmax", "argmin", "asin", "asinh", "associative_scan", "atan", "atan2", "atanh",

@@ -47,6 +47,8 @@ def cast(value: Any, dtype: DType, weak_type: bool = False) -> Array:
     if isinstance(value, Array):
         return basics.convert(value, dtype, weak_type)
     type_of(value)  # refuses lists, strings and the like
+    if type(value) is int and dtype == dtypes.key:  # As in JAX, it fills both words.
+        return constant(np.array(value * (2**32 + 1), np.uint64).view(dtype), dtype)
     if type(value) is int and dtypes.is_integer(dtype):
         value = number(value, dtype).__array__()
     host = np.asarray(value, float if type(value) is int and abs(value) >= 2**63 else None)
@@ -118,7 +120,10 @@ def common_shape(name: str, shapes: tuple[Shape, ...]) -> Shape:
 
 def broadcast_shapes(*shapes: Any) -> Shape:
     """The shape that arrays of `shapes` broadcast to."""
-    return common_shape("broadcast_shapes", tuple(map(integers, shapes)))
+    given = tuple(map(integers, shapes))
+    if any(size < 0 for shape in given for size in shape):
+        raise ShapeError(f"A shape has no negative sizes, but got {', '.join(map(str, given))}.")
+    return common_shape("broadcast_shapes", given)
 
 
 def integers(values: Any) -> tuple[int, ...]:

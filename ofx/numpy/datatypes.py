@@ -66,6 +66,9 @@ def iinfo(int_type: Any) -> Any:
     return ml_dtypes.iinfo(_dtype_of(int_type))
 
 
+_WIDEST = {"b": "bool", "i": "int64", "u": "uint64", "f": "float64", "c": "complex128"}
+
+
 def result_type(*args: Any) -> DType:
     """The dtype that arrays, numbers and dtypes promote to."""
     if not args:
@@ -76,7 +79,8 @@ def result_type(*args: Any) -> DType:
             return type_of(x)[1:]
         return _dtype_of(x), any(x is weak for weak in (int, float, complex)) or getattr(x, "weak_type", False)
 
-    return dtypes.promote(*map(described, args))[0]
+    common, weak_type = dtypes.promote(*map(described, args))
+    return dtypes.by_default(np.dtype(_WIDEST[dtypes.kind(common)])) if weak_type else common
 
 
 def promote_types(a: Any, b: Any) -> DType:
@@ -140,7 +144,7 @@ def isdtype(dtype: Any, kind: Any) -> builtins.bool:
 
 def iscomplexobj(x: Any) -> builtins.bool:
     """Whether the dtype of `x` is complex."""
-    return x.dtype in dtypes.COMPLEX if isinstance(x, Array) else np.iscomplexobj(x)
+    return any(map(iscomplexobj, x)) if isinstance(x, list | tuple) else np.iscomplexobj(x)
 
 
 def isrealobj(x: Any) -> builtins.bool:
@@ -150,4 +154,5 @@ def isrealobj(x: Any) -> builtins.bool:
 
 def isscalar(element: Any) -> builtins.bool:
     """Whether `element` is a number or a 0-d array."""
+    element = element.__jax_array__() if hasattr(element, "__jax_array__") else element
     return element.ndim == 0 if isinstance(element, Array | np.ndarray) else np.isscalar(element)

@@ -41,6 +41,8 @@ def _transform(kind: FftType, a: ArrayLike, s: Any, axes: Any, norm: str | None,
         return x if kind in (FftType.RFFT, FftType.IRFFT) else unscaled_fft(x, kind, ())
     if kind == FftType.IRFFT and s is None:
         lengths[-1] = 2 * (lengths[-1] - 1)
+    if s is None and 0 in lengths and kind in (FftType.FFT, FftType.IFFT):
+        return unscaled_fft(x, kind, ())
     if len(lengths) != len(axes) or min(lengths) < 1:
         raise ShapeError(f"A Fourier transform needs a positive length for each of the axes {axes}, not {lengths}.")
     sizes = dict(zip(axes, lengths)) | ({axes[-1]: lengths[-1] // 2 + 1} if kind == FftType.IRFFT else {})

@@ -43,7 +43,7 @@ def _confined(name: str, index: Array, size: int, mode: str) -> Array:
     if mode not in ("raise", "wrap", "clip"):
         raise ValueError(f'The mode of {name} is "raise", "wrap" or "clip", not {mode!r}.')
     if mode == "raise" and known((index < 0) | (widened(index, size) >= size), f'{name} with mode="raise"').any():
-        raise ValueError(f"{name} got a position that is out of range for a size of {size}.")
+        raise ValueError(f"invalid entry: {name} got a position that is out of range for a size of {size}.")
     return _cyclic(index, size) if mode == "wrap" else clamped(index, size)
 
 
@@ -70,6 +70,8 @@ def take(
     """
     no_out("take", out)
     (x, axis), index = flat_if_none(a, axis), _positions("take", indices)
+    if index.size and not x.shape[axis]:
+        raise IndexError(f"Cannot do a non-empty take from the empty axis {axis} of {x.type}.")
     if mode is None:
         check_index(index, -x.shape[axis], x.shape[axis] - 1, f"axis {axis} of {x.type}")
     if mode == "wrap":
@@ -112,6 +114,8 @@ def take_along_axis(
     x, index = basics.move_axis(x, axis, last), basics.move_axis(index, axis, last)
     if wrap_negative_indices or wrap_negative_indices is None:
         index = wrapped(index, x.shape[-1])
+    if mode == "one_hot":  # JAX's product with a one-hot matrix, which is zero out of range.
+        mode, fill_value = "fill", 0
     mode = GatherScatterMode.from_any(mode)
     places = Places(x.shape, [clamped(index, x.shape[-1]) if mode is GatherScatterMode.CLIP else index], (last,), last)
     fills = mode is GatherScatterMode.FILL_OR_DROP

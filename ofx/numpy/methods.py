@@ -9,6 +9,7 @@ import numpy as np
 from ofx import lax
 from ofx.core.ir import dtypes
 from ofx.core.tracing.array import Array
+from ofx.lax.primitives.bits import bit_width
 from ofx.transforms.transfer import device_put
 
 PASSES_INDICES_ON = ("",)  # See `check_index`.
@@ -28,20 +29,28 @@ def view(x: Array, dtype: Any, type: None) -> Array:
         raise NotImplementedError("view takes no `type`: its result is always an Array.")
     dtype = x.dtype if dtype is None else dtypes.named(dtype)
     shape = x.shape
-    if x.itemsize != dtype.itemsize:
-        if not shape or shape[-1] * x.itemsize % dtype.itemsize:
+    if (own := bit_width(x.dtype)) != (wanted := bit_width(dtype)):
+        if not shape or shape[-1] * own % wanted:
             raise ValueError(f"The last axis of {x.type} does not hold a whole number of {dtype} elements.")
-        shape = (*shape[:-1], shape[-1] * x.itemsize // dtype.itemsize)
+        shape = (*shape[:-1], shape[-1] * own // wanted)
     if x.dtype in dtypes.COMPLEX:
         x = lax.stack([lax.real(x), lax.imag(x)], -1)
     x = x.astype(np.uint8) if x.dtype == dtypes.bool_ else x
     part = dtypes.uint8 if dtype == dtypes.bool_ else dtypes.real_part(dtype)
-    if part.itemsize > x.itemsize:
-        x = x.reshape(-1, part.itemsize // x.itemsize)
+    if (count := bit_width(part) // bit_width(x.dtype)) > 1:
+        x = x.reshape(-1, count)
     x = lax.bitcast_convert_type(x, part)
     if dtype in dtypes.COMPLEX:
         x = lax.complex(*lax.unstack(x.reshape(-1, 2), 1))
     return x.astype(dtype).reshape(shape)
+
+
+def byteswap(x: Array) -> Array:
+    if x.dtype in dtypes.COMPLEX:
+        return lax.complex(byteswap(lax.real(x)), byteswap(lax.imag(x)))
+    if x.itemsize == 1:
+        return x
+    return lax.bitcast_convert_type(lax.bitcast_convert_type(x, np.uint8)[..., ::-1], x.dtype)
 
 
 def to_device(x: Array, device: Any, stream: None) -> Array:

@@ -4,7 +4,7 @@ from typing import Any
 
 from ofx.core.tracing.array import Array
 from ofx.numpy.creation import arange, asarray, linspace, meshgrid
-from ofx.numpy.promotion import promote
+from ofx.numpy.datatypes import result_type
 from ofx.numpy.shapes import concatenate, expand_dims, stack
 
 
@@ -26,7 +26,9 @@ class _Grid:
             return _samples(index)
         if not index:
             return [] if self.sparse else arange(0)
-        grids = meshgrid(*promote(*map(_samples, index)), sparse=self.sparse, indexing="ij")
+        vectors = list(map(_samples, index))
+        dtype = result_type(*vectors)
+        grids = meshgrid(*[asarray(x, dtype) for x in vectors], sparse=self.sparse, indexing="ij")
         return grids if self.sparse else stack(grids)
 
 

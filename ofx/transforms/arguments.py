@@ -40,6 +40,12 @@ class ShapeDtypeStruct:
         self.sharding = sharding
         self.weak_type = weak_type
 
+    @classmethod
+    def like(cls, x: Any) -> "ShapeDtypeStruct":
+        """The description of an array, or of whatever has a shape and a dtype."""
+        shape, dtype, weak_type = abstract_type(x)
+        return cls(shape, dtype, weak_type=weak_type)
+
     @property
     def type(self) -> ArrayType:
         return ArrayType(self.shape, self.dtype, self.weak_type)

@@ -60,13 +60,25 @@ def _without_derivatives(argument: Any) -> Any:
     return tree.tree_map(lambda leaf: stop_gradient_p.bind(leaf) if isinstance(leaf, Tracer) else leaf, argument)
 
 
-class _Custom:
+class Customized:
+    """A function with a rule of its own. Such wrappers stack, and the outermost takes the rules of them all."""
+
+    def __init__(self, fun: Callable[..., Any]) -> None:
+        require_callable(fun, type(self).__name__)
+        functools.update_wrapper(self, fun, updated=())  # type: ignore[arg-type]
+        self.fun = fun
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("def_vmap", "defjvp", "defjvps", "defvjp") and isinstance(self.fun, Customized):
+            return getattr(self.fun, name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+
+class _Custom(Customized):
     def __init__(
         self, fun: Callable[..., Any], nondiff_argnums: Sequence[int] = (), nondiff_argnames: Sequence[str] = ()
     ) -> None:
-        require_callable(fun, type(self).__name__)
-        functools.update_wrapper(self, fun, updated=())
-        self.fun = fun
+        super().__init__(fun)
         by_name = Chosen(fun, "nondiff", None, nondiff_argnames).numbers
         self.nondiff_argnums = tuple(sorted({*nondiff_argnums, *by_name}))
         self._rules: tuple[Callable[..., Any], ...] = ()

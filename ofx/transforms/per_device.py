@@ -13,7 +13,7 @@ from ofx.core import tree
 from ofx.core.debug.errors import ArgumentTypeError, ShapeError
 from ofx.core.ir.types import Shape
 from ofx.core.runtime import devices as all_devices
-from ofx.core.sharding.layout import Layout, Spec
+from ofx.core.sharding.layout import Layout, PartitionSpec, Spec
 from ofx.core.sharding.mesh import AbstractMesh, AxisNames, Mesh, current_mesh
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array, as_array
@@ -119,6 +119,23 @@ def shard_map(
         return on(found)(*args)
 
     return mapped
+
+
+def smap(f: Callable[..., Any] | None = None, /, *, in_axes: Any, out_axes: Any, axis_name: str) -> Any:
+    """`shard_map` along one axis of the current mesh, with `vmap`'s axes in place of specs.
+
+    >>> with ofx.set_mesh(ofx.make_mesh((1,), ("i",))):
+    ...     float(ofx.smap(lambda x: lax.psum(x.sum(), "i"), in_axes=0, out_axes=None, axis_name="i")(jnp.arange(4.0)))
+    6.0
+    """
+
+    def spec(axis: int | None) -> PartitionSpec:
+        if axis is not None and (type(axis) is not int or axis < 0):
+            raise ArgumentTypeError(f"smap's axes are None or integers from zero, not {axis!r}.")
+        return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, axis_name)
+
+    in_specs, out_specs = tree.tree_map(spec, (in_axes, out_axes), is_leaf=lambda axis: axis is None)
+    return shard_map(f, in_specs=in_specs, out_specs=out_specs, axis_names={axis_name})
 
 
 def _map_blocks(

@@ -74,3 +74,11 @@ def block_until_ready(x: Any) -> Any:
         if isinstance(leaf, StoredArray):
             leaf.block_until_ready()
     return x
+
+
+def copy_to_host_async(x: Any) -> Any:
+    """Returns `x`, having told each of its arrays that the host will want its value."""
+    for leaf in tree.leaves(x):
+        if hasattr(leaf, "copy_to_host_async"):
+            leaf.copy_to_host_async()
+    return x

@@ -71,7 +71,8 @@ def _operator(name: str, module: LateModule = _arithmetic, reflected: bool = Fal
 
     def method(self: Any, other: Any) -> Any:
         nonlocal function
-        if isinstance(other, _OPERANDS) or hasattr(other, "__jax_array__"):
+        # A named tuple may define the operator itself.
+        if (isinstance(other, _OPERANDS) and not hasattr(other, "_fields")) or hasattr(other, "__jax_array__"):
             if function is None:
                 function = getattr(module, name)
             operands = (other, self) if reflected else (self, other)
@@ -197,6 +198,10 @@ class ArrayMethods:
     def view(self, dtype: Any = None, type: None = None) -> "Array":
         """The same bytes as another dtype. The last axis grows or shrinks to fit."""
         return _methods.view(self, dtype, type)
+
+    def byteswap(self) -> "Array":
+        """Each number with its bytes in the opposite order."""
+        return _methods.byteswap(self)
 
     def to_device(self, /, device: Any, *, stream: None = None) -> "Array":
         """This array on a device, or in a layout."""

@@ -140,6 +140,10 @@ def tridiagonal(a: ArrayLike, *, lower: bool = True) -> tuple[Array, Array, Arra
     if not lower:
         packed, *vectors = tridiagonal(a[..., ::-1, ::-1])
         return packed[..., ::-1, ::-1], *(x[..., ::-1] for x in vectors)  # type: ignore[return-value]
-    packed, taus = hessenberg(m.where(m.band(a) > 0, m.adjoint(a), a))
+
+    def with_real_diagonal(x: Array) -> Array:
+        return m.where(m.band(x) == 0, basics.convert(m.real(x), x.dtype), x)
+
+    packed, taus = hessenberg(with_real_diagonal(m.where(m.band(a) > 0, m.adjoint(a), a)))
     diagonals = (m.real(m.diagonal(x)) for x in (packed, packed[..., 1:, :]))
-    return m.where(m.band(a) > 0, a, packed), *diagonals, taus  # type: ignore[return-value]
+    return m.where(m.band(a) > 0, a, with_real_diagonal(packed)), *diagonals, taus  # type: ignore[return-value]

@@ -27,21 +27,32 @@ def as_integers(x: Array, kind: str) -> Array:
     return bitcast(x, f"{kind}{x.itemsize}")
 
 
+def bit_width(dtype: np.dtype) -> int:
+    """How many bits an element has, though a small one takes a whole byte."""
+    if dtype not in dtypes.SMALL:
+        return 8 * dtype.itemsize
+    return (ml_dtypes.iinfo if dtypes.is_integer(dtype) else ml_dtypes.finfo)(dtype).bits
+
+
 def bitcast_convert_type(operand: ArrayLike, new_dtype: Any) -> Array:
     """The same bits as another dtype. A narrower one adds a last axis, lowest bits first; a wider one takes it."""
     x, dtype = as_array(operand), dtypes.named(new_dtype)
-    if x.dtype != dtype and any(end in dtypes.SMALL and "8" not in end.name for end in (x.dtype, dtype)):
-        raise DTypeError(f"Cannot read {x.type} as {dtype}: elements of less than a byte are not stored packed.")
-    if x.itemsize == dtype.itemsize:
-        return bitcast(x, dtype)
-    narrow, wide = sorted([x.itemsize, dtype.itemsize])
-    words, shifts = as_integers(x, "u"), lax.mul(movement.iota(f"u{wide}", wide // narrow), 8 * narrow)
-    if x.itemsize == wide:
-        pieces = lax.shift_right_logical(movement.expand_dims(words, (-1,)), shifts)
-        return bitcast(basics.convert(pieces, np.dtype(f"u{narrow}")), dtype)
-    if x.shape[-1:] != shifts.shape:
+    own, wanted = bit_width(x.dtype), bit_width(dtype)
+    if x.dtype != dtype and any(bit_width(end) < 8 and dtypes.is_inexact(end) for end in (x.dtype, dtype)):
+        raise DTypeError(f"Cannot read {x.type} as {dtype}: floats of less than a byte have no bits of their own here.")
+    if own == wanted:
+        return basics.convert(bitcast(x, dtype) if own >= 8 else x, dtype)
+    words = as_integers(x, "u") if own >= 8 else basics.convert(x, dtypes.uint8) & 2**own - 1
+    narrow, wide = sorted([own, wanted])
+    shifts = lax.mul(movement.iota(f"u{max(wide // 8, 1)}", wide // narrow), narrow)
+    if own == wide:
+        words = lax.shift_right_logical(movement.expand_dims(words, (-1,)), shifts)
+    elif x.shape[-1:] == shifts.shape:
+        words = reductions.reduce_or(lax.shift_left(basics.convert(words, shifts.dtype), shifts), (-1,))
+    else:
         raise ShapeError(f"Reading {x.type} as {dtype} needs a last axis of size {shifts.size}.")
-    return bitcast(reductions.reduce_or(lax.shift_left(basics.convert(words, shifts.dtype), shifts), (-1,)), dtype)
+    words = basics.convert(words, np.dtype(f"u{dtype.itemsize}"))
+    return bitcast(words, dtype) if wanted >= 8 else basics.convert(words, dtype)
 
 
 def ordered_bits(x: Array) -> Array:

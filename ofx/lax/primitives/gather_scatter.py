@@ -61,6 +61,35 @@ def filler(value: Any, dtype: DType) -> Array:
     return constant(np.nan if dtypes.is_inexact(dtype) else dtypes.identity(operation, dtype), dtype, True)
 
 
+def _require_fitting(name: str, x: Array, indices: Array, numbers: Any, block_rank: int | None = None) -> None:
+    """Refuses dimension numbers whose axes are repeated, out of order or missing. A scatter gives its updates' rank."""
+    block_axes, left_out, start_axes, shared, shared_by = map(integers, numbers)
+    names, lead = numbers._fields, indices.ndim - 1
+    for what, axes, rank, is_sorted in (
+        (names[0], block_axes, lead + len(block_axes), True),
+        (names[1], left_out, x.ndim, True),
+        (names[3], shared, x.ndim, True),
+        (f"{names[1]} and {names[3]}", left_out + shared, x.ndim, False),
+        (f"{names[2]} and {names[3]}", start_axes + shared, x.ndim, False),
+        (names[4], shared_by, lead, False),
+    ):
+        if len(set(axes) & set(range(rank))) < len(axes) or (is_sorted and list(axes) != sorted(axes)):
+            order = "rising" if is_sorted else "distinct"
+            raise ShapeError(
+                f"In {name} on {x.type} by {indices.type}, {what} must be {order} axes below {rank}: {axes}."
+            )
+    if [x.shape[axis] for axis in shared] != [indices.shape[axis] for axis in shared_by]:
+        raise ShapeError(
+            f"The batching axes of {name} differ in size: {shared} of {x.type}, {shared_by} of {indices.type}."
+        )
+    if len(block_axes + left_out + shared) != x.ndim:
+        raise ShapeError(f"In {name}, {names[0]}, {names[1]} and {names[3]} must account for each axis of {x.type}.")
+    if block_rank not in (None, lead + len(block_axes)):
+        raise ShapeError(
+            f"{name} by {indices.type} needs updates with {lead + len(block_axes)} axes, not {block_rank}."
+        )
+
+
 def _blocks(shape: Shape, indices: Array, numbers: Any, sizes: Shape, clip: bool) -> tuple[Places, Axes]:
     """The places of all the blocks' elements, and the order in which they hold a block's axes."""
     _, _, start_axes, shared_axes, shared_by = map(tuple, numbers)
@@ -105,6 +134,7 @@ def gather(
 ) -> Array:
     """Blocks of shape `slice_sizes`, each from the corner that a vector of `start_indices` gives."""
     x, indices, sizes = as_array(operand), as_array(start_indices), integers(slice_sizes)
+    _require_fitting("gather", x, indices, dimension_numbers)
     clip = mode is None or GatherScatterMode.from_any(mode) is not GatherScatterMode.FILL_OR_DROP
     places, order = _blocks(x.shape, indices, dimension_numbers, sizes, clip)
     blocks = places.read(x) if clip else places.read_or(x, filler(fill_value, x.dtype))
@@ -127,6 +157,7 @@ def _scatter(name: str, combine: str, doc: str) -> Callable[..., Array]:
         mode: str | GatherScatterMode | None = None,
     ) -> Array:
         (x, blocks), indices = same_dtype(operand, updates), as_array(scatter_indices)
+        _require_fitting(name, x, indices, dimension_numbers, blocks.ndim)
         block_axes, left_out, _, shared, _ = dimension_numbers
         lengths = dict(zip(other_axes(x.ndim, (*left_out, *shared)), block_axes, strict=True))
         sizes = tuple(blocks.shape[lengths[axis]] if axis in lengths else 1 for axis in range(x.ndim))

@@ -74,7 +74,10 @@ def ragged_dot_general(
     """
     _refuse_offset(group_offset)
     x, y, sizes = as_array(lhs), as_array(rhs), as_array(group_sizes).astype(dtypes.int32)
-    (contracting, batch), (ragged,), group_axes = ragged_dot_dimension_numbers
+    (contracting, batch), ragged_axes, group_axes = ragged_dot_dimension_numbers
+    if len(ragged_axes) != 1:
+        raise ShapeError(f"ragged_dot_general cuts one axis of lhs into groups, not the axes {ragged_axes}.")
+    (ragged,) = ragged_axes
     (left, right), left_batch = map(tuple, contracting), tuple(batch[0])
     free = other_axes(x.ndim, left + left_batch)
     if len(group_axes) != (ragged in free):

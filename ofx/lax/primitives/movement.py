@@ -442,6 +442,8 @@ def rev(operand: ArrayLike, dimensions: Sequence[int]) -> Array:
 def pad(operand: ArrayLike, padding_value: ArrayLike, padding_config: Sequence[Sequence[int]]) -> Array:
     """Pads each axis by its (low, high, interior) counts. A negative low or high count removes elements."""
     x, value = same_dtype(operand, padding_value)
+    if value.shape:
+        raise ShapeError(f"pad fills with a scalar, not with {value.type}.")
     config = tuple(map(integers, padding_config))
     return x if config == ((0, 0, 0),) * x.ndim else pad_p.bind(x, value, config=config)
 

@@ -22,6 +22,7 @@ from ofx.core.tracing.masks import Masked, in_form, unmask
 from ofx.core.tracing.primitive import Batched, Linear, Primitive, Tangent
 from ofx.lax.operands import integers, other_axes
 from ofx.lax.primitives import elementwise as lax
+from ofx.lax.primitives.dot_algorithms import DotAlgorithm, DotAlgorithmPreset, recipe
 
 _DEEPEST_SUM = 2**13
 
@@ -44,15 +45,17 @@ class Precision(enum.Enum):
         return cls.DEFAULT if value is None else None if level is None else cls(level)
 
 
-PrecisionLike = Precision | str | tuple[Precision | str, Precision | str] | None
+PrecisionLike = Precision | DotAlgorithm | DotAlgorithmPreset | str | tuple[Precision | str, Precision | str] | None
 
 
 def is_exact(precision: PrecisionLike) -> bool:
     precision = config.default_matmul_precision if precision is None else precision
     if precision is None:
         return False
+    if algorithm := recipe(precision):
+        return algorithm.exact
     if isinstance(precision, tuple | list):
-        return any(map(is_exact, precision))
+        return any(map(is_exact, precision))  # type: ignore[arg-type]
     return Precision(precision) is Precision.HIGHEST
 
 
@@ -259,7 +262,17 @@ def dot_general(
     """
     contracting, batch = (tuple(map(integers, pair)) for pair in dimension_numbers)
     exact = is_exact(precision)
-    return multiply(dot_general_p, lhs, rhs, preferred_element_type, contracting=contracting, batch=batch, exact=exact)
+    params = {"contracting": contracting, "batch": batch, "exact": exact}
+    algorithm = recipe(config.default_matmul_precision if precision is None else precision)
+    if not (algorithm and algorithm.factors):
+        return multiply(dot_general_p, lhs, rhs, preferred_element_type, **params)
+    x, y = as_array(lhs), as_array(rhs)
+    dtype = dtypes.promote(x.type[1:], y.type[1:])[0]
+    if dtypes.kind(dtype) != "f":
+        return multiply(dot_general_p, x, y, preferred_element_type, **params)
+    x, y = map(basics.convert, (x, y), algorithm.factors)
+    result = multiply(dot_general_p, x, y, dtypes.float64 if x.itemsize == 8 else dtypes.float32, **params)
+    return basics.convert(result, dtype if preferred_element_type is None else dtypes.named(preferred_element_type))
 
 
 def dot(

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ofx.core.debug.errors import ShapeError
+from ofx.core.debug.errors import DTypeError, ShapeError
 from ofx.core.ir import dtypes
 from ofx.core.ir.types import Axes
 from ofx.core.tracing import basics
@@ -110,7 +110,9 @@ reduce_xor = _reduction(reduce_xor_p, "The bitwise exclusive or over `axes`.")
 def _first_extreme(primitive: Reduction, operand: ArrayLike, axis: int, dtype: Any) -> Array:
     x = as_array(operand)
     axes = (canonical_axis(axis, x.ndim),)
-    size = x.shape[axes[0]]
+    size, dtype = x.shape[axes[0]], dtypes.named(dtype)
+    if not dtypes.is_integer(dtype):
+        raise DTypeError(f"The index_dtype of arg{primitive.operation} is an integer dtype, not {dtype}.")
     if not size:
         raise ShapeError(f"Cannot take arg{primitive.operation} along the empty axis {axis} of {x.type}.")
     if inexact := dtypes.is_inexact(x.dtype):
@@ -120,7 +122,7 @@ def _first_extreme(primitive: Reduction, operand: ArrayLike, axis: int, dtype: A
         found = lax.bitwise_or(found, lax.ne(x, x))
     positions = movement.broadcasted_iota(index_dtype(size), x.shape, axis)
     first = reduce_min_p.bind(basics.select(found, positions, constant(size - 1, positions.dtype)), axes=axes)
-    return basics.convert(first, dtypes.named(dtype))
+    return basics.convert(first, dtype)
 
 
 def argmax(operand: ArrayLike, axis: int, index_dtype: Any) -> Array:

@@ -16,7 +16,7 @@ from ofx.core.ir.scalar import Operand, Scalar
 from ofx.core.ir.types import ArrayType, Axes, Shape
 from ofx.core.sharding.factors import Factors
 from ofx.core.tracing import basics, eager
-from ofx.core.tracing.array import Array, as_array
+from ofx.core.tracing.array import Array, as_array, type_of
 from ofx.core.tracing.batching import on_each_element
 from ofx.core.tracing.call import as_one_call
 from ofx.core.tracing.primitive import Batched, Linear, LinearPrimitive, Role
@@ -100,7 +100,7 @@ def padtype_to_pads(
     if kind not in ("VALID", "SAME", "SAME_LOWER"):
         raise ValueError(f'Padding is "VALID", "SAME", "SAME_LOWER" or (low, high) pairs, not {padding!r}.')
     margins = []
-    for length, size, stride in zip(in_shape, window_shape, window_strides, strict=True):
+    for length, size, stride in zip(*map(integers, (in_shape, window_shape, window_strides)), strict=True):
         total = 0 if kind == "VALID" else max((-(-length // stride) - 1) * stride + size - length, 0)
         low = (total + (kind == "SAME_LOWER")) // 2
         margins.append((low, total - low))
@@ -110,6 +110,8 @@ def padtype_to_pads(
 def margins_for(padding: Any, lengths: Shape, sizes: Shape, strides: Shape, dilations: Shape) -> Margins:
     if isinstance(padding, str):
         padding = padtype_to_pads(lengths, list(map(dilated, sizes, dilations)), strides, padding)
+    if any(np.shape(pair) != (2,) for pair in padding):
+        raise ShapeError(f'Padding is a (low, high) pair for each axis, or a name such as "SAME", not {padding}.')
     return tuple((int(low), int(high)) for low, high in padding)
 
 
@@ -134,7 +136,9 @@ _MONOIDS = {
 def _flatten_with_starts(operands: Any, init_values: Any) -> tuple[list[Array], list[Array], Any]:
     leaves, structure = tree.flatten(operands)
     arrays = list(map(as_array, leaves))
-    starts = [cast(start, x.dtype, x.weak_type) for start, x in zip(tree.leaves(init_values), arrays, strict=True)]
+    if tree.structure(init_values) != structure or any(type_of(start).shape for start in tree.leaves(init_values)):
+        raise ShapeError(f"A reduction of {structure} starts from as many scalars, not from {init_values!r:.80}.")
+    starts = [cast(start, x.dtype, type_of(start).weak_type) for start, x in zip(tree.leaves(init_values), arrays)]
     return arrays, starts, structure
 
 

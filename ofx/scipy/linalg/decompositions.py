@@ -172,9 +172,9 @@ def schur(a: ArrayLike, output: str = "real") -> tuple[Array, Array]:
 def rsf2csf(T: ArrayLike, Z: ArrayLike, check_finite: bool = True) -> tuple[Array, Array]:
     """The complex Schur form and its vectors, from the real ones."""
     form, basis = (m.matrices("rsf2csf", x, square=True) for x in promote_inexact(T, Z))
-    if form.shape != basis.shape:
-        raise ShapeError(f"rsf2csf needs matrices of one shape, but got {form.type} and {basis.type}.")
-    form, basis = (x.astype(complex_dtype(x.dtype)) for x in (form, basis))
+    if form.shape[-1] != basis.shape[-1]:
+        raise ShapeError(f"rsf2csf needs matrices of one size, but got {form.type} and {basis.type}.")
+    form, basis = (x.astype(complex_dtype(x.dtype)) for x in jnp.broadcast_arrays(form, basis))
     if form.shape[-1] < 2:
         return form, basis
     # The 2 by 2 blocks do not overlap, so one matrix holds the rotations of them all.

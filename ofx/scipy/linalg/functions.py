@@ -125,6 +125,7 @@ def funm(A: ArrayLike, func: Callable[[Array], Array], disp: bool = True) -> Any
     return result, jnp.where(m.is_finite(result), error, math.inf)
 
 
+@jit(static_argnames="method")
 def solve_sylvester(A: ArrayLike, B: ArrayLike, C: ArrayLike, *, method: str = "schur", tol: float = 1e-8) -> Array:
     """The X for which `A @ X + X @ B == C`, or NaN if an eigenvalue of `A` and one of `B` sum to less than `tol`.
 

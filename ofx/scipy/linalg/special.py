@@ -115,6 +115,8 @@ def dft(n: int, scale: str | None = None, *, dtype: Any = None) -> Array:
     """The matrix of the Fourier transform, divided by nothing, by "sqrtn" or by "n"."""
     if scale not in (None, "sqrtn", "n"):
         raise ValueError(f'scale is None, "sqrtn" or "n", not {scale!r}.')
+    if dtype is not None and not jnp.issubdtype(dtype, jnp.complexfloating):
+        raise ValueError(f"The dtype must be complex to hold a Fourier matrix, not {jnp.dtype(dtype)}.")
     turns = np.outer(np.arange(n), np.arange(n)) % max(n, 1) / max(n, 1)
     return jnp.asarray(np.exp(-2j * np.pi * turns) / n ** {None: 0, "sqrtn": 0.5, "n": 1}[scale], dtype)
 
@@ -128,6 +130,8 @@ def hadamard(n: int, dtype: Any = int) -> Array:
 
 def helmert(n: int, full: bool = False) -> Array:
     """Orthonormal rows that compare each element with the mean of those before. The `full` one starts with the mean."""
+    if n < 1:
+        raise ValueError(f"helmert needs a positive size, not {n}.")
     i, j = np.indices((n, n))
     rows = np.where(i == 0, 1, (j < i) - i * (j == i)) / np.sqrt(np.where(i == 0, n, i * (i + 1)))
     return jnp.asarray(rows if full else rows[1:])
