@@ -11,9 +11,18 @@ from ofx.core.tracing.primitive import Tracer
 from ofx.core.tracing.subprograms import merge, partition, stage_tree
 from ofx.transforms.arguments import flatten_arrays, named_after
 from ofx.transforms.custom import CustomVJPPrimal, custom_jvp, custom_vjp
-from ofx.transforms.tangents import SymbolicZero
+from ofx.transforms.tangents import SymbolicZero, to_user
 
-__all__ = ["CustomVJPPrimal", "SymbolicZero", "closure_convert", "custom_gradient", "custom_jvp", "custom_vjp"]
+__all__ = [
+    "CustomVJPPrimal",
+    "SymbolicZero",
+    "closure_convert",
+    "custom_gradient",
+    "custom_jvp",
+    "custom_vjp",
+    "custom_vjp_primal_tree_values",
+    "zero_from_primal",
+]
 
 
 def closure_convert(fun: Callable[..., Any], *example_args: Any) -> tuple[Callable[..., Any], list[Array]]:
@@ -55,3 +64,14 @@ def custom_gradient(fun: Callable[..., Any]) -> Callable[..., Any]:
     function = custom_vjp(named_after(fun)(lambda *args: fun(*args)[0]))
     function.defvjp(forward, lambda saved, cotangent: saved[0](cotangent, *saved[1]))
     return function
+
+
+def zero_from_primal(primal: Any, symbolic_zeros: bool = False) -> Any:
+    """A tangent of zeros for the pytree `primal`, of float0 for its integers, or else of `SymbolicZero`s."""
+    leaves, structure = flatten_arrays(primal, "The primal")
+    return to_user([None] * len(leaves), [x.type for x in leaves], structure, symbolic_zeros)
+
+
+def custom_vjp_primal_tree_values(primals: Any) -> Any:
+    """The values of a pytree of `CustomVJPPrimal`s, as the function itself would get them."""
+    return tree.tree_map(lambda primal: primal.value, primals)

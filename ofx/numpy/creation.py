@@ -152,6 +152,8 @@ def zeros(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
     Array([[0, 0, 0],
            [0, 0, 0]], dtype=int32)
     """
+    if isinstance(dtype, np.dtype) and dtype == dtypes.float0:  # It holds nothing, so it is never on a device.
+        return np.zeros(shape, dtype)  # type: ignore[return-value]
     type = ArrayType(integers(shape), _dtype_or_float(dtype))
     if device is None or type.dtype == dtypes.key:
         return _placed(basics.zeros(type), device)
@@ -192,8 +194,9 @@ def zeros_like(a: Any, dtype: Any = None, shape: Any = None, *, device: Any = No
     >>> jnp.zeros_like(jnp.arange(3))
     Array([0, 0, 0], dtype=int32)
     """
-    if isinstance(a, Array) and a.dtype == dtypes.key and dtype is None:
-        return zeros(a.shape if shape is None else shape, a.dtype, device=device)
+    own = a.dtype if dtype is None and isinstance(a, Array | np.ndarray) else dtype
+    if isinstance(own, np.dtype) and own in (dtypes.key, dtypes.float0):
+        return zeros(np.shape(a) if shape is None else shape, own, device=device)
     return full_like(a, 0, dtype, shape, device=device)
 
 

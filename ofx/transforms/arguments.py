@@ -117,6 +117,25 @@ class Static:
 tree.register(Static, lambda static: ((), static), lambda static, _: static.value)
 
 
+class _Nothing:
+    """Stands for an array of float0, the tangent of integers. With no data, it is part of a pytree's structure."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.shape = shape
+
+
+tree.register(_Nothing, lambda nothing: ((), nothing.shape), lambda shape, _: np.zeros(shape, dtypes.float0))
+
+
+def is_float0(leaf: Any) -> bool:
+    return type(leaf) is np.ndarray and leaf.dtype == dtypes.float0
+
+
+def without_float0(values: Any) -> Any:
+    """`values` with no leaf of float0. Flattening and unflattening brings them back."""
+    return tree.tree_map(lambda leaf: _Nothing(leaf.shape) if is_float0(leaf) else leaf, values)
+
+
 class Chosen:
     """Some of a function's parameters. If only numbers or only names are given, its signature supplies the others."""
 
@@ -208,6 +227,8 @@ def flatten_arrays(values: Any, role: str) -> tuple[list[Array], tree.PyTreeDef]
     leaves, treedef = tree.flatten(values)
     for position, leaf in enumerate(leaves):
         if not isinstance(leaf, Array):
+            if is_float0(leaf):
+                return flatten_arrays(without_float0(values), role)
             try:
                 leaves[position] = as_array(leaf)
             except TypeError:

@@ -4,13 +4,15 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from ofx.core import tree
 from ofx.core.ir import dtypes
 from ofx.core.tracing.array import Array, as_array
 from ofx.core.tracing.basics import convert
 from ofx.lax.primitives.elementwise import add, eq
 from ofx.lax.primitives.movement import broadcasted_iota, reshape, slice_in_dim
-from ofx.transforms.arguments import named_after, require_callable
+from ofx.transforms.arguments import is_float0, named_after, require_callable
 from ofx.transforms.autodiff import choose_arguments, input_kinds, jvp, require_kinds, vjp
 from ofx.transforms.vmap import vmap
 
@@ -32,10 +34,13 @@ def _basis(values: Any) -> Any:
 def _unravel(stacked: Array, axis: int, values: Any) -> Any:
     """Cuts an axis that ran along `_basis(values)` into a pytree like `values`, of blocks with their shapes."""
     leaves, treedef = tree.flatten(values)
-    start, blocks = 0, []
+    start, blocks = 0, list[Any]()
     for leaf in map(as_array, leaves):
         shape = (*stacked.shape[:axis], *leaf.shape, *stacked.shape[axis + 1 :])
-        blocks.append(reshape(slice_in_dim(stacked, start, start + leaf.size, axis=axis), shape))
+        if is_float0(stacked):
+            blocks.append(np.zeros(shape, dtypes.float0))
+        else:
+            blocks.append(reshape(slice_in_dim(stacked, start, start + leaf.size, axis=axis), shape))
         start += leaf.size
     return treedef.unflatten(blocks)
 

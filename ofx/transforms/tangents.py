@@ -60,6 +60,8 @@ def checked(tangent: Any, type: ArrayType, role: str, any_precision: bool = Fals
     array = constant(tangent, type.dtype, type.weak_type) if isinstance(tangent, float) else as_array(tangent)
     if array.shape != type.shape:
         raise ShapeError(f"The {role} must have the shapes of the values, but one of a {type} is a {array.type}.")
-    if array.dtype != type.dtype and not ((array.weak_type or any_precision) and dtypes.is_inexact(array.dtype)):
+    loses_a_part = array.dtype in dtypes.COMPLEX and type.dtype not in dtypes.COMPLEX
+    converts = any_precision or (array.weak_type and not loses_a_part)
+    if array.dtype != type.dtype and not (converts and dtypes.is_inexact(array.dtype)):
         raise DTypeError(f"The {role} must have the dtypes of the values, but one of a {type} is a {array.type}.")
     return array if array.dtype == type.dtype else convert(array, type.dtype, type.weak_type)

@@ -8,7 +8,6 @@ import numpy as np
 from ofx.core import tree
 from ofx.core.debug.errors import DTypeError
 from ofx.core.debug.source import at_line
-from ofx.core.ir import dtypes
 from ofx.core.ir.program import Program
 from ofx.core.ir.types import ArrayType
 from ofx.core.sharding.layout import NamedSharding, PartitionSpec
@@ -26,6 +25,7 @@ from ofx.transforms.arguments import (
     argument_name,
     describe,
     flatten_arrays,
+    is_float0,
     name_of,
     named_after,
     require_callable,
@@ -88,8 +88,7 @@ def typeof(x: Any) -> ShapeDtypeStruct:
     >>> ofx.typeof(1.0)
     ShapeDtypeStruct(shape=(), dtype=float32, weak_type=True)
     """
-    is_float0 = getattr(x, "dtype", None) == dtypes.float0 and isinstance(x, np.ndarray)
-    type = ArrayType(x.shape, x.dtype) if is_float0 else abstract_type(x)
+    type = ArrayType(x.shape, x.dtype) if is_float0(x) else abstract_type(x)
     return describe(type).update(sharding=NamedSharding(get_abstract_mesh(), PartitionSpec(*[None] * type.ndim)))
 
 

@@ -5,6 +5,8 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
+
 from ofx.core import tree
 from ofx.core.debug.errors import ArgumentTypeError, ShapeError
 from ofx.core.ir import dtypes
@@ -13,8 +15,9 @@ from ofx.core.tracing.basics import move_batch
 from ofx.core.tracing.batching import BatchTrace
 from ofx.core.tracing.named_axes import NamedAxis, naming
 from ofx.core.tracing.primitive import Batched
+from ofx.lax.operands import inserted
 from ofx.lax.primitives.movement import iota
-from ofx.transforms.arguments import argument_name, named_after, require_callable
+from ofx.transforms.arguments import argument_name, is_float0, named_after, require_callable
 
 
 def vmap(
@@ -49,7 +52,7 @@ def map_axis(
 ) -> Callable[..., Any]:
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
     for name, axes in (("in_axes", in_axes), ("out_axes", out_axes)):
-        if not all(hasattr(axis, "__index__") for axis in tree.leaves(axes)):
+        if not all(hasattr(axis, "__index__") and not isinstance(axis, bool) for axis in tree.leaves(axes)):
             raise ArgumentTypeError(f"vmap's {name} must be an int, None or a pytree of these, but got {axes!r}.")
 
     @named_after(fun)
@@ -113,8 +116,11 @@ def _stack(result: Batched, size: int, axis: int | None) -> Any:
         if result.axis is not None:
             raise ShapeError("vmap's out_axes is None for a result that depends on a mapped argument.")
         return result.value
-    result = Batched(as_array(result.value), result.axis)
-    rank = len(result.shape) + 1
+    if not is_float0(result.value):
+        result = Batched(as_array(result.value), result.axis)
+    rank = result.value.ndim + (result.axis is None)
     if not -rank <= axis < rank:
         raise ShapeError(f"vmap cannot stack results of shape {result.shape} along axis {axis}.")
+    if is_float0(result.value):
+        return np.zeros(inserted(result.value.shape, axis % rank, size), dtypes.float0)
     return move_batch(result, size, operator.index(axis) % rank)

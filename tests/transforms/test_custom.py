@@ -130,3 +130,17 @@ def test_checkpoint_stores_its_arguments_and_what_its_policy_names():
     assert residual_shapes(ofx.checkpoint(f), *args) == [(2, 3), (3, 4)]
     assert residual_shapes(ofx.checkpoint(f, policy=dots), *args) == [(2, 3), (2, 4), (3, 4)]
     assert "barrier" in str(ofx.make_jaxpr(ofx.grad(lambda *a: ofx.checkpoint(f)(*a).sum()))(*args))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, ofx.jit, ofx.vmap])
+def test_a_result_that_is_not_used_has_a_symbolic_zero(wrap):
+    seen = []
+
+    def backward(_, cotangents):
+        seen.extend(isinstance(x, ofx.custom_derivatives.SymbolicZero) for x in cotangents)
+        return (cotangents[0],)
+
+    f = ofx.custom_vjp(lambda x: (x + 1, 2 * x))
+    f.defvjp(lambda x: ((x.value + 1, 2 * x.value), None), backward, symbolic_zeros=True)
+    assert ofx.grad(lambda x: wrap(f)(x)[0].sum())(jnp.ones(2)).tolist() == [1, 1]
+    assert seen == [False, True]

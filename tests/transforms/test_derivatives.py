@@ -96,3 +96,21 @@ def test_backward_equations_keep_the_line_of_their_forward_operation():
 def test_mistake_is_explained(mistake, error, message):
     with pytest.raises(error, match=message):
         mistake()
+
+
+def test_the_tangents_of_integers_pass_through_jit_and_vmap():
+    slopes = ofx.jit(ofx.grad(lambda w, i: w[i], (0, 1), allow_int=True))
+    echo = ofx.jit(lambda x: x)
+    for _ in range(3):  # The third call takes the warm path.
+        of_weights, of_index = echo(slopes(jnp.ones(2), 1))
+        assert (of_weights.tolist(), of_index.dtype) == ([0, 1], ofx.float0)
+    of_x, of_n = ofx.jacrev(lambda x, n: x * n, (0, 1), allow_int=True)(jnp.ones(2), np.int32(3))
+    assert (of_x.tolist(), of_n.shape) == ([[3, 0], [0, 3]], (2,))
+    assert jnp.zeros_like(of_n).dtype == jnp.zeros(2, ofx.float0).dtype == ofx.float0
+
+
+def test_a_complex_cotangent_of_a_real_value_and_a_boolean_axis_are_refused():
+    with pytest.raises(TypeError, match="must have the dtypes"):
+        ofx.linear_transpose(lambda x: x, 1.0)(1j)
+    with pytest.raises(TypeError, match="must be an int"):
+        ofx.vmap(jnp.sum, in_axes=True)

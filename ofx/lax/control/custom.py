@@ -12,7 +12,7 @@ from ofx.core.tracing.basics import batch_size, broadcast_in_dim_p, move_batch
 from ofx.core.tracing.batching import batch_stacked
 from ofx.core.tracing.call import Inlined
 from ofx.core.tracing.closures import Rebinding
-from ofx.core.tracing.jvp import add_tangents, instantiate, jvp_flat, nonzero
+from ofx.core.tracing.jvp import add_tangents, jvp_flat, nonzero
 from ofx.core.tracing.partial_eval import PartialEvalTrace
 from ofx.core.tracing.primitive import EAGER, Batched, Primitive, Tangent, current_trace
 from ofx.core.tracing.staging import StagedTracer, StagingTrace, stage
@@ -123,8 +123,8 @@ def _closing_over(closure: Sequence[Array], body: Body, rule: Rule) -> Rule:
 class CustomTranspose(Primitive):
     """The linear map of a `custom_vjp` function, of which only the transpose is known.
 
-    The operands are residuals and then tangents. `backward` maps the residuals and a cotangent for each of
-    `types` to a cotangent for each tangent.
+    The operands are residuals and then tangents. `backward` maps the residuals and a cotangent, or None, for each
+    of `types` to a cotangent for each tangent.
     """
 
     multiple_results = True
@@ -139,7 +139,6 @@ class CustomTranspose(Primitive):
 
     def transpose(self, cotangents: Sequence[Tangent], *operands: Any, **params: Any) -> list[Tangent]:
         residuals = operands[: params["num_residuals"]]
-        cotangents = list(map(instantiate, cotangents, params["types"]))
         return [*[None] * len(residuals), *params["backward"].function(*residuals, *cotangents)]
 
     def batch(self, *operands: Batched, backward: Hidden, num_residuals: int, types: Sequence[ArrayType]) -> Any:
@@ -147,8 +146,10 @@ class CustomTranspose(Primitive):
         residuals, tangents = cut(operands, num_residuals)
         axes = [x.axis for x in residuals] + [0] * len(types)
 
-        def mapped_backward(*values: Array) -> list[Array]:
-            return batch_stacked(backward.function, list(map(Batched, values, axes)))
+        def mapped_backward(*values: Any) -> list[Array]:
+            given = nonzero(values)
+            arguments = partition(given, list(map(Batched, values, axes)))[1]
+            return batch_stacked(lambda *xs: backward.function(*merge(given, [None] * len(given), xs)), arguments)
 
         results = self.bind(
             *[x.value for x in residuals],

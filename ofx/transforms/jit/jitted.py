@@ -34,8 +34,10 @@ from ofx.transforms.arguments import (
     Static,
     abstract_type,
     argument_name,
+    is_float0,
     name_of,
     require_callable,
+    without_float0,
 )
 from ofx.transforms.jit.dispatch import MISS, Dispatcher, always_miss, make_dispatcher
 from ofx.transforms.jit.launch import Runnable
@@ -114,6 +116,8 @@ class Jitted:
         if current_trace() is not EAGER and not config.disable_jit:
             return self._bind(call_p, args, kwargs)
         leaves, argument_tree = tree.flatten((args, kwargs))
+        if any(map(is_float0, leaves)):
+            return self._call_slowly(*without_float0((args, kwargs)))
         if config.disable_jit:
             args, kwargs = argument_tree.unflatten(leaves)
             return self._function(*args, **kwargs)
@@ -160,6 +164,8 @@ class Jitted:
     def _bind(self, primitive: Call, args: tuple[Any, ...], kwargs: dict[str, Any], **params: Any) -> Any:
         """Hands the traced function to the current trace, as the body of `primitive`."""
         leaves, argument_tree = tree.flatten((args, kwargs))
+        if any(map(is_float0, leaves)):
+            return self._bind(primitive, *without_float0((args, kwargs)), **params)
         staged, _ = self._trace(argument_tree, passed_types(self._function, (args, kwargs), leaves))
         operands = [*staged.captured, *map(as_passed, leaves)]
         return staged.result_tree.unflatten(primitive.apply(staged.program, operands, **params))
