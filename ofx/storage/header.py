@@ -111,6 +111,8 @@ def read(file: BinaryIO) -> dict[str, Entry]:
     try:
         notes = _notes(file, metadata)
         for name in tensors | notes:
+            if name in tensors and (code := tensors[name][0]) not in _DTYPES | _PACKED_BITS:
+                raise CheckpointError(f"In {file.name}, {name!r} has the dtype {code}, which ofx lacks.")
             note = notes.get(name, {})
             entries[name] = _tensor_entry(*tensors[name], note, start) if name in tensors else _python_entry(note)
             start += entries[name].nbytes if name in tensors else 0
