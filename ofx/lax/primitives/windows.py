@@ -63,7 +63,8 @@ class Windows(LinearPrimitive):
         def placed(offset: int) -> Array:
             low = offset * dilation
             element = movement.index_in_dim(cotangent, offset, axis + 1, keepdims=False)
-            return movement.pad_in_dim(element, 0, axis, low, length - low - dilated(count, stride), stride - 1)
+            high = length - low - dilated(count, stride)
+            return movement.pad_in_dim(element, basics.zero_like(element), axis, low, high, stride - 1)
 
         return [fold(basics.add, map(placed, range(size)))]
 

@@ -217,6 +217,19 @@ def test_tangents_match_finite_differences(name):
 
 
 @differentiable
+def test_a_cotangent_with_a_mask_is_as_one_with_zeros(name):
+    function, operands = inexact_part(name)
+    results, pull_back = ofx.vjp(function, *operands)
+    masks, weights = [np.arange(y.size).reshape(y.shape) % 3 > 0 for y in results], directions(results)
+
+    def masked(ys):
+        return [lax.select(mask, y, lax.full_like(y, 0)) for mask, y in zip(masks, ys)]
+
+    got = ofx.vjp(lambda *xs: masked(function(*map(lax.neg, xs))), *map(lax.neg, operands))[1](weights)
+    assert_close(list(map(lax.neg, got)), pull_back(masked(weights)), 1e-9)
+
+
+@differentiable
 def test_cotangents_are_the_transpose_of_tangents(name):
     function, operands = inexact_part(name)
     results, pullback = ofx.vjp(function, *operands)
