@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
+from ofx.compiler.algorithms import host
 from ofx.compiler.fusion.expressions import Expressions, Slots
 from ofx.compiler.passes.simplify import Simplifier, simplify
 from ofx.compiler.target import Target
@@ -110,6 +111,8 @@ def lower_associative_scan(
     nbytes = len(rows) * max(4, *[x.itemsize for x in rows])
     has_kernel = target.has_algorithms and not (target.is_block or target.any_size) and nbytes <= _ELEMENT_BYTES
     is_short = shape[axis] <= (_SHORT_IN_A_LOOP if in_loop else _SHORT) or 0 in shape
+    if not (target.has_algorithms or is_short or combine.reduction):
+        return host.scan(rows, combine, axis, reverse)
     if not has_kernel or is_short or any(each.primitive.role is not Role.ELEMENTWISE for each in program.equations):
         return composed(*rows, combine=combine, axis=axis, reverse=reverse)
     elements, operands = _elements(trace, rows, axis)

@@ -5,39 +5,31 @@ from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
-from ofx.compiler.passes.movement import reshape
+from ofx.compiler.algorithms import host
+from ofx.compiler.passes.movement import as_rows, from_rows, reshape
 from ofx.compiler.passes.simplify import Simplifier
 from ofx.compiler.target import Target
 from ofx.core.ir import dtypes
 from ofx.core.ir.program import Equation
 from ofx.core.ir.types import ArrayType
 from ofx.core.tracing.array import Array
-from ofx.core.tracing.basics import convert, move_axis
+from ofx.core.tracing.basics import convert
 from ofx.core.tracing.primitive import Primitive
 from ofx.kernel.sizes import ceil_div
 from ofx.lax.primitives.cumulative import cumsum
 from ofx.lax.primitives.indexing import take_along
-from ofx.lax.primitives.routine import Routine
-from ofx.lax.primitives.sorting import by_network, sort_p
+from ofx.lax.primitives.sorting import by_network
 
 # The values of a digit, which is a byte.
 DIGITS = 256
-# The longest row for the lanes of a wavefront, and the bytes of elements that a block can exchange.
-_LANES_LENGTH = 512
+# The longest rows for no kernel of their own and for the lanes of a wavefront, and the bytes that a block exchanges.
+_WRITTEN_OUT, _LANES_LENGTH = 3, 512
 _TILE_BYTES = 2**15
 _SMALLEST_TILE = 1024
 # Up to this many tiles in a row, each adds up their counts for itself, which saves a launch.
 _FEW_TILES = 32
 # Without kernels, a sort of up to this many elements is over before a library could be called.
 _TINY = 128
-
-
-class SortOnHost(Routine):
-    """A sort that a CPU leaves to NumPy."""
-
-    multiple_results = True
-    infer = staticmethod(sort_p.infer)
-    evaluate = staticmethod(sort_p.evaluate)
 
 
 class Order(Primitive):
@@ -82,7 +74,6 @@ class MoveByDigit(Primitive):
         )
 
 
-sort_on_host_p = SortOnHost("sort")
 order_in_lanes_p = Order("order_in_lanes")
 order_in_block_p = Order("order_in_block")
 count_digits_p = CountDigits("count_digits")
@@ -92,27 +83,31 @@ move_by_digit_p = MoveByDigit("move_by_digit")
 def lower_sort(
     trace: Simplifier, target: Target, operands: Sequence[Array], *, axis: int, num_keys: int
 ) -> list[Array]:
-    shape = operands[0].shape
-    if target.is_block or (shape[axis] >= 2**31 - _TILE_BYTES if target.has_algorithms else operands[0].size <= _TINY):
-        return by_network(operands, axis, num_keys)
-    if not target.has_algorithms:
-        return sort_on_host_p.bind(*operands, axis=axis, num_keys=num_keys)
     first, *others = operands
-    are_positions = [trace.counted_axis(x) == axis for x in operands]
+    length, has_kernels = first.shape[axis], target.has_algorithms and not target.is_block
+    # Exchanges that are written out fuse with their neighbours, and need no loop.
+    is_written_out = length <= (_WRITTEN_OUT if has_kernels else host.WRITTEN_OUT)
+    if is_written_out and all(x.itemsize <= 4 for x in operands[:num_keys]):
+        has_kernels = False
+    elif target.is_block or (length >= 2**31 - _TILE_BYTES if has_kernels else first.size <= _TINY):
+        return by_network(operands, axis, num_keys)
+    elif not has_kernels and host.sorts_directly(operands, axis, num_keys):
+        return host.sort(operands, axis, num_keys)
+    are_positions = [trace.counted_axis(x) == axis for x in others]
     # One payload is quicker carried along than gathered afterwards.
-    if num_keys == 1 and _is_long(first, axis) and are_positions[1:] == [False]:
+    if has_kernels and num_keys == 1 and length > _largest_tile(first) and are_positions == [False]:
         return _by_radix(target, first, others, axis)
     order = None
     # Each sort is stable, so the least significant key goes first.
     for key in reversed(operands[:num_keys]):
         key = key if order is None else take_along(key, order, axis)
-        if _is_long(key, axis):
+        if has_kernels and length > _largest_tile(key):
             key, order = _by_radix(target, key, [] if order is None else [order], axis)
         else:
-            step = _order_of_short_rows(key, axis)
+            step = (_order_of_short_rows if has_kernels else host.order)(key, axis)
             key, order = take_along(key, step, axis), step if order is None else take_along(order, step, axis)
     assert order is not None
-    moved = zip(others, are_positions[1:])
+    moved = zip(others, are_positions)
     return [key, *[convert(order, x.dtype) if is_order else take_along(x, order, axis) for x, is_order in moved]]
 
 
@@ -120,22 +115,9 @@ def _largest_tile(*arrays: Array) -> int:
     return _TILE_BYTES // max(4, *[x.itemsize for x in arrays])
 
 
-def _is_long(keys: Array, axis: int) -> bool:
-    return keys.shape[axis] > _largest_tile(keys)
-
-
-def _as_rows(x: Array, axis: int) -> Array:
-    return reshape(move_axis(x, axis, x.ndim - 1), (x.size // x.shape[axis], x.shape[axis]))
-
-
-def _from_rows(rows: Array, like: Array, axis: int) -> Array:
-    shape = like.shape
-    return move_axis(reshape(rows, (*shape[:axis], *shape[axis + 1 :], shape[axis])), like.ndim - 1, axis)
-
-
 def _order_of_short_rows(keys: Array, axis: int) -> Array:
     if keys.shape[axis] > _LANES_LENGTH:
-        return _from_rows(order_in_block_p.bind(_as_rows(keys, axis)), keys, axis)
+        return from_rows(order_in_block_p.bind(as_rows(keys, axis)), keys, axis)
     shape = math.prod(keys.shape[:axis]), keys.shape[axis], math.prod(keys.shape[axis + 1 :])
     return reshape(order_in_lanes_p.bind(reshape(keys, shape)), keys.shape)
 
@@ -147,9 +129,9 @@ def _by_radix(target: Target, keys: Array, payload: Sequence[Array], axis: int) 
     while tile > _SMALLEST_TILE and 4 * keys.size < tile * target.busy_rows and 2 * length <= tile * _FEW_TILES:
         tile //= 2
     summed = length > tile * _FEW_TILES
-    rows = [_as_rows(x, axis) for x in (keys, *payload)]
+    rows = [as_rows(x, axis) for x in (keys, *payload)]
     for shift in range(0, 8 * keys.itemsize, 8):
         counts = count_digits_p.bind(rows[0], tile=tile, shift=shift)
         operands = rows[0], cumsum(counts, 1) if summed else counts, *rows[1:]
         rows = move_by_digit_p.bind(*operands, tile=tile, shift=shift, summed=summed, gives=("keys", "payload"))
-    return [_from_rows(x, keys, axis) for x in rows]
+    return [from_rows(x, keys, axis) for x in rows]

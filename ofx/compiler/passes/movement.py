@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ofx.core.tracing.array import Array
+from ofx.core.tracing.basics import move_axis
 from ofx.lax.control.checkpoint import barrier_p
 from ofx.lax.primitives.movement import concatenate_p, reshape_p, slice_p
 
@@ -13,6 +14,17 @@ _GROUP = 16
 
 def reshape(x: Array, shape: Sequence[int]) -> Array:
     return x if x.shape == tuple(shape) else reshape_p.bind(x, shape=tuple(shape))
+
+
+def as_rows(x: Array, axis: int) -> Array:
+    """A matrix whose rows run along `axis`."""
+    return reshape(move_axis(x, axis, x.ndim - 1), (x.size // x.shape[axis], x.shape[axis]))
+
+
+def from_rows(rows: Array, like: Array, axis: int) -> Array:
+    """The inverse of `as_rows(like, axis)`."""
+    shape = like.shape
+    return move_axis(reshape(rows, (*shape[:axis], *shape[axis + 1 :], shape[axis])), like.ndim - 1, axis)
 
 
 def unstack_last(x: Array) -> list[Array]:

@@ -21,15 +21,15 @@ def sorted_by(operands: Sequence[np.ndarray], axis: int, num_keys: int) -> list[
     if keys[0].size < _FEW or keys[0].shape[-1] > 2**32:
         order = np.lexsort(keys[::-1])
     else:
-        words = [word for key in reversed(keys) for word in _words(key)]
-        order = _order(words[0])
-        for word in words[1:]:
-            order = _taken(order, _order(_taken(word, order)))
+        order = _order(keys.pop())
+        for key in reversed(keys):
+            order = _taken(order, _order(_taken(key, order)))
     return [_taken(x, order).swapaxes(axis, -1) for x in rows]
 
 
 def _taken(x: np.ndarray, order: np.ndarray) -> np.ndarray:
-    return x.take(order) if x.ndim == 1 else np.take_along_axis(x, order, -1)
+    starts = np.arange(0, x.size, x.shape[-1] or 1).reshape(*x.shape[:-1], 1) if x.ndim > 1 and x.size else None
+    return x.take(order if starts is None else order + starts)
 
 
 def _sorted_values(x: np.ndarray) -> np.ndarray:
@@ -44,24 +44,28 @@ def _sorted_values(x: np.ndarray) -> np.ndarray:
     return result
 
 
-def _words(key: np.ndarray) -> list[np.ndarray]:
-    """Integers of at most 32 bits, the least significant first, that sort as `key` does."""
+def _order(key: np.ndarray) -> np.ndarray:
+    """The positions that sort the last axis stably."""
     if key.dtype.kind == "f":
         bits, limits = key.view(f"i{key.itemsize}"), np.iinfo(f"i{key.itemsize}")
         signs = bits >> limits.bits - 1
-        ranks = (bits & limits.max ^ signs) - signs
-        ranks[np.isnan(key)] = limits.max
-        key = ranks
+        key = np.where(np.isnan(key), limits.max, (bits & limits.max ^ signs) - signs)
     if key.itemsize < 8:
-        return [key]
-    return [key.astype(np.uint32), (key >> 32).astype(f"{key.dtype.kind}4")]
+        return _by_tags(key, np.arange(key.shape[-1], dtype=np.uint32))
+    # A wide key leaves no room for a position, so runs of equal keys are numbered and sorted again.
+    order = np.argsort(key)
+    ranked = _taken(key, order)
+    differs = ranked[..., 1:] != ranked[..., :-1]
+    if differs.all():
+        return order
+    return _by_tags(np.cumsum(np.insert(differs, 0, False, -1), -1, np.uint32), order.astype(np.uint32))
 
 
-def _order(word: np.ndarray) -> np.ndarray:
-    """With each position below its word no two elements are equal, so any sort is stable."""
-    tagged = word.astype(np.uint64 if word.dtype.kind == "u" else np.int64, order="C")
+def _by_tags(ranks: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """With each position below its rank no two elements are equal, so any sort is stable."""
+    tagged = ranks.astype(np.uint64 if ranks.dtype.kind == "u" else np.int64, order="C")
     tagged <<= 32
-    tagged |= np.arange(word.shape[-1], dtype=tagged.dtype)
+    tagged |= positions
     tagged.sort()
     tagged &= 2**32 - 1
     return tagged.view(np.int64)

@@ -36,7 +36,6 @@ class Sort(Primitive):
 
     multiple_results = True
     is_opaque = True
-    eager_limit = math.inf
 
     def infer(self, *operands: ArrayType, axis: int, num_keys: int) -> list[ArrayType]:
         if any(x.shape != operands[0].shape for x in operands) or not 1 <= num_keys <= len(operands):
@@ -75,7 +74,7 @@ sort_p = Sort("sort")
 def by_network(operands: Arrays, axis: int, num_keys: int) -> list[Array]:
     """A sort as a loop over ordinary primitives."""
     last = operands[0].ndim - 1
-    order = _bitonic_order([basics.move_axis(_ranks(x), axis, last) for x in operands[:num_keys]])
+    order = _bitonic_order([basics.move_axis(ranks_of(x), axis, last) for x in operands[:num_keys]])
     return [take_along(x, basics.move_axis(order, last, axis), axis) for x in operands]
 
 
@@ -83,7 +82,7 @@ def _positions(x: Array, axis: int) -> Array:
     return movement.broadcasted_iota(index_dtype(2 * x.shape[axis]), x.shape, axis)
 
 
-def _ranks(x: Array) -> Array:
+def ranks_of(x: Array) -> Array:
     """Integers on which `<` and `==` give the sorting order of `x`."""
     if not dtypes.is_inexact(x.dtype):
         return x

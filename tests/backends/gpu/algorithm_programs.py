@@ -93,7 +93,8 @@ def recurrence(shape, axis, reverse=False, dtype=np.uint32):
 
 
 CASES = {
-    "pairs": lambda: ordering((300, 2), 1, np.float32),
+    "one_lane": lambda: ordering((300, 4), 1, np.float32),
+    "written_out": lambda: sorting((3, 50), 0, np.uint32, np.float16, np.float64, num_keys=2),
     "lanes": lambda: sorting((11, 100), 1, np.float32, np.int8),
     "lanes_down_columns": lambda: ordering((3, 33, 7), 1, BF16),
     "lanes_of_wide_keys": lambda: sorting((2, 512), 1, np.float64),
@@ -105,6 +106,7 @@ CASES = {
     "radix_with_payload": lambda: sorting((4500,), 0, np.int64, np.uint8),
     "radix_of_two_keys": lambda: sorting((8200,), 0, np.int8, BF16, np.float64, num_keys=2),
     "radix_of_many_tiles": lambda: sorting((140_001,), 0, np.uint8, np.float64),
+    "many_rows": lambda: ordering((5, 30_000), 1, np.uint8),
     "largest_in_groups": lambda: largest((3, 5003), 10, 900),
     "largest_of_equals": lambda: largest((2, 20_011), 3, 2),
     "scan_of_short_rows": lambda: running_sum((301, 33), 1, np.float32),

@@ -15,7 +15,9 @@ def test_compiled_result_is_numpys(name):
     check(CASES[name])
 
 
-@pytest.mark.parametrize("name", ["lanes_down_columns", "block_of_two_keys", "radix", "scan_of_narrow_lines"])
+@pytest.mark.parametrize(
+    "name", ["lanes_down_columns", "radix_with_payload", "block_of_two_keys", "radix", "scan_of_narrow_lines"]
+)
 def test_eager_result_is_numpys(name):
     check(CASES[name], lambda function: function)
 

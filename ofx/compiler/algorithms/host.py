@@ -1,0 +1,101 @@
+"""Sorts and scans for a CPU: NumPy's vectorised sort between fused kernels, and serial loops over short chunks."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ofx import lax
+from ofx.compiler.passes.movement import as_rows, from_rows, reshape, stack_last, unstack_last
+from ofx.core.ir import dtypes
+from ofx.core.ir.types import ArrayType
+from ofx.core.tracing import basics
+from ofx.core.tracing.array import Array, constant
+from ofx.core.tracing.basics import convert, select
+from ofx.lax.primitives.combiners import Combiner
+from ofx.lax.primitives.host_sorting import sorted_by
+from ofx.lax.primitives.movement import pad_in_dim
+from ofx.lax.primitives.routine import Routine
+from ofx.lax.primitives.sorting import ranks_of
+
+# Rows up to this long are sorted by exchanges that are written out.
+WRITTEN_OUT = 8
+# The elements that a loop scans in turn. Longer chains of roundings would drift.
+_CHUNK = 32
+
+
+class SortRows(Routine):
+    """Sorts the rows of matrices by the first `num_keys` of them."""
+
+    multiple_results = True
+
+    def infer(self, *operands: ArrayType, num_keys: int) -> list[ArrayType]:
+        return list(operands)
+
+    def evaluate(self, *operands: np.ndarray, num_keys: int) -> list[np.ndarray]:
+        return sorted_by(operands, 1, num_keys)
+
+
+sort_rows_p = SortRows("sort_rows")
+
+
+def sorts_directly(operands: Sequence[Array], axis: int, num_keys: int) -> bool:
+    """Whether to give NumPy the operands themselves, as positions are not needed or do not fit beside the keys."""
+    if operands[0].shape[axis] > 2**31 or any(x.itemsize > 4 for x in operands[:num_keys]):
+        return True
+    return len(operands) == 1 and operands[0].itemsize == 4
+
+
+def sort(operands: Sequence[Array], axis: int, num_keys: int) -> list[Array]:
+    rows = sort_rows_p.bind(*[as_rows(x, axis) for x in operands], num_keys=num_keys)
+    return [from_rows(x, operands[0], axis) for x in rows]
+
+
+def order(keys: Array, axis: int) -> Array:
+    """With each position below its rank no two elements are equal, so any sort is stable."""
+    ranks = convert(ranks_of(as_rows(keys, axis)), dtypes.int64)
+    positions = convert(lax.broadcasted_iota(dtypes.int32, ranks.shape, 1), dtypes.int64)
+    tagged = lax.bitwise_or(lax.shift_left(ranks, 31), positions)
+    if ranks.shape[1] > WRITTEN_OUT:
+        (tagged,) = sort_rows_p.bind(tagged, num_keys=1)
+    else:
+        items = unstack_last(tagged)
+        for turn in range(len(items)):
+            for at in range(turn % 2, len(items) - 1, 2):
+                items[at : at + 2] = lax.min(*items[at : at + 2]), lax.max(*items[at : at + 2])
+        tagged = stack_last(items)
+    return from_rows(convert(lax.bitwise_and(tagged, 2**31 - 1), dtypes.int32), keys, axis)
+
+
+def scan(rows: Sequence[Array], combine: Combiner, axis: int, reverse: bool) -> list[Array]:
+    shape, flipped = rows[0].shape, (axis,) if reverse else ()
+    lines = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+    wide = [reshape(convert(lax.rev(x, flipped), dtypes.accumulator(x.dtype)), lines) for x in rows]
+    results = zip(rows, _in_chunks(combine, wide))
+    return [convert(lax.rev(reshape(y, shape), flipped), x.dtype, x.weak_type) for x, y in results]
+
+
+def _in_chunks(combine: Combiner, rows: Sequence[Array]) -> list[Array]:
+    """Along axis 1: a loop scans all chunks at once, and each then takes in the total of those before it."""
+    outer, length, inner = rows[0].shape
+    count = -(-length // _CHUNK)
+    width = -(-length // count)
+    filled = [pad_in_dim(x, basics.zero_like(x), 1, 0, count * width - length) for x in rows]
+    chunks = [reshape(x, (outer, count, width, inner)) for x in filled]
+
+    def after(is_first: Array, earlier: Sequence[Array], later: Sequence[Array]) -> list[Array]:
+        return [select(is_first, alone, both) for alone, both in zip(later, combine(earlier, later))]
+
+    def step(carry: list[Array], at: Array) -> Any:
+        carry = after(lax.eq(at, 0), carry, [lax.dynamic_index_in_dim(x, at, 2, False) for x in chunks])
+        return carry, carry
+
+    start = [basics.broadcast_to(constant(0, x.dtype), (outer, count, inner)) for x in rows]
+    totals, running = lax.scan(step, start, lax.iota(dtypes.int32, width))
+    if count > 1:
+        before = [pad_in_dim(x, basics.zero_like(x), 1, 1, -1) for x in _in_chunks(combine, totals)]
+        is_first = lax.eq(lax.broadcasted_iota(dtypes.int32, running[0].shape, 2), 0)
+        running = after(is_first, [lax.broadcast(x, (width,)) for x in before], running)
+    whole = [reshape(basics.move_axis(x, 0, 2), (outer, count * width, inner)) for x in running]
+    return [lax.slice_in_dim(x, 0, length, axis=1) for x in whole]
