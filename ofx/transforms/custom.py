@@ -2,8 +2,10 @@
 
 import functools
 import inspect
+import itertools
 import types
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +15,11 @@ from ofx.core.ir import dtypes
 from ofx.core.tracing.array import Array
 from ofx.core.tracing.closures import Rebinding, reachable_tracers
 from ofx.core.tracing.jvp import instantiate, nonzero
+from ofx.core.tracing.named_axes import named_axes, only_naming
 from ofx.core.tracing.primitive import EAGER, Tangent, Tracer, current_trace
 from ofx.core.tracing.subprograms import Hidden, cut, merge, partition
 from ofx.lax.control.custom import custom_call, custom_transpose_p
+from ofx.lax.primitives.axis_collectives import mark_rule_tangents
 from ofx.lax.primitives.elementwise import add, stop_gradient_p
 from ofx.transforms.arguments import Chosen, flatten_arrays, name_of, require_callable
 from ofx.transforms.tangents import checked, from_user, to_user
@@ -33,6 +37,12 @@ class _Call:
         self.argument_tree = tree.structure(tuple(varying))
         self.result_tree: Any = None
         self.closure: Sequence[Array] = ()
+        # The rules may run after the `vmap` that named these has ended, so their positions go along as operands.
+        self.axes = named_axes.get()
+        self.sharing = tuple(axis.shares_gradients for axis in self.axes)
+
+    def among_axes(self, positions: Sequence[Array]) -> AbstractContextManager[None]:
+        return only_naming(axis._replace(position=position) for axis, position in zip(self.axes, positions))
 
     def arguments(self, leaves: Sequence[Any]) -> list[Any]:
         return merge(self.is_fixed, self.argument_tree.unflatten(leaves), self.fixed)
@@ -45,8 +55,10 @@ class _Call:
         self.result_tree = treedef
         return leaves
 
-    def body(self, *leaves: Array) -> list[Array]:
-        return self.results(self.function(*self.arguments(leaves)))
+    def body(self, *operands: Array) -> list[Array]:
+        leaves, positions = cut(operands, self.argument_tree.num_leaves)
+        with self.among_axes(positions):
+            return self.results(self.function(*self.arguments(leaves)))
 
     def pair(self, returned: Any, rule: str, meaning: str) -> Any:
         if not (isinstance(returned, tuple | list) and len(returned) == 2):
@@ -87,6 +99,11 @@ class _Custom(Customized):
     def _differentiate(self, call: _Call, primals: Sequence[Array], tangents: Sequence[Tangent]) -> Any:
         raise NotImplementedError
 
+    def _rule(self, call: _Call, primals: Sequence[Array], tangents: Sequence[Tangent]) -> Any:
+        count = call.argument_tree.num_leaves
+        with call.among_axes(primals[count:]):
+            return self._differentiate(call, primals[:count], tangents[:count])
+
     @functools.cached_property
     def _signature(self) -> inspect.Signature | None:
         try:
@@ -116,7 +133,8 @@ class _Custom(Customized):
         call.closure = reachable_tracers(self.fun, *self._rules, *call.fixed)
         # Programs keep `call`, so it must not hold the operands, and through them every trace around it.
         operands = flatten_arrays(partition(call.is_fixed, args)[0], f"In a call of {call.name}, args")[0]
-        results = custom_call(call.body, functools.partial(self._differentiate, call), operands, call.closure)
+        operands += [axis.position for axis in call.axes]
+        results = custom_call(call.body, functools.partial(self._rule, call), operands, call.closure, call.sharing)
         return call.result_tree.unflatten(results)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -207,12 +225,15 @@ class custom_vjp(_Custom):
         inexact = [dtypes.is_inexact(x.dtype) for x in results]
         perturbed = nonzero(tangents)
         primal_types, result_types = [x.type for x in primals], [x.type for x in results]
+        inexact_results = partition(inexact, results)[1]
+        kept = inexact_results if call.axes else [], call.closure, residuals, [x.position for x in named_axes.get()]
+        counts = list(map(len, kept))
 
         def backward(*values: Array) -> list[Array]:
-            closure, arrays, cotangents = cut(values, len(call.closure), is_array.count(True))
+            _, closure, arrays, positions, cotangents = cut(values, *counts)
             cotangents = merge(inexact, [None] * len(inexact), cotangents)
             cotangent = to_user(cotangents, result_types, call.result_tree, symbolic)
-            with Rebinding(call.closure, closure) as rebinding:
+            with Rebinding(call.closure, closure) as rebinding, call.among_axes(positions):
                 pulled = bwd(*call.fixed, saved_tree.unflatten(merge(is_array, plain, arrays)), cotangent)
             pairs = zip(rebinding.resolve(_each_cotangent(pulled, call)), primal_types)
             role = f"cotangents from the bwd rule of {call.name}"
@@ -223,13 +244,14 @@ class custom_vjp(_Custom):
             ]
 
         slopes = custom_transpose_p.bind(
-            *call.closure,
-            *residuals,
-            *partition(perturbed, tangents)[1],
+            *itertools.chain(*kept),
+            *partition(perturbed, mark_rule_tangents(tangents, primals, of_results=False))[1],
             backward=Hidden(backward),
-            num_residuals=len(call.closure) + len(residuals),
-            types=tuple(partition(inexact, result_types)[1]),
+            num_residuals=sum(counts),
+            types=tuple(x.type for x in inexact_results),
+            sharing=call.sharing,
         )
+        slopes = mark_rule_tangents(slopes, inexact_results, of_results=True)
         return results, merge(inexact, [None] * len(inexact), slopes)
 
 

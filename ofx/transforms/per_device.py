@@ -8,6 +8,8 @@ import functools
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
+import numpy as np
+
 from ofx import lax
 from ofx.core import tree
 from ofx.core.debug.errors import ArgumentTypeError, ShapeError
@@ -17,12 +19,13 @@ from ofx.core.sharding.layout import Layout, PartitionSpec, Spec
 from ofx.core.sharding.mesh import AbstractMesh, AxisNames, Mesh, current_mesh
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array, as_array
+from ofx.core.tracing.call import as_one_call
 from ofx.core.tracing.named_axes import named_axes, naming
 from ofx.core.tracing.primitive import current_trace
 from ofx.core.tree_paths import leaf_name
 from ofx.lax.primitives.constraint import constrain, constrain_p
 from ofx.transforms.across_processes import across_processes
-from ofx.transforms.arguments import as_numbers, require_callable
+from ofx.transforms.arguments import Static, as_numbers, require_callable
 from ofx.transforms.jit.jitted import jit
 from ofx.transforms.vmap import map_axis, vmap
 
@@ -62,11 +65,15 @@ class _Blocks:
         return self._reshape(basics.transpose(blocks, basics.inverse(self.order)), shape, self.cut_layout, self.layout)
 
 
-def _blocks_of(values: Any, specs: Any, mesh: AbstractMesh, manual: AxisNames, what: str) -> list[_Blocks | None]:
+def _spec_of_each(values: Any, specs: Any, what: str) -> list[Any]:
     try:
-        each = tree.broadcast_prefix(specs, values, is_leaf=lambda spec: spec is None)
+        return tree.broadcast_prefix(specs, values, is_leaf=lambda spec: spec is None)
     except ValueError as error:
         raise ShapeError(f"shard_map's specs {specs} do not match the structure of {what}: {error}") from None
+
+
+def _blocks_of(values: Any, specs: Any, mesh: AbstractMesh, manual: AxisNames, what: str) -> list[_Blocks | None]:
+    each = _spec_of_each(values, specs, what)
     found: list[_Blocks | None] = []
     for place, (value, spec) in enumerate(zip(tree.leaves(values), each)):
         if not isinstance(spec, Spec | None):
@@ -92,6 +99,7 @@ def shard_map(
 
     Mesh axes outside `axis_names`, if that is given, are left to the partitioner. With `check_vma`, a result must be
     the same along the axes that its spec leaves out, and a shared value's gradient is summed over the devices.
+    An argument whose spec is None reaches `f` as it is, and need not be an array.
 
     >>> mesh = ofx.make_mesh((1,), ("i",))
     >>> total = ofx.shard_map(lambda x: ofx.lax.psum(x.sum(), "i"), mesh=mesh, in_specs=ofx.P("i"), out_specs=ofx.P())
@@ -103,20 +111,31 @@ def shard_map(
         return functools.partial(shard_map, in_specs=in_specs, out_specs=out_specs, **options)
     require_callable(f, "shard_map")
 
-    @functools.cache
-    def on(mesh: AbstractMesh) -> Callable[..., Any]:
+    specs = tuple(in_specs) if isinstance(in_specs, list) else in_specs
+
+    def on(mesh: AbstractMesh, *args: Any) -> Any:
         if unknown := set(axis_names) - set(mesh.axis_names):
             raise ShapeError(f"shard_map's axis_names has {unknown}, but the axes of the mesh are {mesh.axis_names}.")
         manual = tuple(name for name in mesh.axis_names if name in axis_names or not axis_names)
-        specs = tuple(in_specs) if isinstance(in_specs, list) else in_specs
-        return jit(functools.wraps(f)(lambda *args: _map_blocks(f, args, mesh, manual, specs, out_specs, check_vma)))
+        return _map_blocks(f, args, mesh, manual, specs, out_specs, check_vma)
+
+    compiled = functools.cache(lambda mesh: jit(functools.wraps(f)(lambda *args: on(mesh, *args))))
+    has_none = any(spec is None for spec in tree.leaves(specs, is_leaf=lambda spec: spec is None))
 
     @functools.wraps(f)
     def mapped(*args: Any) -> Any:
         found = mesh or current_mesh()
         if not isinstance(found, AbstractMesh):
             raise ShapeError(f"shard_map needs a mesh, as its argument or from ofx.set_mesh, but has {found!r:.60}.")
-        return on(found)(*args)
+        if not has_none:
+            return compiled(found)(*args)
+        leaves, structure = tree.flatten(args)
+        for place, spec in enumerate(_spec_of_each(args, specs, "args")):
+            if spec is None and not isinstance(leaves[place], Array | np.ndarray):
+                if not isinstance(leaves[place], int | float | str | np.generic):  # It may change, so no trace is kept.
+                    return as_one_call(lambda: on(found, *args))
+                leaves[place] = Static(leaves[place])
+        return compiled(found)(*structure.unflatten(leaves))
 
     return mapped
 
@@ -147,7 +166,7 @@ def _map_blocks(
     result: Any = None
     for place, blocks in enumerate(inputs):
         try:
-            leaves[place] = blocks.cut(leaves[place]) if blocks else leaves[place]
+            leaves[place] = blocks.cut(as_array(leaves[place])) if blocks else leaves[place]
         except ShapeError as error:
             raise ShapeError(f"shard_map cannot lay out args{leaf_name(args, place)}: {error.args[0]}.") from None
 

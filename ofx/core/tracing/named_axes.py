@@ -1,7 +1,7 @@
 """The mapped axes that collectives can name."""
 
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
@@ -27,9 +27,13 @@ class NamedAxis(NamedTuple):
 named_axes: ContextVar[tuple[NamedAxis, ...]] = ContextVar("named_axes", default=())
 
 
+def naming(axis: NamedAxis) -> AbstractContextManager[None]:
+    return only_naming((*named_axes.get(), axis))
+
+
 @contextmanager
-def naming(axis: NamedAxis) -> Iterator[None]:
-    token = named_axes.set((*named_axes.get(), axis))
+def only_naming(axes: Iterable[NamedAxis]) -> Iterator[None]:
+    token = named_axes.set(tuple(axes))
     try:
         yield
     finally:

@@ -166,9 +166,32 @@ _from_shared_p, _ = _adjoints(
 )
 
 
+def _whole_cotangent(x: Batched, primal: Batched, *, size: int) -> Batched:
+    return _sum(x, size=size) if primal.axis is None else Batched(move_batch(x, size), 0)
+
+
+def _part_of_cotangent(x: Batched, primal: Batched, *, size: int) -> Batched:
+    return Batched(lax.div(x.value, size), None) if primal.axis is None and x.axis is None else x
+
+
+# A user's backward rule gets the whole cotangent of a shared result, and may give that of a shared argument.
+_from_rule_p, _ = _adjoints(Across("from_rule", lambda x, primal, size: x), Across("whole_cotangent", _whole_cotangent))
+_into_rule_p, _ = _adjoints(
+    Across("into_rule", lambda x, primal, size: x), Across("part_cotangent", _part_of_cotangent)
+)
+
+
 def mark_tangents(tangents: Sequence[Any], primals: Sequence[Array], *, of_results: bool) -> Sequence[Any]:
     """Marks the tangents of a differentiated function's arguments or results, for axes that share gradients."""
-    primitive = _from_shared_p if of_results else _into_shared_p
+    return _marked(_from_shared_p if of_results else _into_shared_p, tangents, primals)
+
+
+def mark_rule_tangents(tangents: Sequence[Any], primals: Sequence[Array], *, of_results: bool) -> Sequence[Any]:
+    """As `mark_tangents`, for the arguments or results of a `custom_vjp` function."""
+    return _marked(_from_rule_p if of_results else _into_rule_p, tangents, primals)
+
+
+def _marked(primitive: Across, tangents: Sequence[Any], primals: Sequence[Array]) -> Sequence[Any]:
     for axis in named_axes.get():
         if axis.shares_gradients:
             pairs = zip(tangents, primals, strict=True)
