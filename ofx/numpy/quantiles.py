@@ -5,9 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 from ofx import lax
+from ofx.core.ir import dtypes
 from ofx.core.tracing.array import Array, ArrayLike
 from ofx.lax.operands import canonical_axes
 from ofx.lax.primitives.operation import named
+from ofx.lax.primitives.order_statistics import order_statistics
 from ofx.lax.primitives.reductions import merge_last
 from ofx.numpy import arithmetic, reductions
 from ofx.numpy.arithmetic import isnan, where
@@ -23,12 +25,17 @@ def _quantiles(a: ArrayLike, q: Any, scale: int, axis: Axis, method: str, keepdi
         raise ValueError(f"method is linear, lower, higher, midpoint, nearest or inverted_cdf, not {method!r}.")
     x = inexact(a)
     axes = axes_of(x, axis)
-    rows = widened(lax.sort(merge_last(x, axes)))
-    fractions = asarray(q, rows.dtype)
+    rows = merge_last(x, axes)
+    fractions = asarray(q, dtypes.accumulator(x.dtype))
     counts = reductions.sum(~isnan(rows), -1, keepdims=True)
     last = arithmetic.maximum(counts - 1, 0)
     places = arithmetic.clip(ravel(fractions) * last / scale, 0, last)
-    low, high = (take_along_axis(rows, asarray(step(places), int)) for step in (lax.floor, lax.ceil))
+    # A float may round the last place up.
+    sides = arithmetic.minimum(
+        asarray(lax.concatenate([lax.floor(places), lax.ceil(places)], places.ndim - 1), int), last
+    )
+    found = asarray(order_statistics(rows, sides) if rows.size else take_along_axis(rows, sides), places.dtype)
+    low, high = found[..., : fractions.size], found[..., fractions.size :]
     weight = places - lax.floor(places)
     if method in ("linear", "midpoint"):
         weight = weight if method == "linear" else weight * 0 + 0.5

@@ -13,7 +13,7 @@ from ofx.core.ir import dtypes, scalar
 from ofx.core.ir.index import Axis, unflatten
 from ofx.core.ir.interning import Node, in_order
 from ofx.core.ir.program import Equation, Program, Var
-from ofx.core.ir.scalar import Load, Scalar
+from ofx.core.ir.scalar import Apply, Load, Scalar
 from ofx.core.ir.types import ArrayType, Shape
 from ofx.core.tracing.array import Array
 from ofx.core.tracing.basics import reduce_sum_p
@@ -27,9 +27,12 @@ _THREADS = 256
 _WIDE, _NARROW = 32, 8
 # The most bytes that an element may have. A thread holds `_THREAD_BYTES` of them, or twice that if reading and
 # combining them takes few operations.
-_ELEMENT_BYTES, _THREAD_BYTES, _FEW_OPERATIONS = 32, 64, 24
+_ELEMENT_BYTES, _THREAD_BYTES, _FEW_OPERATIONS = 32, 64, 12
+_COSTLY = scalar.MATH | {"div", "rem"}
 # A block may as well take this many tiles in turn as wait for another launch. A thread adds up this many chunks.
 _FEW_TILES, _MOST_CHUNKS = 4, 64
+# Up to this many elements, narrow tiles waste less than a second launch would.
+_SMALL = 2**20
 # Up to these lengths, the composition fuses with its neighbours, or lets a loop run within a thread.
 _SHORT, _SHORT_IN_A_LOOP = 4, 48
 # The most operations that are computed as the elements are read.
@@ -121,7 +124,8 @@ def lower_associative_scan(
         elements = Formula(elements.over, (scalar.apply("add", value, scalar.zero(value.dtype)),))
     outer, length, inner = (each.extent for each in elements.over)
     step = _step(program)
-    is_light = len(elements.nodes) + len(step.both.nodes) <= _FEW_OPERATIONS and not 1 < inner < _WIDE
+    operations = [node.operation for node in (*elements.nodes, *step.both.nodes) if isinstance(node, Apply)]
+    is_light = len(operations) <= _FEW_OPERATIONS and _COSTLY.isdisjoint(operations) and not 1 < inner < _WIDE
     tiling = _tiling(outer, length, inner, (2 if is_light else 1) * _THREAD_BYTES // nbytes, target.busy_rows)
     params = {"elements": elements, "step": step, "tiling": tiling, "reverse": reverse}
     if tiling.chunks > 1:
@@ -194,7 +198,7 @@ def _tiling(outer: int, length: int, inner: int, most: int, busy_blocks: int) ->
         items = min(ceil_div(length, segments), max(most - 1, 3)) | 1
         rows, width = min(_THREADS // (segments * inner), outer), inner
     else:
-        is_small = length <= _FEW_TILES * most * _THREADS // _NARROW and 4 * lines < busy_blocks * _WIDE
+        is_small = length <= _FEW_TILES * most * _THREADS // _NARROW and lines * length <= _SMALL
         segments, limit = 1, _THREADS // (_NARROW if is_small else _WIDE)
         while segments < limit and segments * most < length and segments * lines < 2 * busy_blocks * _THREADS:
             segments *= 2

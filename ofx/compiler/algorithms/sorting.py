@@ -15,13 +15,15 @@ from ofx.core.ir.types import ArrayType
 from ofx.core.tracing.array import Array
 from ofx.core.tracing.basics import convert
 from ofx.core.tracing.primitive import Primitive
-from ofx.kernel.sizes import ceil_div
+from ofx.kernel.sizes import ceil_div, round_up
 from ofx.lax.primitives.cumulative import cumsum
 from ofx.lax.primitives.indexing import take_along
 from ofx.lax.primitives.sorting import by_network
 
 # The values of a digit, which is a byte.
 DIGITS = 256
+# Kernels count positions in 32 bits, and step a little past the end.
+LONGEST_ROW = 2**31 - 2**16
 # The longest rows for no kernel of their own and for the lanes of a wavefront, and the bytes that a block exchanges.
 _WRITTEN_OUT, _LANES_LENGTH = 3, 512
 _TILE_BYTES = 2**15
@@ -89,7 +91,7 @@ def lower_sort(
     is_written_out = length <= (_WRITTEN_OUT if has_kernels else host.WRITTEN_OUT)
     if is_written_out and all(x.itemsize <= 4 for x in operands[:num_keys]):
         has_kernels = False
-    elif target.is_block or (length >= 2**31 - _TILE_BYTES if has_kernels else first.size <= _TINY):
+    elif target.is_block or (length > LONGEST_ROW if has_kernels else first.size <= _TINY):
         return by_network(operands, axis, num_keys)
     elif not has_kernels and host.sorts_directly(operands, axis, num_keys):
         return host.sort(operands, axis, num_keys)
@@ -128,6 +130,8 @@ def _by_radix(target: Target, keys: Array, payload: Sequence[Array], axis: int) 
     # Smaller tiles spread a small sort over more of the card.
     while tile > _SMALLEST_TILE and 4 * keys.size < tile * target.busy_rows and 2 * length <= tile * _FEW_TILES:
         tile //= 2
+    if not target.any_size:  # Equal tiles leave fewer threads idle in the last of a row.
+        tile = round_up(ceil_div(length, ceil_div(length, tile)), 2 * DIGITS)
     summed = length > tile * _FEW_TILES
     rows = [as_rows(x, axis) for x in (keys, *payload)]
     for shift in range(0, 8 * keys.itemsize, 8):

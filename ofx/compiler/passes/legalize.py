@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ofx.compiler.algorithms.scans import lower_associative_scan
+from ofx.compiler.algorithms.selection import lower_order_statistics
 from ofx.compiler.algorithms.sorting import lower_sort
 from ofx.compiler.passes import collectives, control_flow, movement, products, reductions, scatters
 from ofx.compiler.passes.in_place import keep_in_place
@@ -23,6 +24,7 @@ from ofx.lax.control.loops import while_p
 from ofx.lax.control.scan import scan_p
 from ofx.lax.primitives.indexing import dynamic_update_slice_p, scatter_p
 from ofx.lax.primitives.movement import concatenate_p
+from ofx.lax.primitives.order_statistics import order_statistics_p
 from ofx.lax.primitives.parallel_scan import associative_scan_p
 from ofx.lax.primitives.products import dot_general_p
 from ofx.lax.primitives.sorting import sort_p
@@ -95,6 +97,8 @@ class Legalizer(Simplifier):
                 return uninitialized_p.bind(type=type)
         if primitive is sort_p:
             return lower_sort(self, self.target, operands, **params)
+        if primitive is order_statistics_p:
+            return lower_order_statistics(self.target, *operands, **params)
         if primitive is associative_scan_p:
             return lower_associative_scan(self, self.target, operands, in_loop=self.in_loop, **params)
         if primitive.is_routine:

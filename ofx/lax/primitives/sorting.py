@@ -23,11 +23,13 @@ from ofx.lax.primitives.host_sorting import sorted_by
 from ofx.lax.primitives.indexing import index_dtype, take_along
 
 Arrays = Sequence[Array]
+# A GPU sorts a row of up to this many elements in one block.
+BLOCK_LENGTH = 8192
 # Picking up to this many of the largest elements one by one, from a row up to this long, beats sorting.
 _FEW, _SHORT = 4, 2**14
 # Choosing among groups first takes several more kernels. It needs groups this wide and rows this long, and pays
 # for a row that is too long for a block, or for this many elements: more if the choice is already one among groups.
-_NARROWEST_GROUP, _SHORTEST_ROW, _LONGEST_ROW = 4, 128, 8192
+_NARROWEST_GROUP, _SHORTEST_ROW = 4, 128
 _MANY, _VERY_MANY = 2**16, 2**21
 
 
@@ -158,7 +160,7 @@ def _lowest(ranks: Array, k: int, many: int = _MANY) -> Array:
             ranks, positions = lax.select(taken, worst, ranks), lax.select(taken, size, positions)
         return movement.stack(picks, -1)
     width = 1 << math.isqrt(2 * size // max(k, 1)).bit_length() >> 1
-    pays = size > _LONGEST_ROW or (size > _SHORTEST_ROW and ranks.size > many)
+    pays = size > BLOCK_LENGTH or (size > _SHORTEST_ROW and ranks.size > many)
     if not (k and pays and width >= _NARROWEST_GROUP):
         return movement.slice_in_dim(sort((ranks, positions))[1], 0, k, axis=-1)
     # The k lowest lie within the k groups that have the lowest minima, or in what is left over after the last group.

@@ -11,6 +11,7 @@ from ofx import Array, lax
 from ofx import numpy as jnp
 from ofx.core.ir import dtypes
 from ofx.lax.primitives.combiners import composed
+from ofx.lax.primitives.order_statistics import by_sorting
 from ofx.onnx.exporting.writer import as_dtype, ints, moved, nodes, rule, signed, wide
 from ofx.onnx.values import is_float, widened
 
@@ -62,6 +63,7 @@ def running_sum(x: Array, *, axis: int, reverse: bool) -> Array:
 
 
 rule("associative_scan")(composed)
+rule("order_statistics")(by_sorting)
 
 
 def _sorting_keys(x: Array) -> list[Array]:

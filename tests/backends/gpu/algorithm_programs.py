@@ -7,6 +7,7 @@ from numpy.testing import assert_array_equal
 import ofx
 import ofx.numpy as jnp
 from ofx import lax
+from ofx.lax.primitives.order_statistics import order_statistics_p
 
 BF16 = ml_dtypes.bfloat16
 
@@ -63,6 +64,23 @@ def largest(shape, k, distinct):
     return lambda x: lax.top_k(x, k), [x], check
 
 
+def selecting(shape, count, dtype):
+    x = awkward(shape, dtype)
+    places = np.random.default_rng(0).integers(shape[-1], size=(*shape[:-1], count), dtype=np.int32)
+    places.flat[0], places.flat[-1] = 0, shape[-1] - 1
+
+    def check(results):
+        positions = np.take_along_axis(stable_order([x], -1), places, -1)
+        assert_array_equal(results[0], positions)
+        assert_same_bits(results[1], np.take_along_axis(x, positions, -1))
+
+    return (
+        lambda *given: [order_statistics_p.bind(*given, positions=flag) for flag in (True, False)],
+        [x, places],
+        check,
+    )
+
+
 def running_sum(shape, axis, dtype=np.int32, reverse=False):
     """Of small whole numbers, so that every order of adding gives the same."""
     x, flipped = np.random.default_rng(0).integers(-3, 4, shape), (axis,) if reverse else ()
@@ -109,6 +127,8 @@ CASES = {
     "many_rows": lambda: ordering((5, 30_000), 1, np.uint8),
     "largest_in_groups": lambda: largest((3, 5003), 10, 900),
     "largest_of_equals": lambda: largest((2, 20_011), 3, 2),
+    "select": lambda: selecting((2, 9001), 5, np.float32),
+    "select_of_narrow_floats": lambda: selecting((20_003,), 16, BF16),
     "scan_of_short_rows": lambda: running_sum((301, 33), 1, np.float32),
     "scan_of_bytes": lambda: running_sum((3, 5000), 1, np.int8, reverse=True),
     "scan_of_narrow_floats": lambda: running_sum((700, 40), 0, BF16),

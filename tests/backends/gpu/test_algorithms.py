@@ -32,6 +32,7 @@ COUNTS = {
     "sort of long rows": (jnp.sort, (64, 128_256), 8, 4.1),
     "argsort of short rows": (jnp.argsort, (2000, 5000), 1, 2),
     "top_k": (lambda x: lax.top_k(2 * x, 50), (64, 128_256), 8, 1.1),
+    "median": (jnp.median, (2**23,), 14, 1.1),
     "long sum": (jnp.cumsum, (2**24,), 2, 2.1),
     "recurrence": (recurrence, (256, 65536), 1, 2),
     "gradient of a recurrence": (ofx.grad(lambda x: recurrence(x).sum()), (256, 65536), 4, 5),
@@ -55,3 +56,11 @@ def test_a_loop_that_sorts_and_scans_can_run_in_one_kernel(monkeypatch):
     x = np.random.default_rng(0).integers(100, size=(6, 20), dtype=np.int32)
     assert len(interpreted.plan_of(loop, x, card="small").steps) == 1
     interpreted.check(loop, [x], "small", 0)
+
+
+def test_quantiles_of_long_rows_and_their_gradient():
+    x, fractions = np.random.default_rng(0).standard_normal((2, 9000), np.float32), np.float32([0, 0.3, 1])
+    x[1, ::7] = np.nan
+    found = ofx.jit(ofx.vmap(lambda q: jnp.nanquantile(x, q, 1)))(fractions)
+    np.testing.assert_allclose(found, np.nanquantile(x, fractions, 1), rtol=1e-4)
+    assert set(np.flatnonzero(ofx.jit(ofx.grad(jnp.median))(x[0]))) == set(np.argsort(x[0])[4499:4501])

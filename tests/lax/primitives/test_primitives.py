@@ -15,6 +15,7 @@ from ofx.core.tracing.primitive import Primitive
 from ofx.core.tracing.staging import stage
 from ofx.lax.primitives import bits, elementwise
 from ofx.lax.primitives.indexing import gather_p, scatter_p
+from ofx.lax.primitives.order_statistics import order_statistics
 from ofx.lax.primitives.parallel_scan import recurrence_p
 from ofx.lax.primitives.windows import sliding_windows
 from ofx.lax.special import functions
@@ -144,6 +145,7 @@ CASES = {
         lambda a, b: recurrence_p.bind(a, b, axis=0, reverse=False),
         *np.cos(np.arange(36.0)).reshape(2, 9, 2),
     ),
+    "order statistics": (order_statistics, np.random.default_rng(0).permutation(8200) / 2, np.int32([7, 5000])),
     "sort": (lambda *a: lax.sort(a, 0, num_keys=2), whole(11, 2, low=0, high=3), real(11, 2), imaginary(11, 2)),
     "dot": (dot(((0, 3), (2, 1)), ((2,), (0,))), real(2, 3, 4, 5), real(4, 5, 2, 3)),
     "outer product": (dot(((), ())), real(2), real(3)),

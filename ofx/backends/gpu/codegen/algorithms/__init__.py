@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
-from ofx.backends.gpu.codegen.algorithms import scans, sorting
+from ofx.backends.gpu.codegen.algorithms import scans, selection, sorting
 from ofx.backends.gpu.codegen.entry import Entry
 from ofx.backends.gpu.driver import Hardware
 from ofx.compiler.algorithms.scans import scan_chunks_p
+from ofx.compiler.algorithms.selection import choose_digit_p, count_candidates_p, locate_p
 from ofx.compiler.algorithms.sorting import count_digits_p, move_by_digit_p, order_in_block_p, order_in_lanes_p
 from ofx.compiler.planning.plan import Routine
 
@@ -15,5 +16,8 @@ RENDERERS: dict[str, Callable[[Routine, Hardware, bool], Entry]] = {
     move_by_digit_p.name: sorting.render_move_by_digit,
     order_in_block_p.name: sorting.render_order_in_block,
     order_in_lanes_p.name: sorting.render_order_in_lanes,
+    count_candidates_p.name: selection.render_count_candidates,
+    choose_digit_p.name: selection.render_choose_digit,
+    locate_p.name: selection.render_locate,
     scan_chunks_p.name: scans.render_scan,
 }

@@ -26,7 +26,8 @@ INLINE void scan_chunk(Fetch fetch, Finish finish, Combine combine, Total total,
   const auto point = [&](Index start, u32 item) LAMBDA {
     const u32 at = item * THREADS + threadIdx.x;
     const Index outer = Plan::STAGED ? first_line / INNER + (Plan::ROWS > 1 ? at / (SPAN * WIDTH) : 0) : line / INNER;
-    const Index step = start + (!Plan::STAGED ? segment * ITEMS + item : Plan::ROWS > 1 ? at / WIDTH % SPAN : at / WIDTH);
+    const u32 along = Plan::ROWS > 1 ? at / WIDTH % SPAN : at / WIDTH;
+    const Index step = start + (Plan::STAGED ? along : segment * ITEMS + item);
     const bool has_line = LINES % (Plan::ROWS * WIDTH) == 0 || outer < Plan::OUTER;
     const bool has_step = LENGTH % SPAN == 0 || step < LENGTH;
     const Index position = has_step ? step : LENGTH - 1;
@@ -60,7 +61,9 @@ INLINE void scan_chunk(Fetch fetch, Finish finish, Combine combine, Total total,
   }
 
 #pragma unroll 1
-  for (Index tile = 0, start = chunk * Plan::TILES * SPAN; tile < Plan::TILES && start < LENGTH; tile++, start += SPAN) {
+  for (Index tile = 0; tile < Plan::TILES; tile++) {
+    const Index start = (chunk * Plan::TILES + tile) * SPAN;
+    if (start >= LENGTH) break;
     decltype(fetch(point(0, 0))) loaded[ITEMS];
     State items[ITEMS];
 #pragma unroll

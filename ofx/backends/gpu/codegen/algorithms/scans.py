@@ -46,7 +46,7 @@ def render_scan(routine: Routine, hardware: Hardware, any_size: bool) -> Entry:
     blocks = ceil_div(outer * inner, tiling.rows * tiling.width) * tiling.chunks
     threads = tiling.rows * tiling.segments * tiling.width
     plan = _plan(routine, elements, tiling)
-    return calling("scans.h", routine, body, _element_name, blocks=blocks, threads=threads, declarations=plan)
+    return calling(["scans.h"], routine, body, _element_name, blocks=blocks, threads=threads, declarations=plan)
 
 
 def _plan(routine: Routine, elements: Formula, tiling: Tiling) -> str:

@@ -78,7 +78,8 @@ template <int THREADS, int ITEMS> struct Tile {
 
   // The slots that the elements take when they are in stable order of `digit(item)`. `start(count)` is given how many
   // elements have the digit that is the thread's number, and returns the first slot of those.
-  template <class Digit, class Start> INLINE void place(u32 (&places)[ITEMS], Counts& counts, Digit digit, Start start) {
+  template <class Digit, class Start>
+  INLINE void place(u32 (&places)[ITEMS], Counts& counts, Digit digit, Start start) {
     const u32 lane = threadIdx.x % WAVEFRONT;
     u16* const own = counts[threadIdx.x / WAVEFRONT];
 #pragma unroll

@@ -28,7 +28,7 @@ def render_count_digits(step: Routine, hardware: Hardware, any_size: bool) -> En
 
 def render_move_by_digit(step: Routine, hardware: Hardware, any_size: bool) -> Entry:
     tile, gives, has_values = step.params["tile"], step.params["gives"], len(step.operands) > 2
-    threads = max(DIGITS, tile // _items(step))
+    threads = 2 * DIGITS if tile > DIGITS * _items(step) else DIGITS
     payload = "NOTHING" if "payload" not in gives else "VALUES" if has_values else "POSITIONS"
     options = f"{int(step.params['summed'])}, {int('keys' in gives)}, sorting::{payload}"
     moved = {"keys": "nullptr", "payload": "nullptr"}
@@ -75,11 +75,11 @@ def _power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def _key(dtype: DType) -> str:
+def key_type(dtype: DType) -> str:
     bits = syntax.bits_name(dtype)
     if dtypes.is_inexact(dtype):
-        return f"Floating<{bits}, {int(np.array(np.inf, dtype).view(f'u{dtype.itemsize}')):#x}>"
-    return f"{'Signed' if dtype in dtypes.SIGNED else 'Unsigned'}<{bits}>"
+        return f"sorting::Floating<{bits}, {int(np.array(np.inf, dtype).view(f'u{dtype.itemsize}')):#x}>"
+    return f"sorting::{'Signed' if dtype in dtypes.SIGNED else 'Unsigned'}<{bits}>"
 
 
 def _entry(
@@ -94,8 +94,15 @@ def _entry(
 ) -> Entry:
     """Calls the template of the step's name on its kind of key. Of the `sizes`, the `varying` are given at launch."""
     lines = [f"const i64 {name} = {size};" for name, size in sizes.items() if name not in varying]
-    body = "\n".join([*lines, f"sorting::{step.name}<sorting::{_key(step.operands[0].type.dtype)}, {call};"])
+    body = "\n".join([*lines, f"sorting::{step.name}<{key_type(step.operands[0].type.dtype)}, {call};"])
     numbers = {name: sizes[name] for name in varying}
     return calling(
-        "sorting.h", step, body, syntax.bits_name, blocks=blocks, threads=threads, residents=residents, numbers=numbers
+        ["sorting.h"],
+        step,
+        body,
+        syntax.bits_name,
+        blocks=blocks,
+        threads=threads,
+        residents=residents,
+        numbers=numbers,
     )

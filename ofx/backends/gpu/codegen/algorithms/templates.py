@@ -1,6 +1,6 @@
 """A kernel that calls a template of one of this folder's headers, on the arrays of a routine."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from ofx.backends.gpu.codegen.entry import Entry, KernelLaunch, named, read_header
 from ofx.compiler.planning.plan import Routine
@@ -8,7 +8,7 @@ from ofx.core.ir.dtypes import DType
 
 
 def calling(
-    header: str,
+    headers: Sequence[str],
     routine: Routine,
     body: str,
     spell: Callable[[DType], str],
@@ -26,7 +26,8 @@ def calling(
     parameters = [*(f"const {each}" for each in pointers[:inputs]), *pointers[inputs:], *(f"i64 {n}" for n in numbers)]
     head = f'extern "C" __global__ void __launch_bounds__({threads}, {residents}) KERNEL({", ".join(parameters)})'
     indented = body.replace("\n", "\n  ")
-    text = f"{read_header(f'algorithms/{header}')}\n{declarations}{head} {{\n  {indented}\n}}\n"
+    included = "".join(read_header(f"algorithms/{header}") for header in headers)
+    text = f"{included}\n{declarations}{head} {{\n  {indented}\n}}\n"
     name, source = named(routine.name, text)
     buffers = tuple(array.buffer for array in arrays)
     return Entry(KernelLaunch(name, blocks, threads, 0, buffers, tuple(numbers.values())), source)
