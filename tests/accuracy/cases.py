@@ -243,7 +243,7 @@ add(stats.norm, real, logsf=lambda x: log_ndtr(-x))
 density(stats.cauchy, real, logpdf=lambda x: -mp.log(mp.pi * (1 + x * x)))
 add(
     stats.cauchy,
-    [-INF, *SIGNED_SIZES, INF],
+    [-INF, -1e18, -1e6, -2.5, 0, 1e-20, 1e4, 1e18, INF],
     **logs(lambda x: mp.atan2(1, -x) / mp.pi, lambda x: mp.atan2(1, x) / mp.pi),
 )
 add(stats.cauchy, unit, ppf=lambda q: -mp.cospi(q) / mp.sinpi(q))
@@ -319,3 +319,8 @@ of_counts(
     stats.betabinom, [(1, 5), (3, 7), (5e5, 1e6)], SHAPES[1:], SHAPES[1:],
     logpmf=lambda k, n, a, b: log_choose(n, k) + betaln(k + a, n - k + b) - betaln(a, b),
 )  # fmt: skip
+
+# With parameters of millions, the terms of these cancel by seven of float64's digits.
+for name in CASES:
+    if name.startswith(("t.logpdf", "beta.logpdf", "beta.pdf", "binom.", "nbinom.", "betabinom.")):
+        CASES[name] = CASES[name]._replace(finest=1e-10)

@@ -11,8 +11,6 @@ import ofx
 
 # Errors are counted in units of the dtype's rounding, for the value, the slope and the curvature.
 ALLOWED = (300, 1000, 10_000)
-# Series and fits give float64 eleven digits.
-FINEST = 1e-13
 # Two stand-ins for infinity. A limit is checked where they agree.
 BEYOND = (2**1100, 2**2200)
 
@@ -21,6 +19,8 @@ class Case(NamedTuple):
     function: object
     exact: object
     domains: tuple
+    # The least error to count in. Series and fits give float64 eleven digits.
+    finest: float = 1e-13
 
 
 def points(case, dtype):
@@ -78,7 +78,7 @@ def _limit(exact, xs):
 
 def expected(case, rows):
     """`[point, argument, order, (result, noise)]`, with NaN for what is not to be checked."""
-    eps = max(float(np.finfo(rows.dtype).eps), FINEST)
+    eps = max(float(np.finfo(rows.dtype).eps), case.finest)
     return np.array(
         [
             _at(case.exact, list(map(mp.mpf, xs)), eps) if all(map(math.isfinite, xs)) else _limit(case.exact, xs)

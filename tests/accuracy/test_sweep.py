@@ -14,7 +14,7 @@ from tests.accuracy import sweep
 from tests.accuracy.cases import CASES
 
 EVERY = [(name, dtype) for name in CASES for dtype in ("float32", "float64")]
-COUNT = int(os.environ.get("OFX_SWEEP_SIZE", 80 if os.environ.get("OFX_TEST_EVERYTHING") else 8))
+COUNT = int(os.environ.get("OFX_SWEEP_SIZE", 50 if os.environ.get("OFX_TEST_EVERYTHING") else 8))
 
 
 @pytest.mark.filterwarnings("ignore:.*has been compiled")

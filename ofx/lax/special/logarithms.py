@@ -22,7 +22,7 @@ def log_rising(x: Array, steps: Array) -> Array:
     """`lgamma(x + steps) - lgamma(x)`, by Stirling's series where the two are large and would cancel."""
     end = x + steps
     stirling = (x - 0.5) * lax.log1p(steps / x) + steps * (lax.log(end) - 1) + (1 / end - 1 / x) / 12
-    stirling = lax.select(abs(steps) < 1e-30 * x, steps * lax.log(x), stirling)
+    stirling = lax.select(abs(steps) < 1e-30 * x, steps * lax.log(x - 0.5 + steps / 2), stirling)
     return lax.select((lax.min(x, end) > 1e4) & lax.is_finite(end), stirling, lgamma(end) - lgamma(x))
 
 
