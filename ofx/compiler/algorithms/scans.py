@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ofx.compiler.algorithms import host
 from ofx.compiler.fusion.expressions import Expressions, Slots
+from ofx.compiler.passes.complex_parts import without_complex
 from ofx.compiler.passes.simplify import Simplifier, simplify
 from ofx.compiler.target import Target
 from ofx.core.ir import dtypes, scalar
@@ -110,7 +111,8 @@ def lower_associative_scan(
     axis: int,
     reverse: bool,
 ) -> list[Array]:
-    shape, program = rows[0].shape, simplify(combine.program)
+    shape, program = rows[0].shape, without_complex(simplify(combine.program))
+    combine = Combiner(program, combine.reduction)
     nbytes = len(rows) * max(4, *[x.itemsize for x in rows])
     has_kernel = target.has_algorithms and not (target.is_block or target.any_size) and nbytes <= _ELEMENT_BYTES
     is_short = shape[axis] <= (_SHORT_IN_A_LOOP if in_loop else _SHORT) or 0 in shape

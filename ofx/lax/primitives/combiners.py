@@ -23,6 +23,9 @@ Combine = Callable[[Arrays, Arrays], Arrays]
 # Wider blocks mean fewer kernels, but each element costs a block's worth of operations.
 BLOCK = 8
 _FEEL_THE_WIDTH = (lax.bitcast_p, lax.nextafter_p, bits.reduce_precision_p)
+# Only through these is the tangent of a complex result a multiple of its operand's.
+_HOLOMORPHIC = (basics.add_p, lax.sub_p, lax.neg_p, lax.mul_p, lax.div_p, lax.exp_p, basics.select_p, basics.convert_p)
+_BROADCASTING = (basics.broadcast_in_dim_p, movement.reshape_p)
 
 
 class Combiner:
@@ -55,28 +58,42 @@ class Combiner:
 def as_combiner(combine: Combine, types: Sequence[ArrayType]) -> tuple[Combiner, list[Array]] | None:
     """`combine` on arrays of `types`, if it works element by element, and the scalars that it closes over.
 
-    The combiner takes those scalars as further parts of each element, and passes them on.
+    The arrays are broadcast to one shape. The combiner takes those scalars as further parts of each element.
     """
-    count = len(types)
     try:
-        program, captured = stage(lambda *xs: combine(xs[:count], xs[count:]), [*types, *types])
-    except TypeError:  # It may need its operands' values, which outside `jit` it can have.
+        shape = np.broadcast_shapes(*[x.shape for x in types])
+        found = _on_scalars(combine, [x.with_shape(shape) for x in types], is_aligned=True)
+        if found is None or all(x.shape == shape for x in types):
+            return found
+        # Broadcasting the operands first must not change what the function does.
+        own = _on_scalars(combine, types, is_aligned=False)
+        return found if own and own[0] == found[0] and all(x.ndim == len(shape) for x in types) else None
+    except (TypeError, ValueError):  # It may need its own shapes, or values, which outside `jit` it can have.
         return None
+
+
+def _on_scalars(combine: Combine, types: Sequence[ArrayType], is_aligned: bool) -> tuple[Combiner, list[Array]] | None:
+    count = len(types)
+    program, captured = stage(lambda *xs: combine(xs[:count], xs[count:]), [*types, *types])
     parts = [x.dtype for x in types] + [x.dtype for x in captured]
     program, narrow = inline_calls(program), set(parts).intersection(dtypes.NARROW_FLOATS)
-    if [(x.shape, x.dtype) for x in program.output_types] != [(types[0].shape, x.dtype) for x in types]:
+    if [(x.shape, x.dtype) for x in program.output_types] != [(x.shape, x.dtype) for x in types]:
         return None
     values = [*program.inputs, *(x for equation in program.equations for x in (*equation.inputs, *equation.outputs))]
-    if any(x.type.shape not in ((), types[0].shape) or not is_plain(x.type.dtype) for x in values):
+    if any(x.type.dtype == dtypes.key or x.type.dtype in dtypes.SMALL for x in values) or any(
+        x.shape for x in captured
+    ):
         return None
-    if any(x.shape for x in captured) or not all(_is_elementwise(each, narrow) for each in program.equations):
+    if is_aligned and any(x.type.shape not in ((), types[0].shape) for x in values):
+        return None
+    if not all(each.primitive in _BROADCASTING or _is_elementwise(each, narrow) for each in program.equations):
         return None
 
     def widened(value: Any) -> Any:
         return dtypes.float32 if isinstance(value, np.dtype) and value in narrow else value
 
     def apply(equation: Equation, operands: list[Array]) -> Array:
-        if equation.primitive is basics.broadcast_in_dim_p:
+        if equation.primitive in _BROADCASTING:
             return operands[0]
         return equation.primitive.bind(*operands, **{name: widened(value) for name, value in equation.params.items()})
 
@@ -89,14 +106,9 @@ def as_combiner(combine: Combine, types: Sequence[ArrayType]) -> tuple[Combiner,
     return Combiner.of(on_scalars, parts), captured
 
 
-def is_plain(dtype: DType) -> bool:
-    """Whether a combiner may work on it."""
-    return dtypes.kind(dtype) in "biuf" and dtype not in dtypes.SMALL
-
-
 def _is_elementwise(equation: Equation, narrow: set[DType]) -> bool:
-    if equation.primitive is basics.broadcast_in_dim_p:
-        return not equation.inputs[0].type.shape
+    if any(x.type.dtype in dtypes.COMPLEX for x in equation.inputs):
+        return equation.primitive in _HOLOMORPHIC and equation.outputs[0].type.dtype in dtypes.COMPLEX
     if equation.primitive in _FEEL_THE_WIDTH and narrow:
         return False
     return equation.primitive.role is Role.ELEMENTWISE and not equation.has_effects

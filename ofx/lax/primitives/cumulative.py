@@ -17,8 +17,8 @@ from ofx.core.tracing.array import Array, ArrayLike, as_array
 from ofx.core.tracing.primitive import Batched, Linear, Primitive, Tangent
 from ofx.lax.operands import canonical_axis, replaced
 from ofx.lax.primitives import elementwise as lax
-from ofx.lax.primitives import reductions
-from ofx.lax.primitives.combiners import BLOCK, Arrays, Combiner, as_combiner, composed, is_plain, prefixes
+from ofx.lax.primitives import movement, reductions
+from ofx.lax.primitives.combiners import BLOCK, Arrays, Combiner, as_combiner, composed, prefixes
 from ofx.lax.primitives.operation import named
 from ofx.lax.primitives.parallel_scan import associative_scan_p, scan_tangents
 from ofx.lax.special import functions
@@ -53,7 +53,7 @@ class Cumulative(Primitive):
         result = self.bind(*primals, **params)
         if self.step is basics.add_p:
             return result, self.bind(*tangents, **params)
-        if self.step is lax.mul_p and is_plain(result.dtype):
+        if self.step is lax.mul_p and _is_plain(result.dtype):
             return result, scan_tangents(primals, [result], tangents, _combiner(self, result.dtype), **params)[0]
 
         # Equal extremes share a tangent by their places in the tree of pairs, as in JAX.
@@ -76,8 +76,12 @@ class Cumulative(Primitive):
     def expand(self, x: Array, *, axis: int, reverse: bool) -> Array:
         if x.shape[axis] < 2:
             return x
-        scan = composed if x.shape[axis] <= BLOCK or not is_plain(x.dtype) else associative_scan_p.bind
+        scan = composed if x.shape[axis] <= BLOCK or not _is_plain(x.dtype) else associative_scan_p.bind
         return scan(x, combine=_combiner(self, x.dtype), axis=axis, reverse=reverse)[0]
+
+
+def _is_plain(dtype: DType) -> bool:
+    return dtype not in dtypes.COMPLEX and dtype not in dtypes.SMALL
 
 
 @cache
@@ -128,8 +132,10 @@ def associative_scan(fn: Callable[[Any, Any], Any], elems: Any, reverse: bool = 
         return list(map(as_array, tree.leaves(fn(tree.unflatten(structure, left), tree.unflatten(structure, right)))))
 
     pairs = [x.type.with_shape(replaced(x.shape, axis, x.shape[axis] // 2)) for x in rows]
-    if pairs[0].size and (found := as_combiner(combine, pairs)):
-        scalars = [basics.broadcast_to(x, rows[0].shape) for x in found[1]]
-        results = associative_scan_p.bind(*rows, *scalars, combine=found[0], axis=axis, reverse=bool(reverse))
-        return tree.unflatten(structure, results[: len(rows)])
+    if all(x.size for x in pairs) and (found := as_combiner(combine, pairs)):
+        shape = np.broadcast_shapes(*[x.shape for x in rows])
+        operands = [basics.broadcast_to(x, shape) for x in (*rows, *found[1])]
+        results = associative_scan_p.bind(*operands, combine=found[0], axis=axis, reverse=bool(reverse))
+        own = [y if x.shape == shape else movement.slice(y, [0] * x.ndim, x.shape) for x, y in zip(rows, results)]
+        return tree.unflatten(structure, own)
     return tree.unflatten(structure, prefixes(combine, rows, axis, reverse))

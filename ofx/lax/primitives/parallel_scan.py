@@ -19,10 +19,17 @@ from ofx.core.tracing.partial_eval import PartialEvalTrace
 from ofx.core.tracing.primitive import Batched, Linear, Primitive, Tangent
 from ofx.core.tracing.staging import stage_closed
 from ofx.core.tracing.transposition import transpose_flat
+from ofx.lax.operands import replaced
 from ofx.lax.primitives import elementwise as lax
 from ofx.lax.primitives import movement
 from ofx.lax.primitives.combiners import Arrays, Combiner, composed
 from ofx.lax.primitives.indexing import index_dtype
+
+# A rounded gain near 1 drifts over a long recurrence, so past this length a scan is differentiated in chunks. That is
+# not needed for a combiner of only these primitives, whose derivatives are its own operands.
+_LONGEST_CHAIN, _CHUNK = 4096, 1024
+_EXACT = {basics.add_p, lax.sub_p, lax.neg_p, lax.mul_p, lax.max_p, lax.min_p, basics.select_p, basics.convert_p}
+_EXACT |= {lax.eq_p, lax.ne_p, lax.lt_p, lax.le_p, lax.gt_p, lax.ge_p, lax.and_p, lax.or_p, lax.not_p}
 
 
 class AssociativeScan(Primitive):
@@ -61,6 +68,23 @@ class AssociativeScan(Primitive):
 
     def factors(self, *rows: ArrayType, combine: Combiner, axis: int, reverse: bool) -> Factors:
         return Factors.aligned(rows)._replace(shifted=[axis])
+
+    def expand(self, *rows: Array, combine: Combiner, **params: Any) -> Any:
+        """Scans complex numbers as their two parts."""
+        if not any(x.dtype in dtypes.COMPLEX for x in rows):
+            return NotImplemented
+
+        def split(arrays: Arrays) -> list[Array]:
+            return [
+                part for x in arrays for part in ((lax.real(x), lax.imag(x)) if x.dtype in dtypes.COMPLEX else (x,))
+            ]
+
+        def joined(arrays: Arrays) -> list[Array]:
+            parts = iter(arrays)
+            return [lax.complex(next(parts), next(parts)) if x.dtype in dtypes.COMPLEX else next(parts) for x in rows]
+
+        on_parts = Combiner.of(lambda a, b: split(combine(joined(a), joined(b))), [x.dtype for x in split(rows)])
+        return joined(self.bind(*split(rows), combine=on_parts, **params))
 
     def on_shard(self, shard: Shard, *pieces: Array, combine: Combiner, axis: int, reverse: bool) -> list[Array]:
         if not shard.is_split(axis):
@@ -127,6 +151,8 @@ def scan_tangents(
     count, shape = len(rows), rows[0].shape
     if shape[axis] < 2:
         return tangents
+    if shape[axis] > _LONGEST_CHAIN and any(each.primitive not in _EXACT for each in combine.program.equations):
+        return jvp_flat(lambda *xs: _in_two_levels(xs, combine, axis, reverse), rows, tangents)[1]
 
     def widened(x: Array) -> Array:
         return convert(x, dtypes.accumulator(x.dtype))
@@ -154,6 +180,29 @@ def scan_tangents(
             inflow, gain = _with_first(own[part], inflow, axis, reverse), gains[part][part]
             solved[part] = inflow if gain is None else recurrence_p.bind(gain, inflow, axis=axis, reverse=reverse)
     return [convert(solved[part], y.dtype, y.weak_type) if part in solved else None for part, y in enumerate(results)]
+
+
+def _in_two_levels(rows: Arrays, combine: Combiner, axis: int, reverse: bool) -> list[Array]:
+    """The scan from those of its chunks and of their totals. Real elements fill the last chunk, so no gain is NaN."""
+    shape, flipped = rows[0].shape, (axis,) if reverse else ()
+    count = -(-shape[axis] // _CHUNK)
+    width = -(-shape[axis] // count)
+
+    def scan(arrays: Arrays, along: int) -> list[Array]:
+        return associative_scan_p.bind(*arrays, combine=combine, axis=along, reverse=False)
+
+    def part(arrays: Arrays, along: int, start: int, limit: int) -> list[Array]:
+        return [movement.slice_in_dim(x, start, limit, axis=along) for x in arrays]
+
+    wide = [convert(movement.rev(x, flipped), dtypes.accumulator(x.dtype)) for x in rows]
+    if missing := count * width - shape[axis]:
+        wide = [movement.concatenate(pair, axis) for pair in zip(wide, part(wide, axis, 0, missing))]
+    local = scan([movement.reshape(x, replaced(shape, axis, count, width)) for x in wide], axis + 1)
+    later, totals = part(local, axis, 1, count), part(part(local, axis, 0, count - 1), axis + 1, width - 1, width)
+    later = combine([basics.broadcast_to(x, later[0].shape) for x in scan(totals, axis)], later)
+    whole = [movement.concatenate(pair, axis) for pair in zip(part(local, axis, 0, 1), later)]
+    results = part([movement.collapse(x, axis, axis + 2) for x in whole], axis, 0, shape[axis])
+    return [convert(movement.rev(y, flipped), x.dtype, x.weak_type) for x, y in zip(rows, results)]
 
 
 def _shifted(x: Array, axis: int, reverse: bool) -> Array:

@@ -106,3 +106,32 @@ def test_narrow_floats_accumulate_in_float32():
 def test_the_gradient_of_a_running_product_passes_zeros():
     x = np.float32([2, 3, 0, 5, 7, 0, 2, 2, 2, 2])
     assert_array_equal(ofx.grad(lambda x: jnp.cumprod(x).sum())(x), [4, 2, 246, 0, 0, 0, 0, 0, 0, 0])
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_the_gradient_of_a_long_scan_does_not_drift(reverse):
+    x = np.zeros(100_003, np.float32)
+    gradient = ofx.jit(ofx.grad(lambda x: lax.cumlogsumexp(x, reverse=reverse).sum()))(x)
+    expected = np.cumsum(1 / np.arange(x.size, 0, -1))
+    assert_allclose(gradient, expected if reverse else expected[::-1], rtol=2e-5)
+
+
+@pytest.mark.parametrize(
+    "xs",
+    [(uniform(9, 2) * np.exp(1j * uniform(9, 2)), uniform(9, 2) + 1j), (uniform(9, 1), uniform(9, 3) * (1 - 2j))],
+    ids=["complex", "broadcast"],
+)
+def test_complex_and_broadcast_parts_are_one_scan(xs):
+    def everything(scan):
+        return ofx.value_and_grad(lambda xs: sum(jnp.abs(y - 1).sum() for y in scan(affine, xs, False)))
+
+    assert "associative_scan" in str(ofx.make_jaxpr(everything(lax.associative_scan))(xs))
+    assert_close(ofx.jit(everything(lax.associative_scan))(xs), everything(by_loop)(xs))
+
+
+def test_a_combiner_that_reads_a_shape_is_not_broadcast():
+    def combine(p, q):
+        return jnp.maximum(p[0], q[0]), p[1] + q[1] + q[0].shape[-1]
+
+    xs = uniform(9, 1), uniform(9, 3)
+    assert_close(lax.associative_scan(combine, xs), by_loop(combine, xs, False))
