@@ -14,6 +14,7 @@ from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array, ArrayLike
 from ofx.lax.control.custom import custom_call
 from ofx.lax.operands import canonical_axes, cast
+from ofx.lax.primitives.elementwise import choose
 from ofx.numpy import arithmetic
 from ofx.numpy.promotion import doubled, no_out, operand, promote_inexact, widened
 from ofx.numpy.reductions import Axis, axes_of, boolean_mask, sum
@@ -75,16 +76,21 @@ def root_sum_of_squares(x: Array, axis: Axis, keepdims: bool, divisor: Any = 1) 
         (x, *count), (root,) = primals, custom_call(body, rule, primals)
         if tangents[0] is None:
             return [root], [None]
-        # The root of zero leaves the second derivative NaN. Zero would be a wrong one for the square of a norm.
-        tiny = float(np.finfo(dtype).tiny) + 0 * lax.sqrt(root)
-        direction = arithmetic.conjugate(x) * basics.convert(
-            1 / arithmetic.where(root < np.finfo(dtype).tiny, tiny, root), x.dtype
-        )
+        direction = arithmetic.divide(arithmetic.conjugate(x), _as_divisor(root))
         slope = sum(arithmetic.real(tangents[0] * direction), axes, keepdims=True)
         return [root], [slope / count[0] if count else slope]
 
     (root,) = custom_call(body, rule, [x] if type(divisor) is int and divisor == 1 else [x, cast(divisor, dtype)])
     return root if keepdims else lax.squeeze(root, axes)
+
+
+def _as_divisor(length: Array) -> Array:
+    """One in place of zero. The slope there is NaN, since zero would give the square of a norm a wrong Hessian."""
+
+    def rule(primals: Sequence[Array], tangents: Sequence[Any]) -> Any:
+        return [_as_divisor(*primals)], [tangents[0] * choose(primals[0] == 0, math.nan, lax.full_like(primals[0], 1))]
+
+    return custom_call(lambda x: [choose(x == 0, 1, x)], rule, [length])[0]
 
 
 def _safe_unit(total: Array) -> list[Array]:

@@ -53,6 +53,7 @@ def test_iterative_solvers_take_a_right_side_of_any_scale(solver):
 
 def test_gradients_of_lengths():
     check(grad(jnp.linalg.norm), [3e19, 4e19], [0.6, 0.8])
+    check(grad(lambda x: (x / jnp.linalg.norm(x))[0]), [3e-25, 4e-25], [1.28e24, -9.6e23])
     for length in (jnp.linalg.norm, lambda x: jnp.linalg.norm(x, 3), jnp.std):
         check(grad(length), [0, 0], [0, 0])
     check(ofx.hessian(lambda x: jnp.linalg.norm(x) ** 2), [0], [[NAN]])
@@ -99,6 +100,11 @@ def test_gradient_of_pinv_needs_no_square_of_the_long_side():
 )
 def test_expm_of_stiff_matrices(a):
     check(linalg.expm, a, scipy.linalg.expm(np.array(a, float)), atol=1e-30)
+
+
+def test_funm_gives_no_number_for_a_jordan_block():
+    assert np.isnan(linalg.funm(jnp.array([[2.0, 1], [0, 2]]), jnp.exp)).all()
+    np.testing.assert_allclose(linalg.funm(2 * jnp.eye(2), jnp.exp), np.exp(2) * np.eye(2), rtol=1e-6)
 
 
 def test_minimize_finds_the_bottom_of_a_steep_bowl():

@@ -105,7 +105,8 @@ def sqrtm(A: ArrayLike, blocksize: int = 1) -> Array:
 def funm(A: ArrayLike, func: Callable[[Array], Array], disp: bool = True) -> Any:
     """`func`, which acts on complex numbers, extended to a matrix by Parlett's recurrence.
 
-    That loses accuracy where eigenvalues are close. Without `disp`, an estimate of the error is a second result.
+    That loses accuracy where eigenvalues are close, and is NaN where equal ones are coupled, as in a Jordan block.
+    Without `disp`, an estimate of the error is a second result.
     """
     a = m.matrices("funm", inexact(A), square=True)
     form, basis = schur(a, "complex")
@@ -118,6 +119,8 @@ def funm(A: ArrayLike, func: Callable[[Array], Array], disp: bool = True) -> Any
         return f[..., j] + _solve_leading(j, form, jnp.where(gaps == 0, 1, gaps), right_side)
 
     result = m.product(basis, _by_columns(jnp.where(m.band(form) == 0, images[..., None], 0), column), m.adjoint(basis))
+    is_coupled = abs(m.upper(form, 1)) > math.sqrt(eps) * abs(form).max((-2, -1), keepdims=True, initial=0)
+    result = m.nan_unless(~(is_coupled & (values[..., None] == values[..., None, :])).any((-2, -1)), result)
     if disp:
         return result
     gap = jnp.where(m.band(form) > 0, abs(values[..., None] - values[..., None, :]), math.inf).min((-2, -1))
