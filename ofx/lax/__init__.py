@@ -90,7 +90,6 @@ from ofx.lax.primitives.elementwise import (
     le,
     log,
     log1p,
-    logistic,
     lt,
     max,
     min,
@@ -118,7 +117,6 @@ from ofx.lax.primitives.elementwise import (
     stop_gradient,
     sub,
     tan,
-    tanh,
 )
 from ofx.lax.primitives.fourier import FftType, fft
 from ofx.lax.primitives.gather_scatter import (
@@ -174,6 +172,7 @@ from ofx.lax.primitives.reductions import (
     reduce_sum,
     reduce_xor,
 )
+from ofx.lax.primitives.saturating import AccuracyMode, logistic, tanh
 from ofx.lax.primitives.sorting import sort, sort_key_val, top_k
 from ofx.lax.primitives.window_shapes import (
     conv_general_permutations,
@@ -188,16 +187,15 @@ from ofx.lax.special.functions import digamma, erf_inv, lgamma, polygamma
 from ofx.lax.special.incomplete import betainc, igamma, igamma_grad_a, igammac, random_gamma_grad, zeta
 
 __all__ = [
-    "ConvDimensionNumbers", "ConvGeneralDilatedDimensionNumbers", "DotDimensionNumbers", "FftType",
-    "DotAlgorithm", "DotAlgorithmPreset",
-    "GatherDimensionNumbers", "GatherScatterMode", "Precision", "PrecisionLike", "RaggedDotDimensionNumbers",
-    "RoundingMethod", "ScatterDimensionNumbers", "abs", "acos", "acosh", "add", "all_gather", "all_to_all",
-    "approx_max_k", "approx_min_k", "argmax", "argmin", "asin", "asinh", "associative_scan", "atan", "atan2", "atanh",
-    "axis_index", "axis_size", "batch_matmul", "bessel_i0e", "bessel_i1e", "betainc", "bitcast_convert_type",
-    "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "broadcast", "broadcast_in_dim", "broadcast_like",
-    "broadcast_shapes", "broadcast_to_rank", "broadcasted_iota", "cbrt", "ceil", "clamp", "clz", "collapse", "complex",
-    "composite", "concatenate", "cond", "conj", "conv", "conv_dimension_numbers", "conv_general_dilated",
-    "conv_general_dilated_local", "conv_general_dilated_patches", "conv_general_permutations",
+    "AccuracyMode", "ConvDimensionNumbers", "ConvGeneralDilatedDimensionNumbers", "DotAlgorithm", "DotAlgorithmPreset",
+    "DotDimensionNumbers", "FftType", "GatherDimensionNumbers", "GatherScatterMode", "Precision", "PrecisionLike",
+    "RaggedDotDimensionNumbers", "RoundingMethod", "ScatterDimensionNumbers", "abs", "acos", "acosh", "add",
+    "all_gather", "all_to_all", "approx_max_k", "approx_min_k", "argmax", "argmin", "asin", "asinh", "associative_scan",
+    "atan", "atan2", "atanh", "axis_index", "axis_size", "batch_matmul", "bessel_i0e", "bessel_i1e", "betainc",
+    "bitcast_convert_type", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "broadcast", "broadcast_in_dim",
+    "broadcast_like", "broadcast_shapes", "broadcast_to_rank", "broadcasted_iota", "cbrt", "ceil", "clamp", "clz",
+    "collapse", "complex", "composite", "concatenate", "cond", "conj", "conv", "conv_dimension_numbers",
+    "conv_general_dilated", "conv_general_dilated_local", "conv_general_dilated_patches", "conv_general_permutations",
     "conv_general_shape_tuple", "conv_shape_tuple", "conv_transpose", "conv_transpose_shape_tuple",
     "conv_with_general_padding", "convert_element_type", "cos", "cosh", "cumlogsumexp", "cummax", "cummin", "cumprod",
     "cumsum", "custom_linear_solve", "custom_root", "digamma", "div", "dot", "dot_general", "dtype",

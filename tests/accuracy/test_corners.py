@@ -170,6 +170,13 @@ def test_complex_functions_do_not_leave_the_range_early(name, z):
     check(getattr(jnp, name), [z], getattr(np, name)([complex(np.complex64(z))]), 1e-5)
 
 
+def test_slopes_of_saturated_functions_are_kept_when_asked():
+    x, highest = np.array([-30.0, 0.5, 30]), ofx.lax.AccuracyMode.HIGHEST
+    check(ofx.vmap(grad(lambda x: ofx.lax.tanh(x, accuracy=highest))), x, np.cosh(x) ** -2)
+    curvature = grad(grad(lambda x: ofx.lax.logistic(x, accuracy=highest)))
+    check(ofx.vmap(curvature), x, -np.tanh(x / 2) / (2 * np.cosh(x / 2)) ** 2)
+
+
 def test_complex_sign_turns_with_its_argument():
     check(grad(lambda t: jnp.sign(2 * jnp.exp(1j * t)).imag), 0.5, np.cos(0.5))
 
