@@ -114,7 +114,9 @@ def lower_associative_scan(
     shape, program = rows[0].shape, without_complex(simplify(combine.program))
     combine = Combiner(program, combine.reduction)
     nbytes = len(rows) * max(4, *[x.itemsize for x in rows])
-    has_kernel = target.has_algorithms and not (target.is_block or target.any_size) and nbytes <= _ELEMENT_BYTES
+    # The kernel is compiled for one shape, while the composition of a reduction serves many.
+    serves_others = target.any_size and combine.reduction is not None
+    has_kernel = target.has_algorithms and not (target.is_block or serves_others) and nbytes <= _ELEMENT_BYTES
     is_short = shape[axis] <= (_SHORT_IN_A_LOOP if in_loop else _SHORT) or 0 in shape
     if not (target.has_algorithms or is_short or combine.reduction):
         return host.scan(rows, combine, axis, reverse)
