@@ -10,6 +10,7 @@ from ofx.core.debug.errors import DTypeError, ShapeError
 from ofx.core.ir import dtypes
 from ofx.core.ir.types import ArrayType
 from ofx.core.tracing.array import Array, as_array
+from ofx.core.tracing.named_axes import named_axes
 from ofx.core.tracing.subprograms import merge, partition
 from ofx.lax.primitives.callback import VMAP_METHODS, Foreign, HostFunction, io_callback_p, pure_callback_p
 from ofx.transforms.arguments import ShapeDtypeStruct, name_of, require_callable
@@ -73,6 +74,8 @@ def pure_callback(
     """
     if vmap_method not in VMAP_METHODS:
         raise ValueError(f"vmap_method is one of {VMAP_METHODS}, not {vmap_method!r}.")
+    if vmap_method is None and any(axis.on_mesh for axis in named_axes.get()):
+        vmap_method = "sequential"  # `shard_map` is a `vmap` here, and calls once for each device.
     return _call(pure_callback_p, callback, result_shape_dtypes, (args, kwargs), vmap_method)
 
 

@@ -20,7 +20,7 @@ bfloat16 = _dtypes.bfloat16.type
 
 def canonicalize_dtype(dtype: Any, allow_extended_dtype: bool = False) -> np.dtype[Any]:
     """What NumPy data of `dtype` becomes in ofx: at most 32 bits a number, unless x64 is on."""
-    return _dtypes.by_default(_dtypes.named(dtype))
+    return dtype if isinstance(dtype, np.dtype) and dtype == float0 else _dtypes.by_default(_dtypes.named(dtype))
 
 
 def itemsize_bits(dtype: Any) -> int:

@@ -1,6 +1,7 @@
 """Ordinary differential equations, by Dormand and Prince's adaptive Runge-Kutta method of order 5 (1980)."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -171,9 +172,11 @@ def odeint(
 
     def flat(y: State, t: Array, *arrays: Array) -> State:
         derivative = func(structure.unflatten(y), t, *arg_structure.unflatten(arrays))
-        # The derivative of one array may be spelled as a list of its elements.
-        slopes = [jnp.asarray(x) for x in ([derivative] if structure == tree.structure(0) else tree.leaves(derivative))]
-        if [x.size for x in slopes] != [x.size for x in y]:
+        slopes, sizes = [jnp.asarray(x) for x in tree.leaves(derivative)], [x.size for x in y]
+        # As in JAX, only the order of the elements counts, so that a list may stand for an array.
+        if len(slopes) != len(y) and sum(x.size for x in slopes) == sum(sizes):
+            slopes = jnp.split(jnp.concatenate(slopes, None), list(itertools.accumulate(sizes[:-1])))
+        if [x.size for x in slopes] != sizes:
             raise ShapeError(f"The derivative of {[str(x.type) for x in y]} cannot be {[str(x.type) for x in slopes]}.")
         if any(jnp.iscomplexobj(slope) and not jnp.iscomplexobj(x) for slope, x in zip(slopes, y)):
             raise DTypeError("The derivative of a real state is complex. Make y0 complex too.")

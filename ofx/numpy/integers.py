@@ -26,7 +26,7 @@ def gcd(x1: ArrayLike, x2: ArrayLike) -> Array:
 def lcm(x1: ArrayLike, x2: ArrayLike) -> Array:
     """The least common multiple."""
     x, y = promote(x1, x2)
-    return abs(x * (y // gcd(x, y)))
+    return abs(x) * (abs(y) // gcd(x, y))
 
 
 def _bit_places(bitorder: str) -> Array:

@@ -175,7 +175,7 @@ def sinc(x: ArrayLike, /) -> Array:
     # Whole half turns come off exactly, before the product with pi is rounded.
     whole = rint(real(wide))
     sine = lax.sin((wide - whole) * math.pi) * where(rint(whole / 2) * 2 == whole, 1 / math.pi, -1 / math.pi)
-    return restored(where(small, series, where(isinf(whole), 0, sine / where(small, 1, wide))), x)
+    return restored(where(small, series, where(isinf(whole) & (imag(wide) == 0), 0, sine / where(small, 1, wide))), x)
 
 
 def heaviside(x1: ArrayLike, x2: ArrayLike, /) -> Array:
@@ -192,7 +192,8 @@ def nextafter(x: ArrayLike, y: ArrayLike, /) -> Array:
 def spacing(x: ArrayLike, /) -> Array:
     """The step from `x` to the next float away from zero."""
     x = inexact(x)
-    return nextafter(x, copysign(math.inf, x)) - x
+    # NumPy's float16 alone steps upwards.
+    return nextafter(x, math.inf if x.dtype == dtypes.float16 else copysign(math.inf, x)) - x
 
 
 def modf(x: ArrayLike, /, out: None = None) -> tuple[Array, Array]:

@@ -19,6 +19,8 @@ AS_NUMPY = {
     "far diagonals": lambda xp: xp.eye(2, k=2**40) + xp.tril(xp.ones((2, 2)), -(2**33)),
     "mgrid of nothing": lambda xp: xp.mgrid[()],
     "steps along the other axis": lambda xp: xp.trapezoid(GRID, dx=GRID[0], axis=0),
+    "lcm that wraps": lambda xp: xp.lcm(np.int8([-10, 0]), np.int8([13, 0])),
+    "spacing of float16": lambda xp: xp.spacing(np.float16([-3, -4])),
     "byteswap": lambda xp: xp.asarray(GRID * (1 + 2j)).byteswap().view(np.uint8),
 }
 

@@ -63,3 +63,8 @@ def test_a_rule_may_name_the_axis_of_a_vmap_that_has_ended():
 def test_an_argument_without_a_spec_is_passed_as_it_is():
     cut = mapped(lambda x, options: x.reshape(len(options), -1), (P("x"), None), P("x"))
     assert (cut(X, "ab").shape, cut(X, "a").shape, cut(X, {7}).shape) == ((4, 1), (2, 2), (2, 2))
+
+
+def test_a_callback_is_called_for_each_device():
+    reverse = lambda x: ofx.pure_callback(np.flip, ofx.ShapeDtypeStruct.like(x), x)  # noqa: E731
+    assert mapped(reverse, P("x"), P("x"))(X).tolist() == [2, 1, 4, 3]

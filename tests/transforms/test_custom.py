@@ -144,3 +144,8 @@ def test_a_result_that_is_not_used_has_a_symbolic_zero(wrap):
     f.defvjp(lambda x: ((x.value + 1, 2 * x.value), None), backward, symbolic_zeros=True)
     assert ofx.grad(lambda x: wrap(f)(x)[0].sum())(jnp.ones(2)).tolist() == [1, 1]
     assert seen == [False, True]
+
+
+def test_custom_gradient_of_a_function_that_also_returns_integers():
+    f = ofx.custom_gradient(lambda x: ((x, x.astype(int)), lambda cotangents: 3 * cotangents[0]))
+    assert ofx.grad(lambda x: f(x)[0])(1.0) == 3
