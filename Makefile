@@ -10,7 +10,7 @@ GPU_EXTRAS := $(if $(wildcard $(AMD_FILES)),$(COMMA)rocm)$(if $(wildcard $(NVIDI
 ROCM := $(or $(ROCM_PATH),$(CURDIR)/.venv/rocm)
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda || true)
 
-.PHONY: demo test test-rocm verify-rocm test-mpi test-compat test-models test-notebooks reference test-routines test-accuracy test-onnx test-soak lint bench
+.PHONY: demo test test-rocm verify-rocm test-mpi test-compat test-compat-sample test-models test-notebooks reference test-routines test-accuracy test-onnx test-soak lint bench
 
 demo: .venv/has-demo
 	$(BIN)/python examples/char_gpt.py $(ARGS) $(if $(value TEXT),-- '$(subst ','\'',$(value TEXT))')
@@ -23,6 +23,9 @@ test-mpi: .venv/has-test-mpi
 
 test-compat: .venv/has-test-compat
 	$(BIN)/python -m pytest -q tests/compat/libraries $(ARGS)
+
+test-compat-sample: .venv/has-test-compat-sample
+	OFX_COMPAT_SAMPLE=1 $(BIN)/python -m pytest -q tests/compat/libraries $(ARGS)
 
 test-routines: .venv/has-test
 	OFX_TEST_EVERYTHING=1 $(BIN)/python -m pytest -q -n 2 tests/lax/linalg tests/scipy tests/random tests/accuracy $(ARGS)

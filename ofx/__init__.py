@@ -66,6 +66,7 @@ from ofx.parallel.assembly import (
 from ofx.storage import load, save
 from ofx.transforms.arguments import ShapeDtypeStruct
 from ofx.transforms.autodiff import grad, jvp, linear_transpose, linearize, value_and_grad, vjp
+from ofx.transforms.avals import typeof
 from ofx.transforms.checkpoint import checkpoint
 from ofx.transforms.custom import custom_jvp, custom_vjp
 from ofx.transforms.jacobians import hessian, jacfwd, jacrev
@@ -77,7 +78,7 @@ from ofx.transforms.per_device import pmap, shard_map, smap
 from ofx.transforms.pipeline import pipeline, pipeline_value_and_grad
 from ofx.transforms.scopes import ensure_compile_time_eval, named_call, named_scope
 from ofx.transforms.shard import shard
-from ofx.transforms.tracing import eval_shape, make_jaxpr, typeof
+from ofx.transforms.tracing import eval_shape, make_jaxpr
 from ofx.transforms.transfer import block_until_ready, copy_to_host_async, device_get, device_put
 from ofx.transforms.vmap import vmap
 
@@ -99,13 +100,13 @@ __all__ = [
     "numpy_rank_promotion", "ofrecord", "onnx", "ops", "optim", "parallel", "pipeline", "pipeline_value_and_grad",
     "pmap", "process_count", "process_index", "profile", "pure_callback", "random", "release_memory", "remat",
     "reshard", "save", "scipy", "set_mesh", "shard", "shard_map", "sharding", "smap", "stages", "test_util", "tree",
-    "tree_util", "typeof", "typing", "value_and_grad", "vjp", "vmap",
+    "tree_util", "typeof", "typing", "value_and_grad", "vjp", "vmap", "example_libraries", "export",
 ]  # fmt: skip
 
 # Imported at their first use, which keeps `import ofx` quick.
 _LAZY = (
     "ad_checkpoint", "compat", "distributed", "dlpack", "experimental", "image", "models", "ofrecord", "onnx", "ops",
-    "optim", "scipy", "test_util",
+    "optim", "scipy", "test_util", "example_libraries", "export",
 )  # fmt: skip
 if importlib.util.find_spec("onnx") is None:  # Or `from ofx import *` and `help(ofx)` would fail.
     __all__.remove("onnx")
@@ -115,7 +116,9 @@ if TYPE_CHECKING:
         compat,
         distributed,
         dlpack,
+        example_libraries,
         experimental,
+        export,
         image,
         models,
         ofrecord,

@@ -10,6 +10,7 @@ from ofx.core.debug.errors import (
     DistributedError,
     DTypeError,
     ImmutableArrayError,
+    InconclusiveDimensionOperation,
     LimitError,
     NanError,
     NonConcreteBooleanIndexError,
@@ -32,6 +33,7 @@ __all__ = [
     "JaxRuntimeError", "LimitError", "NanError", "NonConcreteBooleanIndexError", "OfxError", "OutOfBoundsError",
     "OutOfMemoryError", "RecompilationWarning", "ShapeError", "TracedSliceError", "TracerArrayConversionError",
     "TracerBoolConversionError", "TracerIntegerConversionError", "TypePromotionError", "UnexpectedTracerError",
+    "InconclusiveDimensionOperation",
 ]  # fmt: skip
 
 # JAX's names for the families of errors.

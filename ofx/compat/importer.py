@@ -7,9 +7,9 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from ofx.compat import inert, internals, widths
+from ofx.compat import inert, internals, scalars, widths
 
-# Every name under these exists. Those that `internals` does not supply are inert.
+# A name under these that `internals` does not supply is inert for code that needs it, and otherwise absent.
 _INSIDES = (
     "jaxlib", "jax._src", "jax.api_util", "jax.core", "jax.experimental", "jax.export", "jax.extend",
     "jax.interpreters", "jax.lib", "jax.monitoring", "jax.profiler", "jax.ref",
@@ -52,11 +52,11 @@ class _Face(ModuleType):
         elif attribute.startswith("__") and attribute != "__all__":
             raise AttributeError(attribute)
         elif own is not None and not isinstance(value := getattr(own, attribute, own), ModuleType):
-            value = widths.narrowing(value)
+            value = widths.narrowing(scalars.tracing_scalars(value))
         elif _is_module(name):
             value = importlib.import_module(name)
-        elif name in internals.ABSENT or (_is_within(name, _INSIDES) and attribute != "__all__"):
-            value = inert.named(name)
+        elif name in internals.ABSENT or (_is_within(name, _INSIDES) and attribute != "__all__" and inert.is_needed()):
+            return inert.named(name)
         else:
             raise AttributeError(f"{name} does not exist in ofx, which ofx.compat has put in the place of JAX.")
         setattr(self, attribute, value)
@@ -69,7 +69,9 @@ class _Face(ModuleType):
 
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if _is_within(name, ("jax", "jaxlib")) and (_is_within(name, _INSIDES) or _is_module(name)):
+        if not _is_within(name, ("jax", "jaxlib")):
+            return None
+        if _is_module(name) or (_is_within(name, _INSIDES) and inert.is_needed()):
             return ModuleSpec(name, self, is_package=True)
         return None
 

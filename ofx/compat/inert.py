@@ -1,12 +1,17 @@
 """Stand-ins for the parts of JAX's insides that ofx does not have.
 
 While a library is being imported they take whatever it does to them: it may subclass them, call them and register
-rules with them. Afterwards a call raises, so that no result ever rests on one.
+rules with them. Afterwards a call raises, so that no result ever rests on one. Code that is prepared for a
+name to be missing finds it missing, and so takes its own way round.
 """
 
+import dis
+import functools
 import sys
 from types import FrameType
 from typing import Any
+
+_MACHINERY = ("importlib", "_frozen_importlib", "ofx.compat.importer")
 
 
 def _is_importing() -> bool:
@@ -14,6 +19,22 @@ def _is_importing() -> bool:
     while frame is not None and frame.f_code.co_name != "<module>":
         frame = frame.f_back
     return frame is not None and getattr(frame.f_globals.get("__spec__"), "_initializing", False)
+
+
+def is_needed() -> bool:
+    """Whether the code that is looking a name up would fail without it."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_MACHINERY):
+        frame = frame.f_back
+    code = frame.f_code.co_code
+    operation = dis.opname[code[frame.f_lasti]]
+    is_import = operation.startswith("IMPORT")
+    if not (is_import or operation in ("LOAD_ATTR", "LOAD_METHOD")):
+        return False  # It calls hasattr, getattr or find_spec.
+    handlers = dis.Bytecode(frame.f_code).exception_entries  # type: ignore[attr-defined]
+    targets = [handler.target for handler in handlers if handler.start <= frame.f_lasti < handler.end]
+    is_tried = any(dis.opname[code[target + 2]] != "WITH_EXCEPT_START" for target in targets)
+    return not (is_tried and (is_import or frame.f_code.co_name == "<module>"))
 
 
 class Inert(type):
@@ -44,5 +65,6 @@ class Inert(type):
         return iter(())
 
 
+@functools.cache
 def named(name: str) -> Any:
     return Inert(name, (), {"__module__": __name__})

@@ -1,19 +1,18 @@
-"""The attributes of JAX's arrays, devices, jaxprs and shardings that only libraries look at."""
+"""The attributes of JAX's arrays, devices and shardings that only libraries look at."""
 
 from types import SimpleNamespace
 from typing import Any
 
-from ofx.compat.internals import get_backend
-from ofx.core.ir.program import Program
+from ofx.compat.internals import ARRAY_CLASSES, get_backend
 from ofx.core.runtime.backend import Device
 from ofx.core.sharding.layout import Sharding
 from ofx.core.tracing.array import Array, StoredArray
 from ofx.core.tracing.primitive import Tracer
-from ofx.transforms.arguments import describe
+from ofx.transforms.avals import aval_of
 
 _MEMORY = SimpleNamespace(kind="device")
 _MEMBERS: dict[type, dict[str, Any]] = {
-    Array: {"aval": property(lambda x: describe(x.type))},
+    Array: {"aval": property(lambda x: aval_of(x.type))},
     StoredArray: {"format": property(lambda x: SimpleNamespace(layout=None, sharding=x.sharding))},
     Tracer: {"_trace": property(lambda x: SimpleNamespace(main=x.owner))},
     Device: {
@@ -21,7 +20,6 @@ _MEMBERS: dict[type, dict[str, Any]] = {
         "client": property(lambda x: get_backend(x.platform)),
         "default_memory": lambda _: _MEMORY,
     },
-    Program: {"outvars": property(lambda x: x.outputs)},
     Sharding: {
         "_addressable_device_assignment": property(lambda x: tuple(sorted(x.addressable_devices, key=lambda d: d.id))),
         "memory_kind": _MEMORY.kind,
@@ -33,3 +31,6 @@ def attach() -> None:
     for cls, members in _MEMBERS.items():
         for name, member in members.items():
             setattr(cls, name, member)
+    # Libraries with several backends tell an array's from the module of its class.
+    for cls in ARRAY_CLASSES.values():
+        cls.__module__ = "jax._src.array"

@@ -10,12 +10,14 @@ from typing import Any
 import ofx
 from ofx import extend
 from ofx.compat import inert
+from ofx.compat.jaxprs import traces
 from ofx.core.ir import dtypes
 from ofx.core.ir.types import ArrayType
 from ofx.core.tracing.array import Array, as_array
 from ofx.core.tracing.jvp import JVPTracer
 from ofx.core.tracing.primitive import Batched, Linear, Tangent
-from ofx.transforms.arguments import abstract_type, describe
+from ofx.transforms.arguments import abstract_type
+from ofx.transforms.avals import aval_of
 
 
 @dataclass
@@ -38,7 +40,7 @@ def instantiate_zeros(tangent: Any) -> Any:
 
 class _Rules(dict[Any, Any]):
     def __missing__(self, primitive: Any) -> Any:
-        if isinstance(primitive, Primitive):
+        if isinstance(primitive, traces.Primitive):
             raise NotImplementedError(f"The primitive {primitive} has no rule for this transformation.")
         return inert.named("A rule of JAX's own")
 
@@ -46,13 +48,17 @@ class _Rules(dict[Any, Any]):
 jvps, transposes, batchers, axis_batchers = _Rules(), _Rules(), _Rules(), _Rules()
 
 
-class Primitive:
-    """`jax.extend.core.Primitive`."""
+class _AnyPrimitive(type):
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, traces.Primitive) if cls is Primitive else super().__instancecheck__(instance)
 
-    multiple_results = False
+
+class Primitive(traces.Primitive, metaclass=_AnyPrimitive):
+    """`jax.extend.core.Primitive`. JAX's own primitives count as instances too."""
 
     def __init__(self, name: str) -> None:
-        self.name, self._own = name, _ByTables(self, name)
+        super().__init__(name)
+        self._own = ByTables(self, name)
 
     def impl(self, *operands: Any, **params: Any) -> Any:
         raise NotImplementedError(f"The primitive {self} has no def_impl, and ofx cannot use its lowering to XLA.")
@@ -72,12 +78,9 @@ class Primitive:
         vars(self)["abstract_eval"] = rule
         return rule
 
-    def bind(self, *operands: Any, **params: Any) -> Any:
+    def apply(self, *operands: Any, **params: Any) -> Any:
         results = self._own.bind(*operands, given=_Given(params))
         return results if self.multiple_results else results[0]
-
-    def __repr__(self) -> str:
-        return self.name
 
 
 class _Given:
@@ -88,7 +91,7 @@ class _Given:
 
 
 def _as_theirs(tangent: Tangent, type: ArrayType) -> Any:
-    return Zero(describe(type)) if tangent is None else tangent
+    return Zero(aval_of(type).to_tangent_aval()) if tangent is None else tangent
 
 
 def _as_ours(tangent: Any) -> Tangent:
@@ -96,31 +99,31 @@ def _as_ours(tangent: Any) -> Tangent:
     return None if is_nothing else as_array(tangent)
 
 
-class _ByTables(extend.Primitive):
+class ByTables(extend.Primitive):
     multiple_results = True
 
     def __init__(self, theirs: Primitive, name: str) -> None:
         super().__init__(name)
         self.theirs = theirs
 
-    def _all(self, result: Any) -> Sequence[Any]:
+    def listed(self, result: Any) -> Sequence[Any]:
         return result if self.theirs.multiple_results else [result]
 
     def infer(self, *types: ArrayType, **call: Any) -> list[ArrayType]:
-        avals, _ = self.theirs.abstract_eval(*map(describe, types), **call["given"].params)
-        return list(map(abstract_type, self._all(avals)))
+        avals, _ = self.theirs.abstract_eval(*map(aval_of, types), **call["given"].params)
+        return list(map(abstract_type, self.listed(avals)))
 
     def compute(self, *operands: Array, **call: Any) -> list[Array]:
-        return list(map(as_array, self._all(self.theirs.impl(*operands, **call["given"].params))))
+        return list(map(as_array, self.listed(self.theirs.impl(*operands, **call["given"].params))))
 
     def jvp(self, primals: Sequence[Array], tangents: Sequence[Tangent], **call: Any) -> Any:
         given = tuple(_as_theirs(tangent, x.type) for tangent, x in zip(tangents, primals))
         results, slopes = jvps[self.theirs](tuple(primals), given, **call["given"].params)
-        return list(map(as_array, self._all(results))), list(map(_as_ours, self._all(slopes)))
+        return list(map(as_array, self.listed(results))), list(map(_as_ours, self.listed(slopes)))
 
     def transpose(self, cotangents: Sequence[Tangent], *operands: Any, **call: Any) -> list[Tangent]:
         given = list(map(_as_theirs, cotangents, self.infer(*[x.type for x in operands], **call)))
-        marked = [UndefinedPrimal(describe(x.type)) if isinstance(x, Linear) else x for x in operands]
+        marked = [UndefinedPrimal(aval_of(x.type)) if isinstance(x, Linear) else x for x in operands]
         rule = transposes[self.theirs]
         pulled = rule(given if self.theirs.multiple_results else given[0], *marked, **call["given"].params)
         return [None] * len(operands) if pulled is Zero else list(map(_as_ours, pulled))
@@ -132,7 +135,7 @@ class _ByTables(extend.Primitive):
             results = axis_batchers[self.theirs](size, None, None, values, axes, **call["given"].params)
         else:
             results = batchers[self.theirs](values, axes, **call["given"].params)
-        return [Batched(as_array(x), axis) for x, axis in zip(*map(self._all, results))]
+        return [Batched(as_array(x), axis) for x, axis in zip(*map(self.listed, results))]
 
 
 AD = {

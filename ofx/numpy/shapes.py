@@ -21,7 +21,9 @@ from ofx.numpy.promotion import no_out, operand, promote
 
 def shape(a: Any) -> Shape:
     """The sizes of the axes."""
-    return a.shape if hasattr(a, "shape") else asarray(a).shape
+    if hasattr(a, "shape"):
+        return a.shape
+    return asarray(a).shape if isinstance(a, list | tuple) else np.shape(a)
 
 
 def ndim(a: Any) -> int:

@@ -12,6 +12,7 @@ from ofx.core import tree
 from ofx.core.debug.errors import ArgumentTypeError, ArgumentValueError, DTypeError
 from ofx.core.equality import exactly
 from ofx.core.ir import dtypes
+from ofx.core.ir.sizes import SymbolicSize
 from ofx.core.ir.types import ArrayType
 from ofx.core.tracing.array import Array, as_array, type_of
 from ofx.core.tree_paths import leaf_name
@@ -19,6 +20,7 @@ from ofx.core.tree_paths import leaf_name
 Numbers = int | Sequence[int] | None
 Names = str | Iterable[str] | None
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_DESCRIPTIONS = {"__module__": str, "__name__": str, "__qualname__": str, "__doc__": str, "__annotations__": dict}
 
 
 class ShapeDtypeStruct:
@@ -33,10 +35,10 @@ class ShapeDtypeStruct:
     def __init__(self, shape: Iterable[int], dtype: Any, *, sharding: Any = None, weak_type: bool = False) -> None:
         if dtype is None:
             raise ArgumentValueError("ShapeDtypeStruct needs a dtype.")
-        self.shape = tuple(map(operator.index, shape))
-        if min(self.shape, default=0) < 0:
+        self.shape: tuple[Any, ...] = tuple([n if isinstance(n, SymbolicSize) else operator.index(n) for n in shape])
+        if any(isinstance(size, int) and size < 0 for size in self.shape):
             raise ArgumentValueError(f"A shape has no negative sizes, but got {self.shape}.")
-        self.dtype = dtypes.float0 if dtype is dtypes.float0 else dtypes.named(dtype)
+        self.dtype = dtypes.float0 if isinstance(dtype, np.dtype) and dtype == dtypes.float0 else dtypes.named(dtype)
         self.sharding = sharding
         self.weak_type = weak_type
 
@@ -59,7 +61,7 @@ class ShapeDtypeStruct:
         return self.type.size
 
     def update(self, **changes: Any) -> "ShapeDtypeStruct":
-        return ShapeDtypeStruct(**{name: getattr(self, name) for name in self.__slots__} | changes)
+        return type(self)(**{name: getattr(self, name) for name in ShapeDtypeStruct.__slots__} | changes)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -203,7 +205,8 @@ def is_model(value: Any) -> bool:
 
 
 def name_of(function: Callable[..., Any]) -> str:
-    return getattr(function, "__name__", type(function).__name__)
+    name = getattr(function, "__name__", None)
+    return name if isinstance(name, str) else type(function).__name__
 
 
 def argument_name(arguments: Any, position: int) -> str:
@@ -219,7 +222,9 @@ def require_callable(function: Any, transform: str) -> None:
 
 def named_after(function: Callable[..., Any]) -> Callable[[_Function], _Function]:
     """As `functools.wraps`, without copying attributes, which would bring along a jitted function's caches."""
-    return functools.wraps(function, updated=())  # type: ignore[return-value]
+    # An object's `__getattr__` may answer to any name, with anything.
+    names = [name for name, kind in _DESCRIPTIONS.items() if isinstance(getattr(function, name, None), kind)]
+    return functools.wraps(function, names, updated=())  # type: ignore[return-value]
 
 
 def flatten_arrays(values: Any, role: str) -> tuple[list[Array], tree.PyTreeDef]:

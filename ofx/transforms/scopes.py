@@ -9,7 +9,7 @@ from ofx.core.tracing.array import Array, StoredArray
 from ofx.core.tracing.primitive import EAGER, Params, Primitive, Trace, current_trace, under
 
 
-class _EagerWherePossible(Trace):
+class EagerWherePossible(Trace):
     def process(self, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
         if all(isinstance(operand, StoredArray) for operand in operands):
             with under(EAGER):
@@ -29,7 +29,7 @@ def ensure_compile_time_eval() -> Iterator[None]:
     >>> float(scaled(2.0))
     12.0
     """
-    with under(EAGER) if current_trace() is EAGER else _EagerWherePossible():
+    with under(EAGER) if current_trace() is EAGER else EagerWherePossible():
         yield
 
 

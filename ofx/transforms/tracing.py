@@ -10,9 +10,8 @@ from ofx.core.debug.errors import DTypeError
 from ofx.core.debug.source import at_line
 from ofx.core.ir.program import Program
 from ofx.core.ir.types import ArrayType
-from ofx.core.sharding.layout import NamedSharding, PartitionSpec
-from ofx.core.sharding.mesh import get_abstract_mesh
 from ofx.core.tracing.array import Array, type_of
+from ofx.core.tracing.basics import zeros
 from ofx.core.tracing.python_floats import PYTHON_FLOAT, as_seen
 from ofx.core.tracing.staging import stage
 from ofx.core.tracing.subprograms import Staged
@@ -25,11 +24,11 @@ from ofx.transforms.arguments import (
     argument_name,
     describe,
     flatten_arrays,
-    is_float0,
     name_of,
     named_after,
     require_callable,
 )
+from ofx.transforms.symbolic import symbolic_results, variables_among
 
 
 def passed_type(leaf: Any, type_of: Callable[[Any], ArrayType] = type_of) -> ArrayType:
@@ -82,16 +81,6 @@ def result_shapes(staged: Staged) -> Any:
     return staged.result_tree.unflatten(map(describe, staged.program.output_types))
 
 
-def typeof(x: Any) -> ShapeDtypeStruct:
-    """The shape and dtype of an array, a tracer or a number. Mesh axes are automatic, so its sharding names none.
-
-    >>> ofx.typeof(1.0)
-    ShapeDtypeStruct(shape=(), dtype=float32, weak_type=True)
-    """
-    type = ArrayType(x.shape, x.dtype) if is_float0(x) else abstract_type(x)
-    return describe(type).update(sharding=NamedSharding(get_abstract_mesh(), PartitionSpec(*[None] * type.ndim)))
-
-
 def eval_shape(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """`fun`'s result with a `ShapeDtypeStruct` for each array. Computes nothing, so arguments may be those too.
 
@@ -99,7 +88,15 @@ def eval_shape(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     ShapeDtypeStruct(shape=(1000, 1000), dtype=float32)
     """
     require_callable(fun, "eval_shape")
-    return result_shapes(trace_abstractly(fun, args, kwargs))
+    if variables_among((args, kwargs)):
+        return symbolic_results(lambda given: eval_shape(fun, *given[0], **given[1]), (args, kwargs))
+
+    @named_after(fun)
+    def with_arrays(*args: Any, **kwargs: Any) -> Any:
+        # A result may be a description already.
+        return tree.tree_map(lambda x: zeros(x.type) if isinstance(x, ShapeDtypeStruct) else x, fun(*args, **kwargs))
+
+    return result_shapes(trace_abstractly(with_arrays, args, kwargs))
 
 
 def make_jaxpr(

@@ -11,7 +11,7 @@ def run(folder, source, *arguments, runner=("-m", "ofx.compat")):
 
 
 def test_a_script_gets_ofx_with_jaxs_habits(tmp_path):
-    (tmp_path / "library.py").write_text("from jax.extend.core import Jaxpr\nspecial = Jaxpr('special')\n")
+    (tmp_path / "library.py").write_text("from jax.extend.core import Effect\nspecial = Effect('special')\n")
     source = """
         import sys, unittest.mock
         import numpy as np, pytest
@@ -29,7 +29,7 @@ def test_a_script_gets_ofx_with_jaxs_habits(tmp_path):
         assert jnp.ones(2, "float64").dtype == np.float64
         with unittest.mock.patch("jax.jit"):
             assert jax.jit is not ofx.jit
-        with pytest.raises(NotImplementedError, match=r"Jaxpr.*run is a part of JAX that ofx does not have"):
+        with pytest.raises(NotImplementedError, match=r"Effect.*run is a part of JAX that ofx does not have"):
             library.special.run(1.0)
         with jax.profiler.StepTraceAnnotation("train", step_num=1), pytest.raises(NotImplementedError, match="trace"):
             jax.profiler.trace("folder")
@@ -88,6 +88,45 @@ def test_primitives_follow_their_tables_of_rules(tmp_path):
         shift = jnp.arange(2.0)
         closed = jax.make_jaxpr(lambda x: x + shift)(shift)
         assert jax.core.eval_jaxpr(closed.jaxpr, closed.consts, jnp.ones(2))[0].tolist() == [1, 2]
+    """
+    result = run(tmp_path, source)
+    assert result.returncode == 0, result.stderr
+
+
+def test_what_does_not_work_is_absent_for_code_that_can_do_without(tmp_path):
+    source = """
+        import jax, pytest
+        from jax.experimental import pallas
+
+        assert not hasattr(jax.core, "nothing") and getattr(jax.extend.core, "Effect", None) is None
+        for statement in ("from jax.core import nothing", "import jax.experimental.rnn", "jax.core.nothing"):
+            exec(f"try:\\n {statement}\\n assert False\\nexcept (ImportError, AttributeError):\\n pass")
+        with pytest.raises(NotImplementedError, match="pallas_call"):
+            pallas.pallas_call(print)
+    """
+    result = run(tmp_path, source)
+    assert result.returncode == 0, result.stderr
+
+
+def test_arrays_and_switches_look_as_libraries_expect(tmp_path):
+    source = """
+        import pickle
+        import jax, jax.numpy as jnp
+
+        @jax.enable_checks(False)
+        @jax.jit
+        def scalars(x):
+            assert isinstance(jnp.array(0.0), jax.core.Tracer) and isinstance(x, jax.core.Tracer)
+            with jax.ensure_compile_time_eval():
+                assert float(jnp.array(2.0)) == 2
+            return jnp.ones(()) + x
+
+        y = scalars(1.0)
+        assert y == 2 and type(y).__module__.startswith("jax.") and pickle.loads(pickle.dumps(type(y))) is type(y)
+        assert jax.random.key(0).dtype.type.__name__ == "prng_key" and jnp.shape(None) == ()
+        assert jax.typeof(jnp.arange(2)).to_tangent_aval() == jax.core.ShapedArray((2,), jax.float0)
+        described = jax.eval_shape(lambda: jax.ShapeDtypeStruct((2,), "int8"))
+        assert described.shape == (2,) and not isinstance(described, jax.core.ShapedArray)
     """
     result = run(tmp_path, source)
     assert result.returncode == 0, result.stderr

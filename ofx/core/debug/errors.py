@@ -32,6 +32,10 @@ class OfxError(Folded):
         return self.args[0] + (f"\n{quote(self.line)}" if self.line else "")
 
 
+class InconclusiveDimensionOperation(OfxError, ValueError):
+    """Something depends on the value of a symbolic size."""
+
+
 class ShapeError(OfxError, TypeError, ValueError):
     """Shapes or axes that do not fit an operation. JAX raises TypeError for some of these and ValueError for others."""
 

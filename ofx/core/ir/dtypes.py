@@ -11,6 +11,15 @@ from ofx.core.runtime.config import config
 
 DType = np.dtype[Any]
 
+
+class extended(np.generic):
+    """The family of dtypes whose elements are not numbers."""
+
+
+class prng_key(extended, np.void):  # type: ignore[misc]
+    """The family of the dtype of typed random keys."""
+
+
 bool_: DType = np.dtype(np.bool_)
 int8, int16, int32, int64 = SIGNED = tuple[DType, ...](np.dtype(f"i{size}") for size in (1, 2, 4, 8))
 uint8, uint16, uint32, uint64 = UNSIGNED = tuple[DType, ...](np.dtype(f"u{size}") for size in (1, 2, 4, 8))
@@ -18,7 +27,7 @@ bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
 float16, float32, float64 = tuple[DType, ...](np.dtype(f"f{size}") for size in (2, 4, 8))
 complex64, complex128 = COMPLEX = tuple[DType, ...](np.dtype(f"c{size}") for size in (8, 16))
 # A random key is one opaque 64-bit element, so arrays of keys move, batch and loop like any other.
-key: DType = np.dtype([("key<fry>", np.uint64)])
+key: DType = np.dtype((prng_key, [("key<fry>", np.uint64)]))
 # The tangent of an integer, which holds nothing. It appears only in what transformations hand to users.
 float0: DType = np.dtype([("float0", np.void, 0)])
 
@@ -47,14 +56,6 @@ _KINDS: dict[DType, str] = {
 _ACCUMULATORS = dict.fromkeys(NARROW_FLOATS + SMALL_FLOATS, float32) | dict.fromkeys(SMALL_INTEGERS, int32)
 _NARROWED = {int64: int32, uint64: uint32, float64: float32, complex128: complex64}
 _PYTHON: dict[Any, DType] = {bool: bool_, int: int64, float: float64, complex: complex128}
-
-
-class extended(np.generic):
-    """The family of dtypes whose elements are not numbers."""
-
-
-class prng_key(extended):
-    """The family of the dtype of typed random keys."""
 
 
 def kind(dtype: DType) -> str:

@@ -197,10 +197,10 @@ class Program:
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def __repr__(self) -> str:
-        return "\n".join(_format(self, _variable_names()))
+        return "\n".join(_format(self, variable_names()))
 
 
-def _variable_names() -> Iterator[str]:
+def variable_names() -> Iterator[str]:
     for length in itertools.count(1):
         yield from map("".join, itertools.product("abcdefghijklmnopqrstuvwxyz", repeat=length))
 

@@ -313,6 +313,11 @@ class NamedSharding(Sharding):
             spec = spec.layout(ArrayType((1,) * (max(dims, default=-1) + 1), dtypes.float32), mesh).as_spec()
         self.spec = spec
 
+    def update(self, *, mesh: AbstractMesh | None = None, spec: Any = None) -> "NamedSharding":
+        """A copy with another mesh or spec."""
+        spec = self.spec if spec is None else spec if isinstance(spec, Spec) else PartitionSpec(*spec)
+        return NamedSharding(self.mesh if mesh is None else mesh, spec)
+
     @property
     def is_fully_replicated(self) -> bool:
         return all(placement == Broadcast() or size == 1 for placement, size in zip(self.sbp, self.mesh.axis_sizes))

@@ -1,4 +1,4 @@
-"""Training steps in JAX's libraries. Run under JAX or ofx.compat, it saves each one's numbers in a file."""
+"""Training steps in JAX's libraries. Run under JAX or ofx.compat, it saves the named ones' numbers in a file."""
 
 import functools
 import sys
@@ -6,6 +6,7 @@ import tempfile
 
 import blackjax
 import chex
+import ecosystem
 import einops
 import equinox as eqx
 import equinox.internal
@@ -198,17 +199,12 @@ def with_tutorials():
     )
 
 
-PROGRAMS = [with_optax, with_equinox, with_linen, with_nnx, with_einops_and_chex, with_blackjax, with_tutorials]
-
 if __name__ == "__main__":
     jax.config.update("jax_default_matmul_precision", "highest")
+    programs = vars(ecosystem) | globals()
     numbers = {
-        program.__name__: np.concatenate([np.ravel(np.asarray(leaf)) for leaf in jax.tree.leaves(program())])
-        for program in PROGRAMS
-        if program.__name__ in sys.argv[2:] or not sys.argv[2:]
+        name: np.concatenate([np.ravel(np.asarray(leaf)) for leaf in jax.tree.leaves(programs[f"with_{name}"]())])
+        for name in sys.argv[2:]
     }
-    np.savez(
-        sys.argv[1],
-        **numbers,
-        xla_loaded="xla" in " ".join(getattr(m, "__file__", None) or "" for m in list(sys.modules.values())),
-    )
+    files = [getattr(module, "__dict__", {}).get("__file__") or "" for module in list(sys.modules.values())]
+    np.savez(sys.argv[1], **numbers, xla_loaded=any("jaxlib" in file for file in files))

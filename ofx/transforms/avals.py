@@ -1,0 +1,55 @@
+"""Types of arrays as `typeof` gives them, which JAX calls abstract values."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from ofx.core.ir import dtypes
+from ofx.core.ir.types import ArrayType
+from ofx.core.sharding.layout import NamedSharding, PartitionSpec
+from ofx.core.sharding.mesh import get_abstract_mesh
+from ofx.transforms.arguments import ShapeDtypeStruct, abstract_type, is_float0
+
+
+class ShapedArray(ShapeDtypeStruct):
+    """The type of an array. Mesh axes are automatic, so its sharding names none, and is no part of its identity."""
+
+    __slots__ = ()
+    vma: frozenset[str] = frozenset()
+
+    def __init__(self, shape: Iterable[int], dtype: Any, weak_type: bool = False, **layout: Any) -> None:
+        super().__init__(shape, dtype, weak_type=weak_type)
+        self.sharding = NamedSharding(get_abstract_mesh(), PartitionSpec(*[None] * self.ndim))
+
+    def to_tangent_aval(self) -> "ShapedArray":
+        """The type of this one's tangents and cotangents."""
+        is_inexact = self.dtype != dtypes.float0 and dtypes.is_inexact(self.dtype)
+        return ShapedArray(self.shape, self.dtype if is_inexact else dtypes.float0, self.weak_type)
+
+    to_ct_aval = to_tangent_aval
+
+    def strip_weak_type(self) -> "ShapedArray":
+        return ShapedArray(self.shape, self.dtype)
+
+    def str_short(self, short_dtypes: bool = False) -> str:
+        return repr(self.type) if short_dtypes else f"{self.dtype.name}[{','.join(map(str, self.shape))}]"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ShapedArray) and self.type == other.type
+
+    __hash__ = ShapeDtypeStruct.__hash__
+
+    def __repr__(self) -> str:
+        return f"ShapedArray({self.str_short()}{', weak_type=True' if self.weak_type else ''})"
+
+
+def aval_of(type: ArrayType) -> ShapedArray:
+    return ShapedArray(*type)
+
+
+def typeof(x: Any) -> ShapedArray:
+    """The shape and dtype of an array, a tracer or a number.
+
+    >>> ofx.typeof(1.0)
+    ShapedArray(float32[], weak_type=True)
+    """
+    return aval_of(ArrayType(x.shape, x.dtype) if is_float0(x) else abstract_type(x))

@@ -1,0 +1,66 @@
+"""The shapes of a function's results when some sizes of its arguments are symbolic.
+
+The function is traced at a few values of the variables, so that no primitive need know of symbolic sizes.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ofx.core import tree
+from ofx.core.debug.errors import InconclusiveDimensionOperation, ShapeError
+from ofx.core.ir.sizes import Size, SymbolicSize, Values, Variables, sample_values, size_at, variables_of
+from ofx.transforms.arguments import ShapeDtypeStruct
+
+
+def variables_among(arguments: Any) -> Variables:
+    return variables_of(*[n for x in tree.leaves(arguments) if isinstance(x, ShapeDtypeStruct) for n in x.shape])
+
+
+def symbolic_results(shapes_for: Callable[[Any], Any], arguments: Any) -> Any:
+    """What `shapes_for`, which needs plain sizes, gives for `arguments`."""
+    variables = variables_among(arguments)
+
+    @functools.cache
+    def traced(*values: tuple[str, int]) -> tuple[list[Any], tree.PyTreeDef]:
+        def fixed(x: Any) -> Any:
+            is_described = isinstance(x, ShapeDtypeStruct)
+            return x.update(shape=[size_at(size, dict(values)) for size in x.shape]) if is_described else x
+
+        return tree.flatten(shapes_for(tree.tree_map(fixed, arguments)))
+
+    def results(values: Values) -> tuple[list[Any], tree.PyTreeDef]:
+        return traced(*sorted((name, values[name]) for name in variables))
+
+    points = sample_values(variables)
+    leaves, structure = results(points[0])
+    try:
+        results(points[-1])
+    except ShapeError:  # Too small for some window or slice, which says nothing about larger sizes.
+        points.pop()
+    for others, found in map(results, points):
+        if found != structure or [(x.ndim, x.dtype) for x in others] != [(x.ndim, x.dtype) for x in leaves]:
+            raise InconclusiveDimensionOperation(f"More than the sizes of the results depends on {sorted(variables)}.")
+
+    def size(place: int, axis: int) -> Size:
+        return _recognised(variables, points, lambda values: results(values)[0][place].shape[axis])
+
+    return structure.unflatten(
+        [x.update(shape=[size(place, axis) for axis in range(x.ndim)]) for place, x in enumerate(leaves)]
+    )
+
+
+def _recognised(variables: Variables, points: Sequence[Values], at: Callable[[Values], int]) -> Size:
+    """The size that `at` gives, with its formula if it is a sum of multiples of the variables."""
+    first = points[0]
+    slopes = {name: slope for name, step in zip(first, points[1:]) if (slope := at(step) - at(first))}
+    offset = at(first) - sum(slope * first[name] for name, slope in slopes.items())
+
+    def linear(values: Values) -> int:
+        return offset + sum(slope * values[name] for name, slope in slopes.items())
+
+    if any(linear(values) != at(values) for values in points):
+        return SymbolicSize(f"f({', '.join(first)})", variables, at)
+    terms = [name if slope == 1 else f"{slope}*{name}" for name, slope in slopes.items()]
+    text = " + ".join(terms + ([str(offset)] if offset else [])).replace("+ -", "- ")
+    return SymbolicSize(text, {name: variables[name] for name in slopes}, linear) if slopes else offset
