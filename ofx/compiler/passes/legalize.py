@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ofx.compiler.algorithms.factorizations import lower_routine
 from ofx.compiler.algorithms.scans import lower_associative_scan
 from ofx.compiler.algorithms.selection import lower_order_statistics
 from ofx.compiler.algorithms.sorting import lower_sort
@@ -102,7 +103,8 @@ class Legalizer(Simplifier):
         if primitive is associative_scan_p:
             return lower_associative_scan(self, self.target, operands, in_loop=self.in_loop, **params)
         if primitive.is_routine:
-            return self.record(primitive, self.in_memory(operands), params)
+            results = lower_routine(self.target, primitive, operands, params)
+            return self.record(primitive, self.in_memory(operands), params) if results is None else results
         if primitive.is_collective:
             return collectives.lower_collective(self, primitive, operands[0], params)
         if primitive is dot_general_p:

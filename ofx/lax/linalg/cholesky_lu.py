@@ -18,24 +18,75 @@ from ofx.lax.linalg import matrices as m
 from ofx.lax.linalg.householder import qr
 from ofx.lax.linalg.triangular import triangular_solve
 from ofx.lax.primitives.indexing import gather_p
+from ofx.lax.primitives.routine import Routine
+
+
+class Triangles(Routine):
+    """A factorisation with all that goes before and after the library's part, since one kernel may do the lot."""
+
+    def compose(self, a: Array, **params: Any) -> Any:
+        """The result by way of the library."""
+        raise NotImplementedError
+
+    def batch_rank(self, a: ArrayType, **_: Any) -> int:  # type: ignore[override]
+        return a.ndim - 2
+
+    def expand(self, a: Array, **params: Any) -> Any:
+        may_have_kernel = a.size and a.dtype not in dtypes.COMPLEX and a.shape[-2] == a.shape[-1] > lapack.MAX_FUSED
+        return NotImplemented if may_have_kernel else self.compose(a, **params)
+
+
+class Cholesky(Triangles):
+    # Read by columns, a Hermitian matrix is its own conjugate, whose upper factor is L by rows.
+
+    def infer(self, a: ArrayType, *, symmetrize: bool) -> ArrayType:
+        return a
+
+    def evaluate(self, a: np.ndarray, *, symmetrize: bool) -> np.ndarray:
+        factor, status = lapack.potrf_p.evaluate(a / 2 + a.swapaxes(-1, -2).conj() / 2 if symmetrize else a)
+        return np.tril(np.where(status[..., None, None] == 0, factor, m.nan(a.dtype)))
+
+    def compose(self, a: Array, *, symmetrize: bool) -> Array:  # type: ignore[override]
+        factor, status = lapack.potrf_p.bind(m.hermitian_part(a) if symmetrize else a)
+        return m.lower(m.nan_unless(status == 0, factor))
+
+
+class LU(Triangles):
+    multiple_results = True
+
+    def infer(self, a: ArrayType) -> list[ArrayType]:
+        return [a, *[ArrayType((*a.shape[:-2], size), dtypes.int32) for size in (min(a.shape[-2:]), a.shape[-2])]]
+
+    def evaluate(self, a: np.ndarray) -> list[np.ndarray]:
+        both, pivots = lapack.getrf_p.evaluate(a.swapaxes(-1, -2))
+        if max(a.shape[-2:]) > lapack.MAX_FUSED:
+            both = np.where(np.isnan(a).any((-2, -1), keepdims=True), m.nan(a.dtype), both)
+        return [both.swapaxes(-1, -2), pivots - 1, permutation_p.evaluate(pivots - 1, size=a.shape[-2])]
+
+    def compose(self, a: Array) -> list[Array]:  # type: ignore[override]
+        both, pivots = lapack.getrf_p.bind(m.transposed(a))
+        if max(a.shape[-2:]) > lapack.MAX_FUSED:  # cuSOLVER can turn a NaN into a pivot of zero.
+            both = m.nan_unless((a == a).all((-2, -1)), both)
+        return [m.transposed(both), pivots - 1, lu_pivots_to_permutation(pivots - 1, a.shape[-2])]
+
+
+cholesky_p, lu_p = Cholesky("cholesky"), LU("lu")
 
 
 def cholesky(x: ArrayLike, *, symmetrize_input: bool = True) -> Array:
     """The lower triangular L for which `L @ L.mT.conj() == x`, or NaN if `x` is not positive definite."""
 
     def factorize(a: Array) -> list[Array]:
-        # Read by columns, a Hermitian matrix is its own conjugate, whose upper factor is L by rows.
-        factor, status = lapack.potrf_p.bind(a)
-        return [m.lower(m.nan_unless(status == 0, factor))]
+        return [cholesky_p.bind(a, symmetrize=bool(symmetrize_input))]
 
     def rule(a: Array, a_dot: Array) -> Any:
-        factor = cholesky(a, symmetrize_input=False)
+        factor = cholesky(a, symmetrize_input=symmetrize_input)
+        a_dot = m.hermitian_part(a_dot) if symmetrize_input else a_dot
         inner = triangular_solve(factor, a_dot, lower=True, transpose_a=True, conjugate_a=True)
         inner = triangular_solve(factor, inner, lower=True, left_side=True)
         return [factor], [m.product(factor, m.lower(m.where(m.band(a) == 0, inner / 2, inner)))]
 
-    a = m.matrices("cholesky", x, square=True)
-    return m.with_derivative(factorize, rule, m.hermitian_part(a) if symmetrize_input else a)[0]
+    return m.with_derivative(factorize, rule, m.matrices("cholesky", x, square=True))[0]
 
 
 def cholesky_update(r_matrix: ArrayLike, w_vector: ArrayLike) -> Array:
@@ -67,12 +118,6 @@ def lu(x: ArrayLike) -> tuple[Array, Array, Array]:
     """L, without its diagonal of ones, and U in one matrix; the row that each was swapped with in turn; and the
     permutation that results, so that `x[permutation] == L @ U`."""
 
-    def factorize(a: Array) -> list[Array]:
-        both, pivots = lapack.getrf_p.bind(m.transposed(a))
-        if max(a.shape[-2:]) > lapack.MAX_FUSED:  # cuSOLVER can turn a NaN into a pivot of zero.
-            both = m.nan_unless((a == a).all((-2, -1)), both)
-        return [m.transposed(both), pivots - 1, lu_pivots_to_permutation(pivots - 1, a.shape[-2])]
-
     def rule(a: Array, a_dot: Array) -> Any:
         both, _, order = results = lu(a)
         rows, columns = a.shape[-2:]
@@ -84,7 +129,7 @@ def lu(x: ArrayLike) -> tuple[Array, Array, Array]:
         inner = triangular_solve(right, inner)
         return results, [m.product(left, m.lower(inner, -1)) + m.product(m.upper(inner), right), None, None]
 
-    return tuple(m.with_derivative(factorize, rule, m.matrices("lu", x)))
+    return tuple(m.with_derivative(lu_p.bind, rule, m.matrices("lu", x)))
 
 
 def lu_solve(both: Array, order: Array, b: Array, transpose: bool = False) -> Array:

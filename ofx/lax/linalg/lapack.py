@@ -15,7 +15,7 @@ from ofx.core.ir import dtypes
 from ofx.core.ir.types import ArrayType
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array
-from ofx.lax.linalg import unrolled
+from ofx.lax.linalg import jacobi, unrolled
 from ofx.lax.primitives.fourier import complex_dtype
 from ofx.lax.primitives.routine import Routine
 
@@ -73,6 +73,25 @@ class Factorization(Routine):
         if self.by_elements and max(a.shape[-2:]) <= MAX_FUSED:
             return self.by_elements(unrolled.TRACED, a)
         return NotImplemented
+
+
+class Spectrum(Factorization):
+    """`by_rotations` serves tiny real matrices. Its vectors have other signs than LAPACK's, so a CPU keeps those."""
+
+    def __init__(
+        self,
+        name: str,
+        types: Callable[..., Sequence[ArrayType]],
+        factorize: Callable[..., Sequence[Any]],
+        by_rotations: Callable[[Array, bool], list[Array]],
+    ) -> None:
+        super().__init__(name, types, factorize)
+        self.by_rotations = by_rotations
+
+    def expand(self, a: Array, *, vectors: bool) -> Any:  # type: ignore[override]
+        if a.size and not vectors and a.shape[-1] <= jacobi.MAX_ROWS and a.dtype not in dtypes.COMPLEX:
+            return self.by_rotations(a, False)
+        return super().expand(a, vectors=vectors)
 
 
 def _vector(a: ArrayType, dtype: dtypes.DType) -> ArrayType:
@@ -138,11 +157,11 @@ potrf_p = Factorization("potrf", lambda a: [a, STATUS], _potrf, unrolled.cholesk
 getrf_p = Factorization("getrf", lambda a: [a, _vector(a, dtypes.int32)], _getrf, unrolled.lu)
 geqrf_p = Factorization("geqrf", lambda a: [a, _vector(a, a.dtype)], _geqrf)
 geqp3_p = Factorization("geqp3", lambda a: [a, _vector(a, a.dtype), ArrayType(a.shape[:1], dtypes.int32)], _geqp3)
-syevd_p = Factorization(
-    "syevd", lambda a, vectors: [_vector(a, dtypes.real_part(a.dtype)), *[a] * vectors, STATUS], _syevd
+syevd_p = Spectrum(
+    "syevd", lambda a, vectors: [_vector(a, dtypes.real_part(a.dtype)), *[a] * vectors, STATUS], _syevd, jacobi.eigh
 )
-gesvd_p = Factorization(
-    "gesvd", lambda a, vectors: [_vector(a, dtypes.real_part(a.dtype)), *[a, a] * vectors, STATUS], _gesvd
+gesvd_p = Spectrum(
+    "gesvd", lambda a, vectors: [_vector(a, dtypes.real_part(a.dtype)), *[a, a] * vectors, STATUS], _gesvd, jacobi.svd
 )
 geev_p = Factorization(
     "geev", lambda a, left, right: [_vector(a, complex_dtype(a.dtype)), *[a] * (left + right), STATUS], _geev

@@ -103,7 +103,10 @@ def is_finite(a: Array) -> Array:
     return reductions.reduce_and(a - a == 0, (a.ndim - 2, a.ndim - 1))
 
 
+def nan(dtype: dtypes.DType) -> complex:
+    return complex(math.nan, math.nan) if dtype in dtypes.COMPLEX else math.nan
+
+
 def nan_unless(succeeded: Array, x: Array) -> Array:
     """`succeeded` has an element for each problem."""
-    nan = complex(math.nan, math.nan) if x.dtype in dtypes.COMPLEX else math.nan
-    return where(movement.expand_dims(succeeded, range(succeeded.ndim, x.ndim)), x, nan)
+    return where(movement.expand_dims(succeeded, range(succeeded.ndim, x.ndim)), x, nan(x.dtype))

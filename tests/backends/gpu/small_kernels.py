@@ -6,13 +6,13 @@
 import sys
 
 import ofx
-from tests.backends.gpu import algorithm_programs, matrix_programs, test_schedules
+from tests.backends.gpu import algorithm_programs, factorization_programs, matrix_programs, test_schedules
 
 if __name__ == "__main__":
     part, parts = map(int, sys.argv[1:] or (0, 1))
     for case in list(matrix_programs.CASES.values())[part::parts]:
         matrix_programs.check(case)
-    for case in list(algorithm_programs.CASES.values())[part::parts]:
+    for case in list((algorithm_programs.CASES | factorization_programs.CASES).values())[part::parts]:
         algorithm_programs.check(case)
     names = [name for name in test_schedules.CASES if name not in test_schedules.LARGE]
     for name in names[part::parts]:

@@ -8,9 +8,16 @@ import pytest
 def test_routines_run(emulate):
     files = ["tests/lax/linalg/test_libraries.py", "tests/test_callbacks.py"]
     # The emulated hipSOLVER has no Xgeev. Two dtypes leave out no function's signature.
-    chosen = "not (eigenvectors or looped or few-float or few-complex128 or many-complex or many-float64 or printing)"
+    chosen = "not (eigenvectors or looped or few-complex or few-float64 or many-float or many-complex128 or printing)"
     process = emulate(["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *files, "-k", chosen])
     assert int(re.findall(r"(\d+) passed", process.stdout)[-1]) >= 30
+
+
+@pytest.mark.parametrize(("cards", "share"), [("gfx942", ["0", "0.5"]), ("gfx1100", ["0.5", "1"])])
+def test_small_factorisations_run(emulate, cards, share):
+    chosen = ["tests/backends/gpu/test_factorizations.py", "-k", "numpys", "-p", "tests.emulator.sample", "--share"]
+    process = emulate(["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *chosen, *share], cards=cards)
+    assert int(re.findall(r"(\d+) passed", process.stdout)[-1]) >= 2
 
 
 def run_a_kernel_with_a_typo():
@@ -31,7 +38,7 @@ def factorize_without_kernels():
 
     for routine in (jnp.linalg.cholesky, lambda a: solve_triangular(a, a)):
         with pytest.raises(NotImplementedError, match="rocBLAS has no kernels for gfx906"):
-            routine(jnp.eye(40)).block_until_ready()
+            routine(jnp.eye(140)).block_until_ready()
     assert jnp.ones(3).sum() == 3
 
 

@@ -42,7 +42,7 @@ def test_a_cancelled_kernel_ends_and_the_next_runs_in_full(emulate):
 def factorise():
     from tests.emulator import libhipsolver
 
-    assert jnp.linalg.cholesky(4 * jnp.eye(40))[0, 0] == 2
+    assert jnp.linalg.cholesky(4 * jnp.eye(140))[0, 0] == 2
     assert [handle.mode.name for handle in libhipsolver.handles.values()] == ["HIPSOLVER_DETERMINISTIC_RESULTS"]
 
 

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 
-from ofx.backends.gpu.codegen.algorithms import scans, selection, sorting
+from ofx.backends.gpu.codegen.algorithms import factorizations, scans, selection, sorting
 from ofx.backends.gpu.codegen.entry import Entry
 from ofx.backends.gpu.driver import Hardware
+from ofx.compiler.algorithms.factorizations import jacobi_p, substitute_p
 from ofx.compiler.algorithms.scans import scan_chunks_p
 from ofx.compiler.algorithms.selection import choose_digit_p, count_candidates_p, locate_p
 from ofx.compiler.algorithms.sorting import count_digits_p, move_by_digit_p, order_in_block_p, order_in_lanes_p
 from ofx.compiler.planning.plan import Routine
+from ofx.lax.linalg.cholesky_lu import cholesky_p, lu_p
 
 # By the routine's name. The last argument asks for code that serves other sizes too.
 RENDERERS: dict[str, Callable[[Routine, Hardware, bool], Entry]] = {
@@ -20,4 +22,8 @@ RENDERERS: dict[str, Callable[[Routine, Hardware, bool], Entry]] = {
     choose_digit_p.name: selection.render_choose_digit,
     locate_p.name: selection.render_locate,
     scan_chunks_p.name: scans.render_scan,
+    cholesky_p.name: factorizations.render_cholesky,
+    lu_p.name: factorizations.render_lu,
+    substitute_p.name: factorizations.render_substitute,
+    jacobi_p.name: factorizations.render_jacobi,
 }

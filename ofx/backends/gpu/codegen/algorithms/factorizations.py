@@ -1,0 +1,93 @@
+"""The launches of elimination.h and jacobi.h."""
+
+import math
+from typing import Any
+
+from ofx.backends.gpu.codegen import syntax
+from ofx.backends.gpu.codegen.algorithms.templates import calling
+from ofx.backends.gpu.codegen.entry import Entry
+from ofx.backends.gpu.driver import Hardware
+from ofx.compiler.algorithms.factorizations import TILE_BYTES
+from ofx.compiler.planning.plan import Routine
+from ofx.core.ir.types import ArrayType
+from ofx.kernel.sizes import ceil_div, round_up
+
+_THREADS = 128
+# Up to this many right sides, a triangular solve has a thread for each row.
+_FEW_COLUMNS = 4
+
+
+def render_cholesky(step: Routine, hardware: Hardware, any_size: bool) -> Entry:
+    a = step.operands[0].type
+    side, tile = a.shape[-1], _tile(a)
+    matrices = _sharing(side, tile * a.dtype.itemsize, hardware)
+    call = f"cholesky<{_arguments(_element(a), side, matrices, tile, step.params['symmetrize'])}>(b0, b1, count)"
+    return _entry(step, "elimination", call, matrices, matrices * side)
+
+
+def render_lu(step: Routine, hardware: Hardware, any_size: bool) -> Entry:
+    a = step.operands[0].type
+    side = a.shape[-1]
+    lanes = 1 << (side - 1).bit_length()
+    matrices = max(hardware.wavefront // lanes, 64 // lanes, 1)
+    call = f"lu<{_arguments(_element(a), side, matrices, lanes)}>(b0, b1, b2, b3, count)"
+    return _entry(step, "elimination", call, matrices, matrices * lanes)
+
+
+def render_substitute(step: Routine, hardware: Hardware, any_size: bool) -> Entry:
+    a, b = (array.type for array in step.operands)
+    (side, width), tile = b.shape[-2:], _tile(a)
+    choices = [step.params[name] for name in ("lower", "transpose", "unit")]
+    system = f"elimination::System<{_arguments(_element(a), side, *choices)}>"
+    if width <= _FEW_COLUMNS:
+        matrices = _sharing(side, tile * a.dtype.itemsize, hardware)
+        call = f"solve_by_rows<{_arguments(system, matrices, tile, width)}>(b0, b1, b2, count)"
+        return _entry(step, "elimination", call, matrices, matrices * side)
+    chunks = ceil_div(width, _THREADS)
+    lanes = width if chunks == 1 else _THREADS
+    matrices = _sharing(lanes, tile * a.dtype.itemsize, hardware) if chunks == 1 else 1
+    # Threads without a column still help to read the matrices.
+    threads = max(round_up(matrices * lanes, hardware.wavefront), _THREADS)
+    call = f"solve_by_columns<{_arguments(system, matrices, tile, lanes, threads)}>(b0, b1, b2, count, width)"
+    return _entry(step, "elimination", call, matrices, threads, chunks, width=width)
+
+
+def render_jacobi(step: Routine, hardware: Hardware, any_size: bool) -> Entry:
+    a, symmetric, bases = step.operands[0].type, step.params["symmetric"], len(step.results) - 2
+    pairs = ceil_div(a.shape[-1], 2)
+    nbytes = ((1 + bases) * 2 * pairs * (2 * pairs + 1) + 5 * pairs) * a.dtype.itemsize
+    # The pairs of all the matrices fill a wavefront, which finds their rotations while the others wait.
+    matrices = max(min(hardware.wavefront // pairs, TILE_BYTES // 2 // nbytes), 1)
+    crossings = matrices * pairs * (pairs - 1) // (2 if symmetric else 1)
+    threads = min(round_up(max(crossings // 2, matrices * pairs), hardware.wavefront), hardware.block_threads)
+    left, right = [*(f"b{2 + basis}" for basis in range(bases)), "nullptr", "nullptr"][:2]
+    arguments = _arguments(_element(a), a.shape[-1], matrices, threads, symmetric, bases)
+    call = f"decompose<{arguments}>(b0, b1, {left}, {right}, b{2 + bases}, count)"
+    return _entry(step, "jacobi", call, matrices, threads)
+
+
+def _tile(a: ArrayType) -> int:
+    """The elements for one matrix: an odd number of vectors, so that neighbouring matrices use different banks."""
+    side, vector = a.shape[-1], 16 // a.dtype.itemsize
+    return (ceil_div(side * max(round_up(side, vector), side | 1), vector) | 1) * vector
+
+
+def _sharing(lanes: int, nbytes: int, hardware: Hardware) -> int:
+    """How many matrices a block has: those that leave the fewest lanes idle, and the fewest of them."""
+    counts = range(1, max(min(2 * _THREADS // lanes, TILE_BYTES * 3 // 4 // nbytes), 1) + 1)
+    return max(counts, key=lambda n: min(n * lanes / max(round_up(n * lanes, hardware.wavefront), 64), 0.9))
+
+
+def _element(a: ArrayType) -> str:
+    return syntax.element_name(a.dtype)
+
+
+def _arguments(*values: Any) -> str:
+    return ", ".join(str(x).lower() if isinstance(x, bool) else str(x) for x in values)
+
+
+def _entry(step: Routine, header: str, call: str, matrices: int, threads: int, chunks: int = 1, **sizes: int) -> Entry:
+    count = math.prod(step.operands[0].type.shape[:-2])
+    blocks, numbers = ceil_div(count, matrices) * chunks, {"count": count, **sizes}
+    body = f"{header}::{call};"
+    return calling([f"{header}.h"], step, body, syntax.element_name, blocks=blocks, threads=threads, numbers=numbers)

@@ -1,0 +1,60 @@
+"""Small factorisations: their results on the default device, and their launches on cards that are absent."""
+
+import os
+
+import numpy as np
+import pytest
+
+import ofx
+import ofx.numpy as jnp
+from tests.backends.gpu import factorization_programs as programs
+from tests.backends.gpu.algorithm_programs import check
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*has been compiled")
+
+IS_THOROUGH = ofx.default_backend() != "cpu" or os.environ.get("OFX_TEST_EVERYTHING")
+thorough = pytest.mark.skipif(not IS_THOROUGH, reason="a CPU has none of these kernels")
+SIZES = [(n, np.float32) for n in (5, 16, 30, 33, 64, 104, 105)] + [(n, np.float64) for n in (8, 31, 73)]
+
+
+@pytest.mark.parametrize("name", programs.CASES)
+def test_result_is_numpys(name):
+    check(programs.CASES[name])
+    check(programs.CASES[name], lambda function: function)
+
+
+@thorough
+@pytest.mark.parametrize(("n", "dtype"), SIZES)
+def test_triangles_of_every_size(n, dtype):
+    check(lambda: programs.cholesky(3 + 300 // n, n, dtype))
+    check(lambda: programs.lu(3 + 300 // n, n, dtype))
+    for width in (1, n):
+        check(lambda width=width: programs.solves(1 + 300 // n, n, width, dtype, programs.FOUR_WAYS))
+
+
+@thorough
+@pytest.mark.parametrize("width", [2, 7])
+def test_every_kind_of_solve(width):
+    check(lambda: programs.solves(5, 10, width, np.float32))
+
+
+@thorough
+@pytest.mark.parametrize("vectors", [False, True])
+@pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.parametrize(("n", "dtype"), [*[(n, np.float32) for n in (1, 2, 3, 4, 5, 12, 30, 59)], (9, np.float64)])
+def test_spectra_of_every_size(n, dtype, symmetric, vectors):
+    check(lambda: programs.spectra(n, dtype, symmetric, vectors, each=1 + 100 // n**2))
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.parametrize(("n", "dtype"), [(2, np.float32), (3, np.float32), (3, np.float64)])
+def test_values_of_tiny_matrices(n, dtype, symmetric):
+    check(lambda: programs.spectra(n, dtype, symmetric, False, each=200))
+
+
+@pytest.mark.parametrize(("name", "n", "launches"), [("cholesky", 40, 1), ("inv", 12, 4), ("eigvalsh", 12, 5)])
+def test_small_matrices_need_few_launches_and_no_library(name, n, launches):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    report = ofx.explain(getattr(jnp.linalg, name), target="sm_90")(ofx.ShapeDtypeStruct((30000, n, n), np.float32))
+    assert report.launches <= launches
+    assert all(kernel.kind == "fused" and not kernel.spills for kernel in report.kernels)
