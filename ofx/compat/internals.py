@@ -246,6 +246,7 @@ MODULES: dict[str, dict[str, Any]] = {
         tracing, "PartialVal dce_jaxpr trace_to_jaxpr_dynamic trace_to_jaxpr_nounits"
     ),
     "jax.lax": _with_suffix(vocabulary.LAX),
+    "jax.lib": _VERSION,
     "jax.monitoring": dict.fromkeys(_EVENTS, _nothing),
     "jax.profiler": {
         "StepTraceAnnotation": TraceAnnotation,

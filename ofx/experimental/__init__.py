@@ -1,6 +1,6 @@
 """What JAX keeps under this name."""
 
 from ofx.callbacks import io_callback
-from ofx.experimental import checkify, ode
+from ofx.experimental import checkify, ode, sparse
 
-__all__ = ["checkify", "io_callback", "ode"]
+__all__ = ["checkify", "io_callback", "ode", "sparse"]

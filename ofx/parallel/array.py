@@ -104,6 +104,10 @@ class ShardedArray(StoredArray):
             device.backend.wait(memory)
         return self
 
+    def is_ready(self) -> bool:
+        pieces = zip(self.mesh.local_devices, self.live_memories())
+        return all(device.backend.is_ready(memory) for device, memory in pieces)
+
     def devices(self) -> set[Device]:
         return set(self.mesh.device_list)
 

@@ -103,6 +103,10 @@ class GpuBackend(Backend[Program]):
                 context.driver.activate(context.ordinal)
                 context.wait()
 
+    def is_ready(self, memory: Memory) -> bool:
+        with memory.pool.context as context:
+            return not context.busy or context.driver.is_idle(context.stream)
+
     def duplicate(self, memory: Memory, type: ArrayType) -> Memory:
         with memory.pool.context as context:
             copy, context.busy = context.pool(type.nbytes).take(), True

@@ -158,6 +158,9 @@ class _CustomJVPCall(Builtin):
     def _functions(params: Params) -> tuple[WrappedFun, WrappedFun]:
         return params.get("subfuns") or (WrappedFun(jaxpr_as_fun(params["call_jaxpr"])), params["jvp_jaxpr_fun"])
 
+    def get_bind_params(self, params: Params) -> Params:
+        return {"subfuns": self._functions(params), "symbolic_zeros": True}
+
     def send(self, trace: Trace, operands: Sequence[Any], params: Params) -> Any:
         if not hasattr(trace, "process_custom_jvp_call"):
             return super().send(trace, operands, params)

@@ -139,6 +139,10 @@ class Backend(ABC, Generic[Code]):
     def wait(self, memory: Memory) -> None:
         """Returns once the value is ready, and raises if computing it failed."""
 
+    def is_ready(self, memory: Memory) -> bool:
+        """Whether `wait` would return at once."""
+        return True
+
     @abstractmethod
     def duplicate(self, memory: Memory, type: ArrayType) -> Memory:
         """A dense copy on the same device."""

@@ -12,10 +12,11 @@ from typing import Any
 from ofx.core import tree
 from ofx.core.debug.checks import checked
 from ofx.core.debug.errors import ArgumentValueError
+from ofx.core.debug.source import is_own
 from ofx.core.debug.tracebacks import fold_interrupt
 from ofx.core.ir.types import ArrayType
 from ofx.core.runtime.backend import Device
-from ofx.core.runtime.config import config
+from ofx.core.runtime.config import config, disable_jit
 from ofx.core.runtime.devices import chosen_device
 from ofx.core.runtime.progress import showing_progress
 from ofx.core.runtime.threads import free_after_fork
@@ -82,6 +83,13 @@ _caches: weakref.WeakKeyDictionary[Any, _Recent] = weakref.WeakKeyDictionary()
 _jitted: weakref.WeakSet["Jitted"] = weakref.WeakSet()
 
 
+def _is_part_of_ofx(function: Any) -> bool:
+    """Such a function counts on being traced. One with a closure may wrap the user's code, unless it is a sampler."""
+    if not (isinstance(function, types.FunctionType) and is_own(function.__code__.co_filename)):
+        return False
+    return not function.__closure__ or function.__globals__["__package__"] == "ofx.random"
+
+
 class Jitted:
     """A function that `jit` has wrapped."""
 
@@ -113,6 +121,9 @@ class Jitted:
             raise
 
     def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if config.disable_jit and _is_part_of_ofx(self._function):
+            with disable_jit(False):
+                return self._call_slowly(args, kwargs)
         if current_trace() is not EAGER and not config.disable_jit:
             return self._bind(call_p, args, kwargs)
         leaves, argument_tree = tree.flatten((args, kwargs))

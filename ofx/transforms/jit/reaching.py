@@ -3,6 +3,7 @@
 import dis
 import functools
 import operator
+import os
 import sysconfig
 from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
@@ -19,6 +20,8 @@ Path = tuple[Callable[[Any], Any], ...]
 MOST_ITEMS = 1000
 _DEEPEST = 16
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+# Packages may also come from the user's own site, the system's, or a .pth file.
+_INSTALLED = f"-packages{os.sep}"
 _HOLD_NOTHING = (Array, int, float, complex, str, bytes, type(None))
 _PARTS: dict[type, tuple[str, ...]] = {
     FunctionType: ("__closure__", "__defaults__", "__kwdefaults__"),
@@ -63,7 +66,7 @@ def follow(value: Any, path: Path) -> Any:
 
 
 def is_library(file: str | None) -> bool:
-    return file is None or is_own(file) or file.startswith(_LIBRARIES)
+    return file is None or is_own(file) or file.startswith(_LIBRARIES) or _INSTALLED in file
 
 
 def _steps(value: Any, names: set[str]) -> Iterator[Callable[[Any], Any]]:

@@ -9,6 +9,7 @@ from ofx.core.debug.errors import ArgumentValueError, ShapeError
 from ofx.core.ir.program import Program
 from ofx.core.tracing.array import StoredArray
 from ofx.transforms.arguments import Static, abstract_type, describe, name_of
+from ofx.transforms.jit.costs import count_work
 from ofx.transforms.tracing import passed_types, result_shapes
 
 if TYPE_CHECKING:
@@ -48,6 +49,14 @@ class Lowered:
     def as_text(self, dialect: str | None = None, *, debug_info: bool = False) -> str:
         """The IR."""
         return repr(self.jaxpr)
+
+    def cost_analysis(self) -> dict[str, float]:
+        """The "flops", "transcendentals" and "bytes accessed" of the operations, before any are fused.
+
+        Only products, reductions and elementwise operations have flops. The body of a loop counts once.
+        """
+        counts = count_work(self.jaxpr.pruned())
+        return {name: float(counts[name]) for name in ("flops", "transcendentals", "bytes accessed")}
 
     def lower(self) -> "Lowered":
         return self
@@ -100,6 +109,10 @@ class Compiled:
     def as_text(self) -> str:
         """The source of the kernels."""
         return "\n".join(dict.fromkeys(kernel.source for kernel in self._report().kernels))
+
+    def cost_analysis(self) -> dict[str, float]:
+        """As that of `Lowered`, with the bytes of the arrays that the kernels touch."""
+        return self._lowered.cost_analysis() | {"bytes accessed": float(sum(k.bytes for k in self._report().kernels))}
 
     def memory_analysis(self) -> MemoryAnalysis:
         program, peak = self._lowered.jaxpr, self._report().peak_bytes

@@ -219,3 +219,23 @@ def test_a_jitted_function_has_the_attributes_of_the_original():
 def test_a_masked_array_is_refused():
     with pytest.raises(TypeError, match="lose its mask"):
         ofx.jit(jnp.sum)(np.ma.masked_invalid([1.0, np.nan]))
+
+
+def test_samplers_work_with_jit_disabled():
+    def draw(key):
+        return [ofx.random.uniform(key), ofx.random.gamma(key, 2.0), ofx.random.randint(key, (), 0, 9)]
+
+    with ofx.disable_jit():
+        drawn = ofx.jit(lambda key, n: draw(key)[: int(n)])(ofx.random.key(0), 3)
+    assert drawn == draw(ofx.random.key(0))
+
+
+def test_cost_analysis_counts_as_xla_does():
+    lowered = ofx.jit(lambda x, w: jnp.exp(x @ w + 1).sum()).lower(jnp.ones((8, 4)), jnp.ones((4, 2)))
+    unfused, fused = lowered.cost_analysis(), lowered.compile().cost_analysis()
+    assert (fused["flops"], fused["transcendentals"]) == (2 * 8 * 4 * 2 + 16 + 15, 16)
+    assert 4 * (32 + 8 + 1) <= fused["bytes accessed"] < unfused["bytes accessed"]
+
+
+def test_an_array_is_ready_once_it_has_been_waited_for():
+    assert ofx.jit(jnp.sin)(jnp.ones(3)).block_until_ready().is_ready()

@@ -1,0 +1,97 @@
+"""A sparse array as a list of entries, on which each operation is a few gathers and scatters."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+from ofx import lax
+from ofx import numpy as jnp
+from ofx.core.debug.errors import ShapeError
+from ofx.core.ir.types import Axes, Shape
+from ofx.core.tracing.array import Array
+from ofx.lax.operands import other_axes
+from ofx.lax.primitives.indexing import gather_p, scatter_p
+
+
+class Entries(NamedTuple):
+    """`values`, and for each axis an array like it of their places. Repeats add up, and those out of range are void."""
+
+    values: Array
+    places: Sequence[Array]
+    shape: Shape
+
+    @property
+    def valid(self) -> Array:
+        inside = [(place >= 0) & (place < size) for place, size in zip(self.places, self.shape)]
+        return reduce(jnp.logical_and, inside, jnp.ones(self.values.shape, bool))
+
+    def read(self, dense: Array, axes: Axes, own: Axes) -> Array:
+        """For each entry, what `dense` has at its places along `own`, taken along `axes`."""
+        if not (axes and dense.size):
+            rest = tuple(dense.shape[axis] for axis in other_axes(dense.ndim, axes))
+            return jnp.broadcast_to(dense.sum(axes, dense.dtype), self.values.shape + rest)
+        return gather_p.bind(dense, *[self.places[axis] for axis in own], axes=axes, batch=0)
+
+    def summed(self, terms: Array, kept: Axes) -> Array:
+        """A dense array with the `kept` axes, then the last ones of `terms`, to which each entry adds its term."""
+        rest = terms.shape[self.values.ndim :]
+        if not kept:
+            valid = jnp.expand_dims(self.valid, range(self.values.ndim, terms.ndim))
+            return jnp.where(valid, terms, 0).sum(range(self.values.ndim), terms.dtype)
+        total = jnp.zeros((*(self.shape[axis] for axis in kept), *rest), terms.dtype)
+        first, *others = (self.places[axis] for axis in kept)
+        places = jnp.where(self.valid, first, -1), *others
+        params = {"axes": tuple(range(len(kept))), "batch": 0, "combine": "add"}
+        return scatter_p.bind(total, terms, *places, **params) if total.size else total
+
+    def dense(self) -> Array:
+        return self.summed(self.values, tuple(range(len(self.shape))))
+
+    def transposed(self, order: Sequence[int]) -> "Entries":
+        return Entries(self.values, [self.places[axis] for axis in order], tuple(self.shape[axis] for axis in order))
+
+    def flat(self) -> "Entries":
+        """The same along one axis, where each void entry is zero, and lies just past the end of every axis."""
+        valid = self.valid
+        places = [jnp.where(valid, place, size).ravel() for place, size in zip(self.places, self.shape)]
+        return Entries(jnp.where(valid, self.values, jnp.zeros_like(self.values)).ravel(), places, self.shape)
+
+
+def _paired(left: Shape, right: Shape, dimension_numbers: Any) -> tuple[Axes, Axes, Axes]:
+    """The batch and contracted axes of each side, and the axes of the left that the result has."""
+    (summed, other_summed), (batch, other_batch) = (map(tuple, pair) for pair in dimension_numbers)
+    own, other = batch + summed, other_batch + other_summed
+    if [left[axis] for axis in own] != [right[axis] for axis in other]:
+        raise ShapeError(f"Cannot multiply shapes {left} and {right} along the axes {own} and {other}.")
+    return own, other, batch + other_axes(len(left), own)
+
+
+def times_dense(x: Entries, y: Array, dimension_numbers: Any) -> Array:
+    """`dot_general` of a sparse array and a dense one."""
+    own, other, kept = _paired(x.shape, y.shape, dimension_numbers)
+    factors = x.read(y, other, own)
+    values = jnp.where(x.valid, x.values, 0)  # Or rubbish in a void entry would reach the gradient of y.
+    return x.summed(jnp.expand_dims(values, range(values.ndim, factors.ndim)) * factors, kept)
+
+
+def times_sparse(x: Entries, y: Entries, dimension_numbers: Any) -> Entries:
+    """`dot_general` of two sparse arrays. It has an entry for each pair of theirs, most of them void."""
+    own, other, kept = _paired(x.shape, y.shape, dimension_numbers)
+    x, y, free = x.flat(), y.flat(), other_axes(len(y.shape), other)
+    meet = [x.places[a][:, None] == y.places[b] for a, b in zip(own, other)]
+    valid = reduce(jnp.logical_and, meet, x.valid[:, None] & y.valid)
+    places = [x.places[axis][:, None] for axis in kept] + [y.places[axis] for axis in free]
+    shape = (*(x.shape[axis] for axis in kept), *(y.shape[axis] for axis in free))
+    values = jnp.where(valid, x.values[:, None] * y.values, 0)
+    return Entries(values, [jnp.where(valid, place, size) for place, size in zip(places, shape)], shape)
+
+
+def reshaped(x: Entries, shape: Shape) -> Entries:
+    """Sizes multiply up in 64 bits, since a sparse array may well have more than 2**31 elements."""
+    position = jnp.zeros(x.values.shape, "int64")
+    for place, size in zip(x.places, x.shape):
+        position = position * size + place.astype("int64")
+    strides = [max(math.prod(shape[axis + 1 :]), 1) for axis in range(len(shape))]
+    places = [lax.rem(lax.div(position, stride), max(size, 1)) for stride, size in zip(strides, shape)]
+    return Entries(x.values, [jnp.where(x.valid, p.astype("int32"), n) for p, n in zip(places, shape)], shape)

@@ -1,0 +1,93 @@
+"""Sparse arrays give what their dense copies give."""
+
+import numpy as np
+import pytest
+import scipy.sparse
+from jax.experimental import sparse as reference
+
+import ofx
+from ofx import numpy as jnp
+from ofx.experimental import sparse
+from ofx.experimental.sparse import BCOO, BCSR
+
+RNG = np.random.default_rng(0)
+DENSE = (RNG.standard_normal((2, 4, 5)) * (RNG.random((2, 4, 5)) < 0.4)).astype(np.float32)
+MATRIX, RIGHT = DENSE[0], RNG.standard_normal((2, 5, 4)).astype(np.float32)
+# The place (0, 1) twice, and padding that holds rubbish.
+UNTIDY = BCOO(([2.0, 7, -3, 4, np.nan], [[0, 1], [4, 0], [0, 1], [3, 2], [1, 5]]), shape=(4, 5))
+ARRAYS = {
+    "padded": lambda: BCOO.fromdense(MATRIX, nse=15),
+    "untidy": lambda: UNTIDY,
+    "batch axis": lambda: BCOO.fromdense(DENSE, n_batch=1),
+    "dense axis": lambda: BCOO.fromdense(MATRIX, n_dense=1),
+    "rows": lambda: BCSR.fromdense(DENSE, n_batch=1),
+    "no entries": lambda: sparse.empty((4, 5)),
+}
+
+
+def assert_close(found, expected):
+    for x, y in zip(found, expected, strict=True):
+        np.testing.assert_allclose(sparse.todense(x), y, atol=1e-5, equal_nan=False)
+
+
+def operations(x):
+    rows = x.reshape(-1, 5)
+    products = x @ RIGHT, x @ RIGHT[0, :, 0], RIGHT[0] @ x, jnp.asarray(RIGHT) @ x, rows.T @ rows
+    return *products, x.T, x.sum(), x.sum(-1), x - 2 * x / 3, jnp.asarray(RIGHT[0].T) * x, 1 - x
+
+
+@pytest.mark.parametrize("name", ARRAYS)
+def test_operations_agree_with_dense_ones(name):
+    x = ARRAYS[name]()
+    assert_close(operations(x), operations(np.asarray(x.todense())))
+
+
+@pytest.mark.parametrize("kind, options", [("BCOO", {"nse": 15}), ("BCOO", {"n_dense": 1}), ("BCSR", {})])
+def test_the_stored_arrays_are_jaxs(kind, options):
+    ours, theirs = (getattr(library, kind).fromdense(MATRIX, **options) for library in (sparse, reference))
+    assert_close(ofx.tree.leaves(ours), theirs.tree_flatten()[0])
+    assert_close([ours], [MATRIX])
+
+
+def test_conversions():
+    from_scipy = [kind.from_scipy_sparse(scipy.sparse.csc_array(MATRIX)) for kind in (BCOO, BCSR)]
+    assert_close([*from_scipy, sparse.eye(3, 4, -1, sparse_format="bcsr")], [MATRIX, MATRIX, np.eye(3, 4, -1)])
+    tidy = UNTIDY.sum_duplicates()
+    assert (tidy.data.tolist(), tidy.indices.tolist()) == ([-1, 4], [[0, 1], [3, 2]])
+    assert_close([BCSR.from_bcoo(UNTIDY), tidy], [UNTIDY.todense()] * 2)
+
+
+@pytest.mark.parametrize("kind", [BCOO, BCSR])
+def test_gradients_under_vmap(kind):
+    def loss(x, y):
+        return jnp.sin(x @ y).sum()
+
+    slopes = ofx.jit(ofx.vmap(sparse.grad(loss, (0, 1))))(kind.fromdense(DENSE, n_batch=1), RIGHT)
+    of_dense, of_right = ofx.vmap(ofx.grad(loss, (0, 1)))(DENSE, RIGHT)
+    assert type(slopes[0]) is kind
+    assert_close(slopes, [of_dense * (DENSE != 0), of_right])
+
+
+def test_padding_never_reaches_a_gradient():
+    slopes = [ofx.grad(lambda v, x=x: jnp.sin(x @ v).sum())(RIGHT[0]) for x in (UNTIDY, UNTIDY.todense())]
+    assert_close(slopes[:1], slopes[1:])
+
+
+def test_sparsify_keeps_arrays_sparse_or_refuses():
+    def function(x, v):
+        return jnp.tanh(x).T * 2, jnp.dot(x**2, v) + x.sum(1)
+
+    results = ofx.jit(sparse.sparsify(function))(UNTIDY, RIGHT[0, :, 0])
+    assert isinstance(results[0], BCOO)
+    assert_close(results, function(UNTIDY.todense(), RIGHT[0, :, 0]))
+    with pytest.raises(NotImplementedError, match="cannot apply exp"):
+        sparse.sparsify(jnp.exp)(UNTIDY)
+
+
+def test_what_does_not_fit_is_refused():
+    with pytest.raises(TypeError, match="without nse"):
+        ofx.jit(BCOO.fromdense)(MATRIX)
+    with pytest.raises(TypeError, match="Cannot multiply shapes"):
+        UNTIDY @ jnp.ones(4)
+    with pytest.raises(TypeError, match="makes no array"):
+        BCOO(([1.0], [[0, 0], [1, 1]]), shape=(2, 2))
