@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
+from ofx.compiler.blocks.chains import fuse_chains
 from ofx.compiler.blocks.loops import plan_loop
 from ofx.compiler.cache import cached
 from ofx.compiler.passes.complex_parts import without_complex
@@ -54,7 +55,7 @@ def _no_garbage_collection() -> Iterator[None]:
 
 def _plan(simplified: Program, target: Target, donated: frozenset[int]) -> Plan:
     reached(f"fusing {len(simplified.equations):,} operations")
-    program = legalize(tile(without_complex(simplified), target), target, plan_loop)
+    program = legalize(fuse_chains(tile(without_complex(simplified), target), target), target, plan_loop)
     plan = assign_buffers(schedule(program, target), simplified.input_types, simplified.output_types, donated)
     reached(f"writing the code of {len(plan.steps):,} steps")
     return plan

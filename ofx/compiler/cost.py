@@ -25,6 +25,10 @@ MATH_COST = 12
 
 _REGISTERS, _SPARE_REGISTERS, _MOST_REGISTERS = 2**16, 32, 200
 BARRIER_CYCLES = 40.0
+# The wait for memory that even the smallest kernel has, in seconds.
+FIRST_LOAD = 0.6e-6
+# How much more a load costs if each lane's element is in a sector of its own.
+_SCATTERED = 3
 
 
 class Rates(NamedTuple):
@@ -66,6 +70,8 @@ class Rates(NamedTuple):
 
 
 RATES = Rates()
+# No product that reads its operands straight from memory gets more of the matrix cores' rate, or waits fewer seconds.
+_BEST_DIRECT_SHARE, _LEAST_WAIT = 0.33, 1e-6
 # The share of the peaks that a library reaches, and its tile.
 _LIBRARY_RATE, _LIBRARY_BANDWIDTH, _LIBRARY_TILE = 0.95, 0.95, 64
 # In seconds: what it takes to start, and for each line's worth of depth that one tile works through.
@@ -98,7 +104,7 @@ def soft_maximum(*times: float, power: float = 3) -> float:
 def streaming(machine: Machine, nbytes: float, operations: float = 0) -> float:
     """A kernel that moves `nbytes` in order, and does that many additions' worth of arithmetic."""
     computing = operations * RATES.issue / (32 * machine.processors * machine.clock)
-    return machine.launch + soft_maximum(nbytes / machine.bandwidth, computing)
+    return machine.launch + FIRST_LOAD + soft_maximum(nbytes / machine.bandwidth, computing)
 
 
 class Operand(NamedTuple):
@@ -114,6 +120,12 @@ class Operand(NamedTuple):
     nbytes: int
     operations: int = 0
     is_tile: bool = False
+    # The other large arrays that its prologue reads.
+    others: tuple["Operand", ...] = ()
+
+    @property
+    def loads(self) -> tuple["Operand", ...]:
+        return (self, *self.others)
 
     @property
     def element_bytes(self) -> float:
@@ -177,7 +189,8 @@ def _loadings(problem: Problem, tiling: Tiling) -> list[_Loading]:
     sides = (problem.rights, problem.lefts) if tiling.transposed else (problem.lefts, problem.rights)
     lines = (tiling.left_slots, tiling.left_run), (tiling.right_count, tiling.right_run)
     depths = tiling.depth_slots, tiling.depth_run
-    return [_loading(x, tiling.instruction, *line, *depths) for side, line in zip(sides, lines) for x in side]
+    loads = [(x, line) for side, line in zip(sides, lines) for operand in side for x in operand.loads]
+    return [_loading(x, tiling.instruction, *line, *depths) for x, line in loads]
 
 
 def resident_blocks(problem: Problem, tiling: Tiling) -> int:
@@ -255,11 +268,12 @@ def staged_contraction(machine: Machine, problem: Problem, staging: Staging, *, 
     # In instructions of one wavefront, for each slice. An operand that is not copied as it is waits for its loads.
     copying, waits = 0.0, not machine.copies_ahead
     for operand, lines in ((left, height), (right, width)):
-        is_contiguous = operand.runs_along_depth or operand.runs_along_lines
-        vector = operand.alignment if is_contiguous and operand.element_bytes == operand.itemsize else operand.itemsize
-        each_load = 6 if vector >= VECTOR_BYTES else rates.staged_scalar
-        copying += lines * staging.depth / threads * (operand.operations + each_load * operand.itemsize / vector)
-        waits |= operand.operations > 0 or vector < VECTOR_BYTES
+        for load in operand.loads:
+            is_contiguous = load.runs_along_lines if operand.runs_along_lines else load.runs_along_depth
+            vector = load.alignment if is_contiguous and load.element_bytes == load.itemsize else load.itemsize
+            each_load = 6 if vector >= VECTOR_BYTES else rates.staged_scalar * (1 if is_contiguous else _SCATTERED)
+            copying += lines * staging.depth / threads * (load.operations + each_load * load.itemsize / vector)
+            waits |= load.operations > 0 or vector < VECTOR_BYTES
     matrix_cycles = height * width * staging.depth / dict(machine.staged_rates)[problem.dtype] / rates.staged_share
     if itemsize == 4:  # Each wavefront reads and rounds its own factors.
         copying += (height / 4 + width) * staging.depth / machine.wavefront * rates.staged_reading
@@ -277,6 +291,16 @@ def staged_contraction(machine: Machine, problem: Problem, staging: Staging, *, 
     return machine.launch + soft_maximum(cycles / machine.clock, moved / machine.bandwidth / rates.bandwidth_share)
 
 
+def least_seconds(machine: Machine, problem: Problem, *, staged: bool) -> float:
+    """About the least that a tiling could take. A product that the library does sooner needs no search."""
+    batch, m, n, k = problem[:4]
+    instruction = machine.instruction(problem.dtype, problem.exact)
+    share = machine.library_lead if staged else 1 if instruction.family == "scalar" else _BEST_DIRECT_SHARE
+    computing = problem.dots * batch * m * n * k / (instruction.rate * share * machine.processors * machine.clock)
+    moved = sum(x.nbytes for x in (*problem.lefts, *problem.rights)) + batch * m * n * problem.result_bytes
+    return machine.launch + soft_maximum(computing + _LEAST_WAIT, moved / machine.bandwidth / RATES.bandwidth_share)
+
+
 def generated_product(machine: Machine, problem: Problem, tiling: Tiling | Staging) -> float:
     if isinstance(tiling, Staging):
         return staged_contraction(machine, problem, tiling)
@@ -285,11 +309,12 @@ def generated_product(machine: Machine, problem: Problem, tiling: Tiling | Stagi
 
 def _fetched(operand: Operand, lines: int, depth: int) -> float:
     """The bytes in the sectors that hold that many lines."""
+    others = sum(_fetched(other, lines, depth) for other in operand.others)
     if operand.runs_along_depth:
-        return lines * max(depth * operand.depth_step, SECTOR_BYTES)
+        return others + lines * max(depth * operand.depth_step, SECTOR_BYTES)
     if operand.runs_along_lines:
-        return depth * max(lines * operand.line_step, min(SECTOR_BYTES, operand.depth_step))
-    return depth * lines * SECTOR_BYTES
+        return others + depth * max(lines * operand.line_step, min(SECTOR_BYTES, operand.depth_step))
+    return others + depth * lines * SECTOR_BYTES
 
 
 @lru_cache(maxsize=4096)
@@ -313,6 +338,8 @@ def _loading(
     is_ready = operand.runs_along_depth and vector >= 4 and not operand.operations and not instruction.rounds
     packing = 0 if is_ready else elements * {1: 0.75, 2: 0.5}.get(itemsize, instruction.rounds)
     registers = max(loads * max(vector / 4, 1), slots * instruction.depths * itemsize / 4)
+    if instruction.family == "scalar":  # Each narrow factor is widened into a register of its own.
+        registers = max(registers, elements)
     return _Loading(loads + packing + elements * operand.operations, loads * cycles, registers)
 
 

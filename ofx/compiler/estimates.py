@@ -20,8 +20,6 @@ from ofx.kernel.tiling import Tiling
 TYPICAL_ITERATIONS, _ROUND_TRIP = 64, 12e-6
 # In cycles: the least that a stage takes, a fold across a team, and a thread's operation while it waits for each.
 _STAGE_CYCLES, _FOLD_CYCLES, _SERIAL_CYCLES = 70.0, 100.0, 3.0
-# The wait for memory that even the smallest kernel has, in seconds.
-_FIRST_LOAD = 0.6e-6
 
 
 def of_steps(machine: Machine, steps: Sequence[plan.Step], chunk: int = 1) -> float:
@@ -32,8 +30,9 @@ def of_steps(machine: Machine, steps: Sequence[plan.Step], chunk: int = 1) -> fl
 def of_step(machine: Machine, step: plan.Step, chunk: int = 1) -> float:
     match step:
         case plan.Launch():
-            times = [of_nest(machine, call.kernel) - machine.launch for call in step.calls]
-            return machine.launch + _FIRST_LOAD + max(*times, sum(times) / 2)
+            start = machine.launch + cost.FIRST_LOAD
+            times = [max(of_nest(machine, call.kernel) - start, 0) for call in step.calls]
+            return start + max(*times, sum(times) / (2 if max(times) < machine.launch else 1))
         case plan.Product():
             return cost.library_product(machine, _problem(step))
         case plan.Copy():
@@ -117,4 +116,5 @@ def _of_blocks(machine: Machine, program: BlockProgram) -> float:
     rounds = ceil_div(program.block.extent, machine.processors)
     overlap = 1.5 if rounds > 1 and 2 * program.shared_bytes < machine.shared_bytes else 1
     computing = sum(map(cycles, program.body)) * rounds / overlap / machine.clock
-    return machine.launch + soft_maximum(computing, _bytes_moved(program.nodes, tiles) / machine.bandwidth)
+    moving = _bytes_moved(program.nodes, tiles) / machine.bandwidth
+    return machine.launch + cost.FIRST_LOAD + soft_maximum(computing, moving)

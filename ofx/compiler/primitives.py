@@ -79,6 +79,7 @@ class GeneratedProduct(Primitive):
     """A `Matmul` that is a fusion root, whose operands are read from the arrays `stored`, and may be `staged`.
 
     With several `splits`, the result has a first axis more, for the sum over each part of the depth.
+    One that `is_gate` gives a run of the columns of a wider product.
     """
 
     is_contraction = True
@@ -100,6 +101,7 @@ class Repeat(Primitive):
 
     With a `count`, `body` takes `(*consts, iteration, *carries)`, and its last `stacked` carries are only
     written, a slice each iteration. Without, it takes the operands, and runs while the first carry is true.
+    `reason` says why it does not run in blocks, if the target has them.
     """
 
     multiple_results = True
@@ -107,7 +109,7 @@ class Repeat(Primitive):
     is_loop = True
 
     def infer(
-        self, *operands: ArrayType, body: Program, count: int | None, num_consts: int, stacked: int
+        self, *operands: ArrayType, body: Program, count: int | None, num_consts: int, stacked: int, reason: str
     ) -> Sequence[ArrayType]:
         return operands[num_consts:]
 

@@ -74,6 +74,9 @@ class Target:
     # registers for each line of a tile.
     tile_dtypes: tuple[DType, ...] = ()
     tile_line_bytes: int = 0
+    # A chain of products that would make an array of the first size runs in chunks of about the second.
+    largest_intermediate: int = 2**30
+    chunk_bytes: int = 2**27
     # A target that generates products and block programs has these facts.
     machine: Machine | None = None
     # Whether the target is one block of that machine, whose arena is shared memory and whose launches are stages.

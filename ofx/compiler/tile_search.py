@@ -68,7 +68,7 @@ def describe(nest: Contraction, tiles: Container[int] = ()) -> Problem:
 
 
 def describe_operand(value: Scalar, batch: Axis, line: Axis, depth: Axis, tiles: Container[int] = ()) -> Operand:
-    """An operand as its largest load lays it out. Any others like it count as arithmetic."""
+    """An operand as its largest load lays it out. Its bytes include those of the others."""
     nodes = in_order([value])
 
     def elements(load: Load) -> int:
@@ -81,13 +81,16 @@ def describe_operand(value: Scalar, batch: Axis, line: Axis, depth: Axis, tiles:
     )
     if not loads:
         return Operand(0, 0, value.dtype.itemsize, VECTOR_BYTES, 0, operations, True)
-    main, itemsize = loads[0], loads[0].dtype.itemsize
-    peers = {load.slot: load for load in loads if 4 * elements(load) >= elements(main)}
-    line_step, depth_step = (_step(main.offset, axis) * itemsize for axis in (line, depth))
-    nbytes = sum(elements(load) * load.dtype.itemsize for load in peers.values())
-    alignment = math.gcd(_alignment(main, depth if 0 < depth_step <= itemsize else line) * itemsize, VECTOR_BYTES)
-    operations += 2 * (len(peers) - 1)
-    return Operand(line_step, depth_step, itemsize, alignment, nbytes, operations, main.slot in tiles)
+
+    def laid_out(load: Load) -> Operand:
+        itemsize = load.dtype.itemsize
+        line_step, depth_step = (_step(load.offset, axis) * itemsize for axis in (line, depth))
+        alignment = math.gcd(_alignment(load, depth if 0 < depth_step <= itemsize else line) * itemsize, VECTOR_BYTES)
+        return Operand(line_step, depth_step, itemsize, alignment, elements(load) * itemsize, 0, load.slot in tiles)
+
+    peers = {load.slot: load for load in reversed(loads) if 4 * elements(load) >= elements(loads[0])}
+    main, others = laid_out(peers.pop(loads[0].slot)), tuple(map(laid_out, peers.values()))
+    return main._replace(nbytes=sum(x.nbytes for x in (main, *others)), operations=operations, others=others)
 
 
 def _step(offset: Index, axis: Axis) -> float:
@@ -149,7 +152,9 @@ def direct_tiling(machine: Machine, problem: Problem, choice: _Choice, in_block:
     sides = (problem.rights, problem.lefts) if transposed else (problem.lefts, problem.rights)
     slots, depths = left * instruction.left_slots, depth * instruction.depths
     sums, step = problem.dots * slots * right * instruction.right_slots, depths * instruction.depth_groups
-    elements = depths * (slots * len(sides[0]) + right * len(sides[1]))
+    elements = depths * sum(lines * len(x.loads) for lines, side in zip((slots, right), sides) for x in side)
+    # Without matrix cores a compiler keeps more in registers than it loads.
+    elements *= 3 if instruction.family == "scalar" else 1
     is_smallest = left * right * depth * parts == 1 and not prefetches
     if not is_smallest and (sums > _MOST_SUMS or elements > _MOST_ELEMENTS):
         return None

@@ -39,6 +39,9 @@ def report_html(report: Report) -> str:
         parts.append(table(["Kernel", "Kind", "Memory touched", "From"], rows))
     if collectives:
         parts.append(table(["Collective", "Size", "Times", "Why", "From"], map(_collective_row, collectives)))
+    if report.notes:
+        rows = [[note.text, lines_html([note.line])] for note in report.notes[:_MOST_ROWS]]
+        parts.append(table(["Note", "From"], rows))
     if left := len(report.kernels) + len(report.collectives) - len(kernels) - len(collectives):
         parts.append(element("div", f"and {left:,} more, in the report's kernels and collectives", style=FAINT))
     return element("div", *parts)

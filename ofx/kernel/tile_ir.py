@@ -150,6 +150,7 @@ class BlockProgram(Nest):
     tiles: tuple[Tile, ...]
     body: tuple[Statement, ...]
     interruptible: bool
+    aliased: frozenset[int]
 
     def find_inputs(self) -> tuple[Node, ...]:
         return self.body
@@ -158,6 +159,10 @@ class BlockProgram(Nest):
     def slots(self) -> list[DType]:
         found = super().slots
         return found[: len(found) - len(self.tiles)]
+
+    @property
+    def aliased_slots(self) -> frozenset[int]:
+        return self.aliased
 
     @property
     def shared_bytes(self) -> int:

@@ -3,6 +3,8 @@
 They work on small integers, whose sums are exact in any order and any precision, so a dropped term shows.
 """
 
+import functools
+import itertools
 import random
 
 import ml_dtypes
@@ -12,6 +14,7 @@ import ofx
 import ofx.numpy as jnp
 from ofx import lax, nn
 from ofx.compiler import cost, tile_search
+from ofx.compiler.blocks import chains
 from ofx.compiler.fusion import routes
 
 BF16 = ml_dtypes.bfloat16
@@ -65,7 +68,8 @@ def random_product(seed):
     sums = np.int32 if dtype is np.int8 else np.float32
     precision = rng.choice(["default", "default", "highest"])
     (xs, left), (ys, right), (zs, other) = (random_operand(rng, batch, lines, depth, dtype) for lines in (m, n, n))
-    epilogue = rng.choice(["none", "bias", "narrow", "pair", "update", "sum"])
+    epilogue = rng.choice(["none", "bias", "narrow", "pair", "update", "sum", "gates"])
+    gates = next(count for count in (4, 3, 2, 1) if n % count == 0)
 
     def function(xs, ys, zs, bias):
         def product(y):
@@ -81,6 +85,7 @@ def random_product(seed):
                 jnp.ones((batch, 3 * m, n), sums), result, (0, bias[0].astype(int) + 3, 0)
             ),
             "sum": lambda: result.max(-1),
+            "gates": lambda: functools.reduce(lambda a, b: jnp.maximum(a, -b), jnp.split(result + bias, gates, -1)),
         }[epilogue]()
 
     leaves, structure = ofx.tree.flatten((xs, ys, zs, small(rng, n, sums)))
@@ -154,3 +159,37 @@ def random_loop(seed):
     shapes = (batch, width), (width, width), (length, batch, width)
     # Gradients outgrow the integers that a float holds.
     return functions[kind], [small(rng, shape, np.float32, 1) for shape in shapes], 3e-2 if kind == "gradient" else 0
+
+
+def fuse_every_chain(setattr):
+    """Makes small chains go into blocks where they can, whatever their estimates."""
+    setattr(chains, "_WORTH_FUSING_BYTES", 1)
+    setattr(chains, "_LEAST_GAIN", 0)
+
+
+def random_chain(seed):
+    """A small network on many rows, alone or mapped, with its gradient or with summaries of its result."""
+    rng = random.Random(seed)
+    rows, widths = rng.choice([96, 1000, 1536]), [rng.choice([5, 16, 24, 32]) for _ in range(rng.randint(3, 4))]
+    dtype, kind = rng.choice([BF16, np.float32]), rng.choice(["value", "summaries", "gradient", "mapped"])
+
+    def network(x, *weights):
+        for w in weights:
+            x = bounded(jnp.matmul(x.astype(dtype), w.astype(dtype), preferred_element_type=np.float32) + w[0])
+            x = x + lax.stop_gradient(x.max(1, keepdims=True)) * (seed % 2)
+        return x
+
+    def summaries(x, *weights):
+        y = network(x, *weights)
+        return y.sum(0) / 4, (y * y).sum() - 1, y.T @ x, y.sum(1)
+
+    def gradient(x, *weights):
+        y, pull_back = ofx.vjp(lambda first, last: network(x, first, *weights[1:-1], last), weights[0], weights[-1])
+        return pull_back(y % 2)
+
+    def mapped(x, *weights):
+        return ofx.vmap(lambda *weights: summaries(x, *weights))(*[jnp.stack([w, -w, w * w]) for w in weights])
+
+    arguments = [small(rng, shape, np.float32, 1) for shape in [(rows, widths[0]), *itertools.pairwise(widths)]]
+    function = {"value": network, "summaries": summaries, "gradient": gradient, "mapped": mapped}[kind]
+    return function, arguments, 1e-2 if kind == "gradient" else 0

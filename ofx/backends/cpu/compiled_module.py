@@ -57,6 +57,8 @@ def target() -> Target:
         max_total_columns=2**13,
         recompute_budget=12,
         transposes_before_windows=True,
+        largest_intermediate=2**24,
+        chunk_bytes=2**21,
     )
 
 

@@ -13,8 +13,21 @@ from ofx.backends.gpu.codegen.sweep import render_sweep
 from ofx.backends.gpu.driver import Binary, Driver, Hardware
 from ofx.backends.gpu.machines import machine_of
 from ofx.backends.host import usable_cores
+from ofx.compiler import estimates
 from ofx.compiler.cache import cached
-from ofx.compiler.planning.plan import Branch, Launch, Plan, Product, Repeat, Routine, Step, While, compilation, walk
+from ofx.compiler.planning.plan import (
+    Branch,
+    Launch,
+    Plan,
+    Product,
+    Repeat,
+    Routine,
+    Step,
+    While,
+    compilation,
+    launch_sites,
+    walk,
+)
 from ofx.compiler.planning.routines import report
 from ofx.compiler.target import Target
 from ofx.compiler.tiled.equations import tiled_p
@@ -99,7 +112,9 @@ class Toolchain:
                 reports.append(KernelReport("product", "library", call, step.lines))
             elif isinstance(step, Routine):
                 reports.append(report(step))
-        return compilation(plan, reports)
+        machine = machine_of(self.hardware, matrix_cores=True)
+        seconds = [None if isinstance(x, Routine) else estimates.of_step(machine, x) for x in launch_sites(plan)]
+        return compilation(plan, [dataclasses.replace(x, estimate=each) for x, each in zip(reports, seconds)])
 
     def _render(self, plan: Plan, any_size: bool) -> dict[int, Entry]:
         """The generated kernel of each step that has one, by the step's id."""

@@ -16,7 +16,7 @@ from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array, as_array
 from ofx.core.tracing.primitive import Params, Primitive
 from ofx.core.tracing.subprograms import Hidden, cached, cut, keep_inputs, partition
-from ofx.lax.primitives.convolution import Sweep
+from ofx.lax.primitives.convolution import Sliding
 
 _WITH_ACCURACY = "cbrt cos exp exp2 expm1 log log1p logistic rsqrt sin sqrt tan tanh"
 _UNCHANGED = """abs acos acosh add and asin asinh atan atan2 atanh bessel_i0e bessel_i1e ceil clz complex conj cummax
@@ -51,13 +51,13 @@ def _dot_general(x: Array, y: Array, *, contracting: Any, batch: Any, dtype: Any
     return ALL["dot_general"].bind(x, y, dimension_numbers=(contracting, batch), **params)
 
 
-def _convolution(x: Array, kernel: Array, *, sweep: Sweep, groups: int, dtype: Any, exact: bool) -> Array:
+def _convolution(x: Array, kernel: Array, *, sliding: Sliding, groups: int, dtype: Any, exact: bool) -> Array:
     last = x.ndim - 1
     image = (0, last, *range(1, last))
     return ALL["conv_general_dilated"].bind(
         x,
         kernel,
-        **dict(zip(("window_strides", "padding", "lhs_dilation", "rhs_dilation"), sweep)),
+        **dict(zip(("window_strides", "padding", "lhs_dilation", "rhs_dilation"), sliding)),
         dimension_numbers=lax.ConvDimensionNumbers(image, (last, last - 1, *range(last - 1)), image),
         feature_group_count=groups,
         batch_group_count=1,

@@ -34,7 +34,7 @@ def assemble_blocks(
     assembler = _Assembler(plan, arguments, results, machine)
     body = tuple(assembler.statements(plan.steps))
     tiles = tuple(assembler.tiles.values())
-    return BlockProgram(block, tiles, with_barriers(body, tiles), False)
+    return BlockProgram(block, tiles, with_barriers(body, tiles), False, frozenset())
 
 
 def padded_bytes(nbytes: int) -> int:

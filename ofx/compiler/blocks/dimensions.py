@@ -36,6 +36,11 @@ class Dimension:
             other._joined = kept
 
 
+def divisors(size: int) -> list[int]:
+    small = [count for count in range(1, math.isqrt(size) + 1) if size % count == 0]
+    return sorted({*small, *(size // count for count in small)})
+
+
 def factors_of(equation: Equation) -> Factors:
     return equation.primitive.factors(*[x.type for x in equation.inputs], **equation.params)
 

@@ -12,10 +12,10 @@ from ofx.core.tracing.primitive import Params, Primitive
 from ofx.core.tracing.staging import stage_closed
 
 
-def plan_loop(trace: Legalizer, primitive: Primitive, operands: Sequence[Array], params: Params) -> list[Array] | None:
+def plan_loop(trace: Legalizer, primitive: Primitive, operands: Sequence[Array], params: Params) -> list[Array] | str:
     target, machine = trace.target, trace.target.machine
     if machine is None or params.get("length", 2) < 2:
-        return None
+        return ""
     # Constants, such as the zeros that a carry starts from, need not come from memory.
     fillers = [trace.value_of(trace.scalar_behind(x)) for x in operands]
     arguments = [x for x, filler in zip(operands, fillers) if not isinstance(filler, Literal)]
@@ -30,11 +30,11 @@ def plan_loop(trace: Legalizer, primitive: Primitive, operands: Sequence[Array],
 
     program = stage_closed(loop, [x.type for x in arguments])
     if not program.outputs:
-        return None
+        return ""
     try:
         kernel = in_blocks(program, target, machine)
-    except Unsuited:
-        return None
+    except Unsuited as reason:
+        return str(reason)
     if kernel.seconds >= estimates.of_steps(machine, planned(program, target).steps, target.while_chunk):
-        return None
-    return kernel.emit(trace, arguments, program.output_types)
+        return "that is estimated to be quicker than running it in blocks"
+    return kernel.emit(arguments, program.output_types)

@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 from ofx.compiler import estimates
 from ofx.compiler.blocks.assembly import Window, assemble_blocks, padded_bytes
-from ofx.compiler.blocks.dimensions import Dimension, Dimensions
+from ofx.compiler.blocks.chunks import in_chunks
+from ofx.compiler.blocks.dimensions import Dimension, Dimensions, divisors
 from ofx.compiler.blocks.pieces import Cutting, Piece, PiecesMeet
-from ofx.compiler.passes.legalize import Legalizer, legalize
+from ofx.compiler.passes.legalize import legalize
+from ofx.compiler.passes.simplify import simplify
 from ofx.compiler.planning.memory import assign_buffers
 from ofx.compiler.planning.plan import Launch, Plan, walk
 from ofx.compiler.planning.schedule import schedule
@@ -48,9 +50,9 @@ class InBlocks(NamedTuple):
     partial: list[bool]
     lines: tuple[str, ...]
 
-    def emit(self, trace: Legalizer, arguments: Sequence[Array], types: Sequence[ArrayType]) -> list[Array]:
+    def emit(self, arguments: Sequence[Array], types: Sequence[ArrayType]) -> list[Array]:
         params = {"nest": self.nest, "types": self.types, "lines": self.lines}
-        results = trace.record(ready_kernel_p, trace.in_memory([arguments[at] for at in self.used]), params)
+        results = ready_kernel_p.bind(*[arguments[at] for at in self.used], **params)
         return [
             basics.convert(basics.reduce_sum(x, (0,)), type.dtype) if is_partial else x
             for x, is_partial, type in zip(results, self.partial, types)
@@ -85,18 +87,22 @@ def in_blocks(program: Program, target: Target, machine: Machine) -> InBlocks:
     candidates = dimensions.cuttable()
     apart = [dimension for dimension in candidates if not dimension.is_summed]
     choices = [apart, *([dimension] for dimension in candidates if dimension.is_summed)]
-    fill = machine.processors * 7 // 8
+    has_loop = any(equation.primitive.is_loop for equation in program.equations)
+    # A loop is as quick as one block is. Chunks are many, and a second block fills the waits of the first.
+    fill = machine.processors * 7 // 8 * (1 if has_loop else 2)
     choices.sort(key=lambda chosen: -min(math.prod(dimension.size for dimension in chosen), fill))
     reason = ""
     for chosen in choices[:2] + ([] if apart in choices[:2] else [apart]):
-        wanted = fill
+        # Where chunks can be cut along another dimension, a block need not hold the weights of several entries.
+        is_inner = not has_loop and chosen is apart and len(candidates) > len(apart) > 0
+        wanted = max(fill, math.prod(dimension.size for dimension in chosen)) if is_inner else fill
         try:
             while True:
                 counts = _counts(chosen, wanted)
                 attempt = _Attempt(program, dimensions, counts, target, room)
-                if (needed := attempt.shared_bytes()) <= room:
+                if (needed := attempt.plan_loops() if has_loop else attempt.plan_chunks()) <= room:
                     return attempt.finish(machine)
-                if attempt.block.extent < wanted:
+                if attempt.block.extent < wanted or not has_loop:
                     reason = reason or f"a block would need {needed:,} bytes of shared memory, and has {room:,}"
                     break
                 wanted = attempt.block.extent * max(needed // room + 1, 2)
@@ -110,9 +116,7 @@ def _counts(dimensions: Sequence[Dimension], wanted: int) -> dict[Dimension, int
     counts = {}
     for dimension in dimensions:
         if wanted > 1:
-            small = [count for count in range(1, math.isqrt(dimension.size) + 1) if dimension.size % count == 0]
-            divisors = [*small, *(dimension.size // count for count in reversed(small))]
-            counts[dimension] = next((count for count in divisors if count >= wanted), dimension.size)
+            counts[dimension] = next((count for count in divisors(dimension.size) if count >= wanted), dimension.size)
             wanted = -(-wanted // counts[dimension])
     return counts
 
@@ -130,8 +134,8 @@ class _Attempt:
     def _keep(self, x: Array) -> Array:
         return keep_p.bind(x) if 16 * x.type.nbytes <= self.room else x
 
-    def shared_bytes(self) -> int:
-        """Plans the piece, unless one array of it is plainly too large."""
+    def plan_loops(self) -> int:
+        """Plans the piece, unless one array of it is plainly too large, and returns the shared memory that it needs."""
         computed = [
             var
             for equation in all_equations(self.program)
@@ -140,12 +144,48 @@ class _Attempt:
         ]
         if (largest := max((self.cutting.type(var).nbytes for var in computed), default=0)) > self.room:
             return largest
-        piece = stage_closed(self._run, list(map(self.cutting.type, self.program.inputs)))
+        return self._plan(stage_closed(self._run, list(map(self.cutting.type, self.program.inputs))))
+
+    def plan_chunks(self) -> int:
+        """The same for a program without loops, whose piece runs in as many chunks as it takes to fit."""
+        piece = simplify(stage_closed(self._run_whole, list(map(self.cutting.type, self.program.inputs))))
+        dimensions = Dimensions(piece)
+        sums = [x for x in piece.equations if x.primitive.is_contraction]
+        arrays = [*piece.inputs, *(equation.outputs[0] for equation in sums)]
+        dimension = max(dimensions.cuttable(), key=lambda x: x.size, default=None)
+        whole = [x for x in arrays if dimension not in dimensions.of(x)]
+        fixed, total = (sum(x.type.nbytes for x in listed) for listed in (whole, arrays))
+        counts = divisors(dimension.size) if dimension else [1]
+        # Half of shared memory is enough if chunks stay large. Not all of these arrays are alive at once.
+        budget = self.room // 2 if 4 * fixed < self.room else self.room
+        while counts := [x for x in counts if fixed + (total - fixed) * 2 // 3 // x <= budget]:
+            count = counts[0]
+            if count == 1 or not dimension:
+                kept = piece
+            elif dimension.is_summed or set(whole).isdisjoint(piece.outputs):
+                kept = in_chunks(piece, dimensions, dimension, count, keep_p.bind)
+            else:
+                break
+
+            def run(*arguments: Array, body: Program = kept, is_whole: bool = kept is piece) -> list[Array]:
+                return body(*[keep_p.bind(x) if is_whole or y in whole else x for x, y in zip(arguments, piece.inputs)])
+
+            if (found := self._plan(stage_closed(run, piece.input_types))) <= self.room:
+                return found
+            counts, budget = [x for x in counts if x * self.room >= count * found], self.room
+        return max(total, self.room + 1)
+
+    def _plan(self, piece: Program) -> int:
         waves = BLOCK_THREADS // self.target.machine.wavefront  # type: ignore[union-attr]
         options = {"busy_rows": waves, "short_row": 1024, "max_total_columns": 0, "recompute_budget": 16}
         one_block = replace(self.target, product_dtypes=frozenset(), product_alignment=1, while_chunk=1, is_block=True)
         self.plan = planned(piece, replace(one_block, **options))  # type: ignore[arg-type]
         return padded_bytes(self.plan.arena_bytes)
+
+    def _run_whole(self, *arguments: Array) -> list[Array]:
+        results = self.cutting.run(self.program, list(map(Piece, arguments)))
+        self.partial = [result.is_partial for result in results]
+        return [result.value for result in results]
 
     def _run(self, *arguments: Array) -> list[Array]:
         """What every step of a loop reads is brought into shared memory, the smallest first. So is what it carries."""
@@ -156,13 +196,12 @@ class _Attempt:
         for var in sorted((var for var in values if var in constants), key=lambda var: values[var].type.nbytes):
             if (room := room - values[var].type.nbytes) >= 0:
                 values[var] = keep_p.bind(values[var])
-        results = self.cutting.run(self.program, list(map(Piece, values.values())))
-        self.partial = [result.is_partial for result in results]
+        results = self._run_whole(*values.values())
         # A result that all blocks have is written by the first, so no block may read it back.
         is_shared = [self.cutting.shape(x) == x.type.shape and self.block.extent > 1 for x in self.program.outputs]
         stacks = {x for loop in loops for x in loop.outputs} - carries
         return [
-            keep_p.bind(result.value) if var in carries or (shared and var not in stacks) else result.value
+            keep_p.bind(result) if var in carries or (shared and var not in stacks) else result
             for var, shared, result in zip(self.program.outputs, is_shared, results)
         ]
 
@@ -216,4 +255,4 @@ def _renumbered(nest: BlockProgram, slots: list[int], interruptible: bool) -> Bl
 
     tiles = tuple(Tile(numbers[x.slot], x.dtype, x.size, x.start) for x in nest.tiles if x.slot in numbers)
     body = tuple(map(Rewriter(then=renumber), nest.body)) if slots[-1] >= len(slots) else nest.body
-    return BlockProgram(nest.block, tiles, body, interruptible)
+    return BlockProgram(nest.block, tiles, body, interruptible, frozenset())

@@ -17,7 +17,7 @@ _MAX_WEIGHT = 1200
 _MAX_ARRAYS = 64
 _MAX_REDUCTIONS = 12
 _MAX_TOTALS = 4
-_MAX_PRODUCTS = 2
+MAX_PRODUCTS = 4
 # How many of an array's latest readers a new reader tries to join.
 _SIBLINGS = 3
 
@@ -147,7 +147,7 @@ def _can_join(a: Task, b: Task) -> bool:
 
 def _fit_an_epilogue(products: list[Root], roots: list[Root]) -> bool:
     are_alike = len({product.signature for product in products}) == 1
-    return are_alike and len(products) <= _MAX_PRODUCTS and all(root.rows is None for root in roots)
+    return are_alike and len(products) <= MAX_PRODUCTS and all(root.rows is None for root in roots)
 
 
 def _may_follow(reader: Task, writer: Task) -> bool:

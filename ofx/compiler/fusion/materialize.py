@@ -21,6 +21,7 @@ from ofx.core.ir.types import ArrayType
 from ofx.core.tracing.basics import transpose_p
 from ofx.core.tracing.primitive import Primitive, Role
 from ofx.lax.primitives.indexing import dynamic_update_slice_p, scatter_p
+from ofx.lax.primitives.movement import slice_p
 from ofx.lax.primitives.windows import windows_p
 
 # The most operations and reads in one inlined expression, and the cost up to which one is always inlined.
@@ -79,12 +80,16 @@ class Storage:
     def _choose(self, program: Program) -> None:
         demands = self._demands(program)
         recipes: dict[Value, _Recipe] = {}
+        # Gates that lie side by side are soon sliced apart again, so no element of theirs is computed twice.
+        gates: set[Value] = {equation.outputs[0] for equation in program.equations if equation.params.get("is_gate")}
         for equation in filter(self.is_fusible, program.equations):
             (var,) = equation.outputs
+            if equation.primitive is not slice_p and not gates.isdisjoint(equation.inputs):
+                gates.add(var)
             if var in self.required:
                 continue
             recipe = _recipe(equation, recipes)
-            if equation.primitive.keeps_bytes or not self._needs_name(equation, recipe, demands[var]):
+            if equation.primitive.keeps_bytes or var in gates or not self._needs_name(equation, recipe, demands[var]):
                 self.inlined[var] = equation
                 recipes[var] = recipe
                 if demands[var].reads > 1 and recipe.cost > cost.MATH_COST:

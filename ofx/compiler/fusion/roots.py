@@ -7,7 +7,6 @@ from typing import NamedTuple
 from ofx.compiler import cost
 from ofx.compiler.fusion.expressions import Expressions, Slots
 from ofx.compiler.fusion.materialize import Storage, updates_in_place
-from ofx.compiler.fusion.routes import split_depth
 from ofx.compiler.primitives import partial_sums_p
 from ofx.core.ir import scalar
 from ofx.core.ir.index import ZERO, Axis, Digit, Index, flatten, unflatten
@@ -15,8 +14,17 @@ from ofx.core.ir.interning import in_order
 from ofx.core.ir.program import Equation, Var
 from ofx.core.ir.scalar import TRUE, Load, Scalar
 from ofx.core.tracing.basics import inverse
+from ofx.kernel.sizes import ceil_div, round_up
 from ofx.kernel.tile_ir import Dot
 from ofx.lax.primitives.indexing import scatter_p
+
+# The least depth of a product that is worth a block.
+SPLIT_DEPTH = 256
+
+
+def split_depth(depth: int, splits: int) -> int:
+    """The terms in each of `splits` parts of a sum. The last may have fewer."""
+    return depth if splits == 1 else round_up(ceil_div(depth, splits), SPLIT_DEPTH)
 
 
 class Kind(Enum):

@@ -4,6 +4,7 @@ A generated product reads its operands through their prologues and stores only w
 is charged for the copies and the elementwise kernels that it needs around it.
 """
 
+import heapq
 import itertools
 import math
 from collections.abc import Iterator
@@ -12,8 +13,10 @@ from typing import NamedTuple
 from ofx.compiler import cost
 from ofx.compiler.cost import Operand, Problem
 from ofx.compiler.fusion.expressions import Expressions, Slots
+from ofx.compiler.fusion.fuse import MAX_PRODUCTS
 from ofx.compiler.fusion.materialize import updates_in_place
-from ofx.compiler.graph import Graph
+from ofx.compiler.fusion.roots import SPLIT_DEPTH, split_depth
+from ofx.compiler.graph import Graph, keeps_elements
 from ofx.compiler.passes.matrices import find_view
 from ofx.compiler.primitives import contraction_p, matmul_p
 from ofx.compiler.target import Machine, Target
@@ -23,15 +26,14 @@ from ofx.core.ir.program import Equation, Program, Value, Var
 from ofx.core.ir.types import ArrayType
 from ofx.core.tracing.basics import convert_p, reduce_sum_p
 from ofx.core.tracing.primitive import Role
-from ofx.kernel.sizes import ceil_div, round_up
+from ofx.kernel.sizes import ceil_div
+from ofx.lax.primitives.movement import concatenate_p, slice_p
 
 _LONGEST_PROLOGUE = 32
-# No kernel comes nearer than this to the least time that its bytes or its arithmetic allow.
-_NEAR = 1.1
 # How much slower a copy is if it reorders its elements.
 _REORDERING = 1.3
-# The side of the part of the result that one block is taken to need, and the least depth that is worth a block.
-_BLOCK_SIDE, _SPLIT_DEPTH = 64, 256
+# The side of the part of the result that one block is taken to need.
+_BLOCK_SIDE = 64
 
 
 class _Reading(NamedTuple):
@@ -40,11 +42,6 @@ class _Reading(NamedTuple):
     operand: Operand
     stored: tuple[Var, ...]
     seconds: float
-
-
-def split_depth(depth: int, splits: int) -> int:
-    """The terms in each of `splits` parts of a sum. The last may have fewer."""
-    return depth if splits == 1 else round_up(ceil_div(depth, splits), _SPLIT_DEPTH)
 
 
 def route_products(program: Program, target: Target) -> Program:
@@ -61,6 +58,9 @@ class _Router:
     def __init__(self, graph: Graph, target: Target, machine: Machine) -> None:
         self.graph, self.target, self.machine = graph, target, machine
         self.generated: set[Value] = set()
+        products = [equation.outputs[0] for equation in graph.program.equations if equation.primitive is matmul_p]
+        self.ancestors = graph.ancestors_among(products)
+        self.bits = {var: 1 << number for number, var in enumerate(products)}
 
     def route(self, equation: Equation) -> list[Equation]:
         machine, (result,), source = self.machine, equation.outputs, equation.inputs[0].type
@@ -81,22 +81,60 @@ class _Router:
         if has_library:
             left, right = map(self._for_library, equation.inputs, readings)
             best = cost.library_product(machine, problem(left, right)) + left.seconds + right.seconds + saved
-        rate = machine.library_rate(source.dtype, equation.params["exact"]) * machine.processors * machine.clock
         for left, right in itertools.product(*readings):
-            nbytes = left.operand.nbytes + right.operand.nbytes + result.type.nbytes
-            floor = machine.launch + max(nbytes / machine.bandwidth, result.type.size * source.shape[2] / rate)
             for splits, part, extra in self._splits(problem(left, right)):
                 extra += left.seconds + right.seconds
                 for staged, search in ((True, best_staging), (False, best_tiling)):
-                    if _NEAR * floor + extra < best and (seconds := search(machine, part)[0] + extra) < best:
+                    may_win = cost.least_seconds(machine, part, staged=staged) + extra < best
+                    if may_win and (seconds := search(machine, part)[0] + extra) < best:
                         best, choice = seconds, (left, right, splits, staged)
+        if (gates := self._gates(result)) > 1:
+            left, right = choice[:2] if choice else (readings[0][0], readings[1][0])
+            whole = problem(left, right)
+            rights = (right.operand._replace(nbytes=right.operand.nbytes // gates),) * gates
+            gated = whole._replace(n=whole.n // gates, rights=rights, dots=gates, operations=gates * cost.MATH_COST)
+            best += cost.streaming(machine, result.type.nbytes) - left.seconds - right.seconds
+            if cost.least_seconds(machine, gated, staged=False) < best and best_tiling(machine, gated)[0] < best:
+                return self._in_gates(equation, left, right, gates)
         return self._generate(equation, *choice) if choice else [equation]
+
+    def _gates(self, result: Var) -> int:
+        """Into how many equal runs of columns a result is sliced, as a recurrent cell's is, if that is its only use."""
+        n, pending, seen, runs = result.type.shape[2], [result], {result}, set()
+        while pending:
+            if (var := pending.pop()) in self.graph.outputs or len(seen) > _LONGEST_PROLOGUE:
+                return 1
+            for user in map(self.graph.program.equations.__getitem__, self.graph.users[var]):
+                if user.primitive is slice_p and user.params["strides"][-1] == 1:
+                    runs.add((user.params["starts"][-1], user.params["limits"][-1]))
+                elif not keeps_elements(user) or user.outputs[0].type.shape[-1:] != (n,):
+                    return 1
+                elif user.outputs[0] not in seen:
+                    seen.add(user.outputs[0])
+                    pending.append(user.outputs[0])
+        width = n // max(len(runs), 1)
+        return len(runs) if len(runs) <= MAX_PRODUCTS and runs == {(at, at + width) for at in range(0, n, width)} else 1
+
+    def _in_gates(self, equation: Equation, left: _Reading, right: _Reading, gates: int) -> list[Equation]:
+        """A product for each gate, so that one thread has them all and can go on to combine them."""
+        (result,), (x, weights), equations = equation.outputs, equation.inputs, []
+        (batch, depth, n), parts = weights.type.shape, []
+        for start in range(0, n, width := n // gates):
+            own, part = (Var(var.type.with_shape((*var.type.shape[:2], width))) for var in (weights, result))
+            params = {"starts": (0, 0, start), "limits": (batch, depth, start + width), "strides": (1, 1, 1)}
+            equations.append(Equation(slice_p, (weights,), params, (own,), equation.line))
+            equations += self._generate(
+                equation._replace(inputs=(x, own), outputs=(part,)), left, right, 1, False, is_gate=True
+            )
+            parts.append(part)
+        self.generated.add(result)
+        return [*equations, Equation(concatenate_p, tuple(parts), {"axis": 2}, (result,), equation.line)]
 
     def _splits(self, whole: Problem) -> Iterator[tuple[int, Problem, float]]:
         """Ways to split the depth among blocks (split-K), each with the time to add the parts up."""
         yield 1, whole, 0.0
         blocks = whole.batch * ceil_div(whole.m, _BLOCK_SIDE) * ceil_div(whole.n, _BLOCK_SIDE)
-        most = min(4 * self.machine.processors // blocks, whole.k // _SPLIT_DEPTH)
+        most = min(4 * self.machine.processors // blocks, whole.k // SPLIT_DEPTH)
         for wanted in sorted({most, most // 2, most // 4} - {0, 1}):
             depth = split_depth(whole.k, wanted)
             splits, itemsize = ceil_div(whole.k, depth), cost.sum_dtype(whole.dtype).itemsize
@@ -104,12 +142,12 @@ class _Router:
             yield splits, part, cost.streaming(self.machine, part.batch * whole.m * whole.n * itemsize)
 
     def _generate(
-        self, equation: Equation, left: _Reading, right: _Reading, splits: int, staged: bool
+        self, equation: Equation, left: _Reading, right: _Reading, splits: int, staged: bool, *, is_gate: bool = False
     ) -> list[Equation]:
         (result,), line = equation.outputs, equation.line
         self.generated.add(result)
         stored = left.stored + right.stored
-        params = {**equation.params, "splits": splits, "stored": stored, "staged": staged}
+        params = {**equation.params, "splits": splits, "stored": stored, "staged": staged, "is_gate": is_gate}
         if splits == 1:
             return [equation._replace(primitive=contraction_p, params=params)]
         wide = cost.sum_dtype(equation.inputs[0].type.dtype)
@@ -170,18 +208,29 @@ class _Router:
 
     def _epilogue(self, result: Var) -> tuple[int, float]:
         """The arithmetic that could follow in a product's own kernel, and the seconds that fusing it would save."""
-        operations, pending, seen = 0, [result], {result}
-        while pending and len(seen) < _LONGEST_PROLOGUE:
-            var = pending.pop()
-            for equation in map(self.graph.program.equations.__getitem__, self.graph.users[var]):
-                primitive = equation.primitive
-                if primitive.role is Role.ELEMENTWISE or primitive.keeps_bytes:
-                    if equation.outputs[0] not in seen:
-                        operations += 0 if primitive.keeps_bytes else cost.operation_cost(primitive.name)
-                        seen.add(equation.outputs[0])
-                        pending.append(equation.outputs[0])
-                elif primitive.is_reduction:  # Its kernel would have done that work as it read.
-                    return 0, 0.0
+        equations, users = self.graph.program.equations, self.graph.users
+        # Whether each array that follows from the result could be made in the same kernel.
+        fused: dict[Value, bool] = {result: True}
+        operations, waiting = 0, sorted(users[result])
+        while waiting and len(fused) < _LONGEST_PROLOGUE:
+            equation = equations[heapq.heappop(waiting)]
+            primitive, made = equation.primitive, next(iter(equation.outputs), None)
+            if primitive.is_reduction:  # Its kernel would have done that work as it read.
+                return 0, 0.0
+            # What comes back from later products, as a cotangent does, is too late.
+            is_late = any(x not in fused and self.ancestors[x] & self.bits[result] for x in equation.inputs)
+            if (
+                made is None
+                or made in fused
+                or is_late
+                or not (primitive.role is Role.ELEMENTWISE or _only_moves(equation))
+            ):
+                continue
+            stays = primitive.role is Role.ELEMENTWISE or primitive.keeps_bytes
+            fused[made] = stays and all(fused.get(x, True) for x in equation.inputs)
+            operations += cost.operation_cost(primitive.name) if fused[made] and not primitive.keeps_bytes else 0
+            for user in users[made]:
+                heapq.heappush(waiting, user)
         nbytes = 2 * result.type.nbytes
         return operations, cost.streaming(self.machine, nbytes, operations * result.type.size) if operations else 0.0
 

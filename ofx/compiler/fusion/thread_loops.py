@@ -4,7 +4,8 @@ Each lane keeps its few elements of every carry in registers. An ODE solver unde
 """
 
 import itertools
-import operator
+import math
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from ofx.core.ir import dtypes, scalar
 from ofx.core.ir.index import ZERO, Axis, Index, flatten, unflatten
 from ofx.core.ir.program import Equation, Program, Value, Var
 from ofx.core.ir.scalar import TRUE, Scalar
+from ofx.core.ir.types import Shape
 from ofx.core.tracing.basics import Reduction
 from ofx.kernel.loop_ir import Carry, Kernel, Loop, LoopResult, Store
 from ofx.lax.primitives.indexing import scatter_p
@@ -40,13 +42,19 @@ def as_one_kernel(equation: Equation, storage: Storage) -> Fused | None:
     largest = max((value.type for value in (*loop.carries, *loop.slices)), key=lambda type: type.size, default=None)
     if largest is None or any(var.type.size == 0 for var in equation.outputs):
         return None
-    for lanes in sorted({1, *itertools.accumulate(largest.shape, operator.mul)}, reverse=True):
+    for lanes in sorted({1, *(lanes for lanes, _ in _runs(largest.shape))}, reverse=True):
         try:
             kernel, variables = with_dense_slots(partial(loop.write, lanes))
         except _LanesMeet:
             continue
         return Fused(kernel, variables, dict.fromkeys(equation.outputs), tuple(filter(None, loop.lines)))
     return None
+
+
+def _runs(shape: Shape) -> Iterator[tuple[int, int]]:
+    """For each run of neighbouring axes, the leading ones first: its size, and that of the axes after it."""
+    for start, stop in itertools.combinations(range(len(shape) + 1), 2):
+        yield math.prod(shape[start:stop]), math.prod(shape[stop:])
 
 
 def _fits_in_a_lane(equation: Equation) -> bool:
@@ -87,7 +95,9 @@ class _LaneLoop:
                 raise _LanesMeet
             if undivided:
                 return [(ZERO + j, lane + j, scalar.in_range(lane, 1)) for j in range(value.type.size)]
-            return [(lane * count + j, lane * count + j, None) for j in range(count)]
+            inner = next((inner for size, inner in _runs(value.type.shape) if size == lanes), count)
+            offsets = [(lane + j // inner * lanes) * inner + j % inner for j in range(count)]
+            return [(offset, offset, None) for offset in offsets]
 
         state = [(var, *element) for var in self.carries for element in share(var, _MAX_STATE)]
         registers = {

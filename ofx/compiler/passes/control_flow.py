@@ -13,6 +13,7 @@ from ofx.core.tracing.basics import select
 from ofx.lax.control.scan import scan_tree
 from ofx.lax.primitives.elementwise import max_p, min_p, sub_p
 from ofx.lax.primitives.indexing import dynamic_slice_p, dynamic_update_slice_p
+from ofx.lax.primitives.movement import iota_p
 
 if TYPE_CHECKING:
     from ofx.compiler.passes.legalize import Legalizer
@@ -31,6 +32,7 @@ def lower_scan(
     num_consts: int,
     num_carry: int,
     reverse: bool,
+    reason: str,
 ) -> list[Array]:
     consts, xs = operands[:num_consts], operands[num_consts + num_carry :]
     stacks = [uninitialized_p.bind(type=y.with_shape((length, *y.shape))) for y in body.output_types[num_carry:]]
@@ -38,18 +40,18 @@ def lower_scan(
 
     def step(iteration: Array, *state: Array) -> list[Array]:
         i = sub_p.bind(_int32(length - 1), iteration) if reverse else iteration
-        results = body(*consts, *state[:num_carry], *[_row(x, i) for x in xs])
+        results = body(*consts, *state[:num_carry], *[i if _counts_steps(trace, x) else _row(x, i) for x in xs])
         return results[:num_carry] + [_with_row(ys, i, y) for ys, y in zip(state[num_carry:], results[num_carry:])]
 
     if length <= 1:
         return step(_int32(0), *state) if length else state
     program, captured = trace.nested(in_loop=True).stage(step, [ArrayType((), dtypes.int32), *[x.type for x in state]])
-    params = {"body": program, "count": length, "num_consts": len(captured), "stacked": len(stacks)}
+    params = {"body": program, "count": length, "num_consts": len(captured), "stacked": len(stacks), "reason": reason}
     return trace.record(repeat_p, trace.in_memory([*captured, *state]), params)
 
 
 def lower_while(
-    trace: "Legalizer", operands: Sequence[Array], *, condition: Program, body: Program, num_consts: int
+    trace: "Legalizer", operands: Sequence[Array], *, condition: Program, body: Program, num_consts: int, reason: str
 ) -> list[Array]:
     consts = operands[:num_consts]
 
@@ -68,7 +70,7 @@ def lower_while(
     state = flagged(operands[num_consts:])
     is_chunked = trace.target.while_chunk > 1 and _is_cheap_to_overrun(condition) and _is_cheap_to_overrun(body)
     program, captured = trace.nested(in_loop=True).stage(chunk if is_chunked else step, [x.type for x in state])
-    params = {"body": program, "count": None, "num_consts": len(captured), "stacked": 0}
+    params = {"body": program, "count": None, "num_consts": len(captured), "stacked": 0, "reason": reason}
     return trace.record(repeat_p, trace.in_memory([*captured, *state]), params)[1:]
 
 
@@ -92,6 +94,10 @@ def lower_cond(trace: "Legalizer", operands: Sequence[Array], *, branches: tuple
 
     params = {"branches": tuple(taking_all(*pair) for pair in staged)}
     return trace.record(switch_p, trace.in_memory([index, *shared.values()]), params)
+
+
+def _counts_steps(trace: "Legalizer", xs: Array) -> bool:
+    return xs.ndim == 1 and xs.dtype == dtypes.int32 and trace.producer(xs, iota_p) is not None
 
 
 def _int32(value: int) -> Array:

@@ -35,8 +35,8 @@ _UNROLLED_IN_A_LOOP = 32
 # From this size on, an array of bytes is likely to be quantised weights, which are best widened as they are read.
 _QUANTISED_BYTES = 2**18
 
-# The results of a loop that runs in one kernel, or None if it had better not.
-LoopPlanner = Callable[["Legalizer", Primitive, Sequence[Array], Params], list[Array] | None]
+# The results of a loop that runs in one kernel, or else why it had better not.
+LoopPlanner = Callable[["Legalizer", Primitive, Sequence[Array], Params], list[Array] | str]
 
 
 def legalize(program: Program, target: Target, plan_loop: LoopPlanner | None = None) -> Program:
@@ -82,12 +82,12 @@ class Legalizer(Simplifier):
                 return primitive.bind(*operands, **params)
         if primitive is scan_p and not self.target.is_block and (results := move_work(operands, **params)):
             return results
-        if primitive.is_loop and self.plan_loop and (results := self.plan_loop(self, primitive, operands, params)):
-            return results
-        if primitive is scan_p:
-            return control_flow.lower_scan(self, operands, **params)
-        if primitive is while_p:
-            return control_flow.lower_while(self, operands, **params)
+        if primitive is scan_p or primitive is while_p:
+            outcome = self.plan_loop(self, primitive, operands, params) if self.plan_loop else ""
+            if not isinstance(outcome, str):
+                return outcome
+            lower = control_flow.lower_scan if primitive is scan_p else control_flow.lower_while
+            return lower(self, operands, **params, reason=outcome)
         if primitive is cond_p:
             return control_flow.lower_cond(self, operands, **params)
         if primitive.is_barrier:

@@ -13,6 +13,7 @@ from ofx.core.tracing.array import Array, constant
 from ofx.core.tracing.basics import Reduction
 from ofx.core.tracing.primitive import Role
 from ofx.lax.primitives.movement import pad_p
+from ofx.lax.primitives.windows import windows_p
 
 if TYPE_CHECKING:
     from ofx.compiler.passes.legalize import Legalizer
@@ -23,6 +24,8 @@ UNROLLED_EXTENT = 4
 _ROWS_PER_SPLIT = 16
 _SHORTEST_CHUNK = 256
 _MAX_SPLIT_OPERATIONS = 32
+# Sums of windows share a kernel with nothing else, so they may have this many times the columns.
+_WINDOWED_COLUMNS = 16
 
 
 def lower_reduction(trace: "Legalizer", primitive: Reduction, x: Array, *, axes: Axes) -> Array:
@@ -46,15 +49,62 @@ def lower_reduction(trace: "Legalizer", primitive: Reduction, x: Array, *, axes:
     if has_components and not target.any_size and (parts := _components(trace, x, trailing > x.shape[-1])):
         return stack_last([primitive.bind(part, axes=axes) for part in parts])
     is_float_sum = primitive.operation == "add" and dtypes.kind(x.dtype) == "f"
-    sums_columns = is_float_sum and UNROLLED_EXTENT < trailing == type.size <= target.max_total_columns
-    if sums_columns and length >= 2 * _ROWS_PER_SPLIT:
-        splits = min(target.max_splits, length // _ROWS_PER_SPLIT)
+    most_columns = target.max_total_columns * (_WINDOWED_COLUMNS if target.machine and _has_windows(trace, x) else 1)
+    # What counts as a column is decided by how the terms lie in memory, which a transpose may hide.
+    inner = _contiguous_axis(trace, x) if is_float_sum else None
+    is_hidden = inner not in axes and inner is not None and trailing == 1 and x.shape[inner] == type.size
+    sums_columns = is_float_sum and inner not in axes and (is_hidden or trailing == type.size)
+    if sums_columns and UNROLLED_EXTENT < type.size <= most_columns and length >= 2 * _ROWS_PER_SPLIT:
+        x, trailing = basics.move_axis(x, inner, x.ndim - 1) if is_hidden and inner is not None else x, type.size
+        splits = min(
+            target.max_splits, length // _ROWS_PER_SPLIT, target.max_splits * target.max_total_columns // trailing
+        )
         return reshape(reduce(partial_sums_p.bind(x, rows=length, splits=splits), 0), type.shape)
     if type.size >= target.busy_rows or length <= target.short_row:
         return reduce(x, *axes)
     row = _row_before_flattening(trace, x) if trailing == 1 else None
     chunks = _in_chunks(primitive, x, axes, last_reduced, row or x.shape[last_reduced], target)
     return reshape(primitive.bind(reduce(chunks, 2), axes=(1,)), type.shape)
+
+
+def _contiguous_axis(trace: "Legalizer", x: Array) -> int | None:
+    """The axis of `x` along which all the arrays of its size that it is made from run, if they agree."""
+    found, pending = set[int](), [(x, tuple(range(x.ndim)))]
+    for _ in range(_MAX_SPLIT_OPERATIONS):
+        if not pending:
+            return found.pop() if len(found) == 1 else None
+        y, axes = pending.pop()
+        long = [axis for axis, size in zip(axes, y.shape) if size > 1]
+        equation = trace.producer(y)
+        operands = [z for z in trace.operands_of(equation) if z.size == x.size] if equation else []
+        if equation and equation.primitive.role is Role.ELEMENTWISE:
+            pending += [(z, axes) for z in operands]
+        elif equation and equation.primitive is basics.transpose_p:
+            pending.append((operands[0], tuple(axes[at] for at in basics.inverse(equation.params["permutation"]))))
+        elif equation and equation.primitive is basics.broadcast_in_dim_p:
+            pending += [(z, tuple(axes[at] for at in equation.params["axes"])) for z in operands]
+        elif equation and equation.primitive.keeps_bytes and _long_sizes(operands[0]) == _long_sizes(y):
+            rest = iter(long)
+            pending.append((operands[0], tuple(next(rest) if size > 1 else 0 for size in operands[0].shape)))
+        else:
+            found.add(long[-1])
+    return None
+
+
+def _long_sizes(x: Array) -> list[int]:
+    return [size for size in x.shape if size > 1]
+
+
+def _has_windows(trace: "Legalizer", x: Array) -> bool:
+    """Whether `x` is made of the overlapping windows of a smaller array, as a convolution's terms are."""
+    pending = [x]
+    for _ in range(_MAX_SPLIT_OPERATIONS):
+        if pending and (equation := trace.producer(pending.pop())):
+            if equation.primitive is windows_p:
+                return True
+            if equation.primitive.role is not Role.OTHER:
+                pending += [y for y in trace.operands_of(equation) if 4 * y.size > x.size or y.ndim > 2]
+    return False
 
 
 def _identity(primitive: Reduction, x: Array) -> Array:

@@ -29,13 +29,17 @@ from ofx.compiler.planning.plan import (
 )
 from ofx.compiler.planning.schedule import Opaque, Region, RegionStep, reads
 from ofx.compiler.primitives import matmul_p, repeat_p, switch_p, uninitialized_p
+from ofx.core.ir import scalar
+from ofx.core.ir.interning import Node
 from ofx.core.ir.program import Var
 from ofx.core.ir.scalar import Load
 from ofx.core.ir.types import ArrayType
 from ofx.kernel.loop_ir import Store
+from ofx.kernel.rewriting import Rewriter
 
-# A loop that would copy a carry of this size each iteration alternates between two blocks instead.
-_ALTERNATE_BYTES = 2**14
+# A loop that would copy a carry of this size each iteration alternates between two blocks instead. If its kernels
+# read the iteration they are then compiled twice, which takes this many iterations to be worth it.
+_ALTERNATE_BYTES, _ALTERNATE_COUNT = 2**14, 16
 
 
 def assign_buffers(
@@ -50,7 +54,7 @@ def assign_buffers(
     ]
     steps, arena_bytes = place_blocks(frame.finish(destinations))
     argument_bytes, result_bytes = (tuple(type.nbytes for type in types) for types in (arguments, results))
-    return Plan(argument_bytes, result_bytes, arena_bytes, tuple(sorted(donations.items())), steps)
+    return Plan(argument_bytes, result_bytes, arena_bytes, tuple(sorted(donations.items())), steps, region.notes)
 
 
 def _donations(
@@ -202,19 +206,26 @@ class _Frame:
             return
         counter: Any = Block(4)
 
-        def iteration(source: list[Any], destination: list[Any]) -> tuple[Step, ...]:
-            return _Frame(body, [*consts, counter, *source], source, self.numbers).finish(destination)
+        def iteration(source: list[Any], destination: list[Any], region: Region = body) -> tuple[Step, ...]:
+            return _Frame(region, [*consts, counter, *source], source, self.numbers).finish(destination)
 
         steps = iteration(carries, carries)
         copied = {step.destination for step in steps if isinstance(step, Copy)}
         others = [
             Block(block.nbytes) if block in copied and block.nbytes >= _ALTERNATE_BYTES else block for block in carries
         ]
-        if others == carries or any(body.inputs[len(consts)] in reads(step) for step in body.steps):
+        number = body.inputs[len(consts)]
+        readers = [step for step in body.steps if number in reads(step)]
+        may_alternate = not readers or (count >= _ALTERNATE_COUNT and all(isinstance(step, list) for step in readers))
+        if others == carries or number in body.outputs or not may_alternate:
             self.steps.append(Repeat(count, counter, steps))
-        else:
-            self.steps.append(Repeat(count // 2, counter, iteration(carries, others) + iteration(others, carries)))
-            self.steps += steps * (count % 2)
+            return
+        even, odd, last = (_renumbered(body, number, first) for first in (0, 1, count - 1))
+        self.steps.append(
+            Repeat(count // 2, counter, iteration(carries, others, even) + iteration(others, carries, odd))
+        )
+        if count % 2:
+            self.steps.append(Repeat(1, counter, iteration(carries, carries, last)))
 
     def sources(self, var: Var) -> list[Block]:
         """The block of `var`, and the others of the kernel that first writes it."""
@@ -268,6 +279,20 @@ class _Frame:
         for goal, source in moves:
             self._copy(goal, saved.get(source, source))
         return tuple(self.steps)
+
+
+def _renumbered(body: Region, counter: Var, first: int) -> Region:
+    """`body`, with kernels that take their iteration to be `first` and twice the `counter`."""
+
+    def renumber(fused: Fused) -> Fused:
+        def doubled(_: Node, node: Node) -> Node:
+            if not (isinstance(node, Load) and node.slot == fused.variables.index(counter)):
+                return node
+            return scalar.apply("add", scalar.apply("add", node, node), scalar.const(first, node.dtype))
+
+        return fused._replace(kernel=Rewriter(then=doubled)(fused.kernel)) if counter in fused.variables else fused
+
+    return body._replace(steps=[list(map(renumber, step)) if isinstance(step, list) else step for step in body.steps])
 
 
 def _bases(step: RegionStep) -> dict[Var, Var]:

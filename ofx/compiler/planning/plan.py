@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from ofx.core.ir.dtypes import DType
 from ofx.core.ir.types import ArrayType
-from ofx.core.runtime.backend import Compilation, KernelReport
+from ofx.core.runtime.backend import Compilation, KernelReport, Note
 from ofx.core.sharding.mesh import Group
 from ofx.kernel.loop_ir import Nest
 
@@ -181,6 +181,7 @@ class Plan:
     arena_bytes: int
     donations: tuple[tuple[int, int], ...]
     steps: tuple[Step, ...]
+    notes: tuple[Note, ...] = ()
 
     @property
     def peak_bytes(self) -> int:
@@ -246,4 +247,4 @@ def compilation(plan: Plan, kernels: Sequence[KernelReport]) -> Compilation:
     """What `explain` shows of a plan, given a report for each step that computes."""
     steps = launch_sites(plan)
     sized = (replace(kernel, bytes=bytes_touched(step)) for kernel, step in zip(kernels, steps, strict=True))
-    return Compilation(tuple(sized), count_launches(plan.steps), plan.peak_bytes)
+    return Compilation(tuple(sized), count_launches(plan.steps), plan.peak_bytes, plan.notes)

@@ -15,9 +15,11 @@ from ofx.compiler.fusion.routes import route_products
 from ofx.compiler.fusion.thread_loops import as_one_kernel
 from ofx.compiler.passes import collectives, matrices
 from ofx.compiler.passes.collectives import Access, Arrival, Exchange
+from ofx.compiler.planning import notes
 from ofx.compiler.primitives import matmul_p, ready_kernel_p, repeat_p
 from ofx.compiler.target import Target
 from ofx.core.ir.program import Equation, Program, Var
+from ofx.core.runtime.backend import Note
 from ofx.lax.primitives.collectives import Collective, all_gather_p
 
 # Running a kernel early, or late, is harmless if it holds no more memory than this meanwhile.
@@ -43,6 +45,7 @@ class Region(NamedTuple):
     inputs: tuple[Var, ...]
     steps: list[RegionStep]
     outputs: list[Var]
+    notes: tuple[Note, ...]
 
 
 def schedule(program: Program, target: Target) -> Region:
@@ -61,7 +64,11 @@ def schedule(program: Program, target: Target) -> Region:
             steps.append(_opaque_step(batch[0].equation, storage, target))
     if target.overlaps_collectives and any(isinstance(step, Exchange) for step in steps):
         steps = collectives.overlapped(steps, [Access(reads(step), _writes(step)) for step in steps])
-    return Region(program.inputs, steps, outputs)
+    found = list(notes.of_stored(sorted(tasks, key=lambda task: task.order), needed, set(outputs)))
+    for step in steps:
+        if isinstance(step, Opaque):
+            found += [*notes.of_loop(step.equation), *(note for region in step.regions for note in region.notes)]
+    return Region(program.inputs, steps, outputs, tuple(dict.fromkeys(found)))
 
 
 def reads(step: RegionStep) -> list[Var]:

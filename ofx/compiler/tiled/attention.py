@@ -123,10 +123,11 @@ class _Planner:
                 self.values = list(map(averaging.rewrite, self.values))
                 self.softmax, self.online = softmax, [softmax.peak, softmax.total, *averaging.averages]
                 self.gates = masks.find_gates(softmax.logit, region)
-        # Other uses of exponentials, such as a classifier's loss, are not known to gain.
+        # A deep product, such as a classifier's, takes longer to recompute than to store.
         mixes = [dot for dot in dots_in(self.values) if algebra.is_sum(dot)]
         weighs = any(algebra.is_weight(mix.left) for mix in mixes)
-        if not weighs or not any(isinstance(value, Reduce) for value in self.values):
+        is_attention = weighs and any(isinstance(value, Reduce) for value in self.values)
+        if not (is_attention or (mixes and region.is_square and all(use.equation for use in region.uses))):
             raise _Unsuited
         if any(dot.right.dtype not in self.target.tile_dtypes for dot in dots_in(self.values)):
             raise _Unsuited

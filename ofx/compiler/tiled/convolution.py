@@ -24,6 +24,7 @@ from ofx.kernel.loop_ir import Store, position
 from ofx.kernel.rewriting import Rewriter, as_masked_load
 from ofx.kernel.sizes import ceil_div, round_up
 from ofx.kernel.tile_ir import VECTOR_BYTES, Dot
+from ofx.lax.primitives.bits import reduce_precision
 from ofx.lax.primitives.movement import pad, pad_p
 from ofx.lax.primitives.products import dot_general_p
 from ofx.lax.primitives.windows import windows_p
@@ -36,6 +37,8 @@ _TILE = 128
 _SPLIT_DEPTH = 512
 # From this many multiplications on, a copy with more channels pays for itself.
 _WORTH_FILLING = 2**22
+# From this many uses of each element on, a copy of the right operand pays for itself.
+_WORTH_PREPARING = 256
 # Taps are worth having up to this many, this far apart, and while they add this share to the positions.
 _MOST_TAPS = 7
 _LONGEST_REACH = 16
@@ -93,6 +96,10 @@ def _fuse(equation: Equation, graph: Graph, target: Target) -> None:
             if wider := _filled(product, channels, filled, emitter):
                 product, channels = wider, filled
         product = _with_taps(product, windows[-1], channels) or product
+    rounds = target.machine is not None and target.machine.instruction(left.dtype, False).rounds
+    is_whole = product.depth.extent * left.dtype.itemsize % VECTOR_BYTES == 0
+    if is_prepared := rounds and is_whole and product.row.extent * product.tap.extent >= _WORTH_PREPARING:
+        product = _prepared(product, batch, column, emitter)
 
     side = _TILE // 2 if product.tap in product.offset.axes else _TILE
     tiles = batch.extent * ceil_div(product.row.extent, side) * ceil_div(column.extent, side)
@@ -101,11 +108,20 @@ def _fuse(equation: Equation, graph: Graph, target: Target) -> None:
     value = scalar.convert(Dot(dtypes.float32, product.left, product.right, product.depth), sums.type.dtype)
     offset = split.as_index() * result.type.size + product.offset
     store = Store(graph.slots[sums], offset, value, None, None).only_where(product.guard)
-    nest = GatheredProduct(split, batch, product.row, column, product.tap, product.spacing, (store,))
+    nest = GatheredProduct(split, batch, product.row, column, product.tap, product.spacing, (store,), is_prepared)
     emitter.tiled(nest, equation.line)
     if sums is not result:
         emitter.call(lambda x: basics.convert(basics.reduce_sum(x, (0,)), result.type.dtype), sums, result)
     graph.redefine([result], emitter.equations)
+
+
+def _prepared(product: _Product, batch: Axis, column: Axis, emitter: Emitter) -> _Product:
+    """`product` with its right operand in a copy that runs along the depth and is rounded to TF32, as wgmma needs."""
+    axes = batch, column, *[product.tap] * (product.tap in product.right.axes), product.depth
+    copy = emitter.call(
+        partial(reduce_precision, exponent_bits=8, mantissa_bits=10), emitter.table(product.right, axes)
+    )
+    return product._replace(right=Load(product.right.dtype, emitter.slots[copy], position(axes), None))
 
 
 def _filled(product: _Product, channels: int, filled: int, emitter: Emitter) -> _Product | None:

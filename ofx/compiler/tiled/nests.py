@@ -81,6 +81,8 @@ class GatheredProduct(Nest):
     tap: Axis
     spacing: int
     stores: tuple[Store, ...]
+    # Whether the right operand already has no more bits than the matrix cores take.
+    is_right_rounded: bool
 
     def find_inputs(self) -> tuple[Node, ...]:
         return self.stores

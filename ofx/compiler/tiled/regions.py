@@ -20,6 +20,8 @@ from ofx.lax.primitives.reductions import reduce_max_p
 _WIDTHS = range(8, 257)
 _FEWEST_LINES = 16
 _MOST_ARRAYS = 200
+# Without a softmax: the longest lines, and the fewest elements, with which a matrix is better recomputed than stored.
+_SHALLOW_BYTES, _LARGE_SQUARE = 256, 2**23
 _FLOATS = (dtypes.float32, *dtypes.NARROW_FLOATS)
 
 
@@ -60,14 +62,20 @@ class Region:
         self.points: dict[Var, Point] = {scores: _placed(sum(groups, ()), sum(parts, ()))}
         self.uses: list[Use] = []
 
+    @property
+    def is_square(self) -> bool:
+        """Whether storing the matrices would take far more traffic than recomputing them takes arithmetic."""
+        scores = self.seed.outputs[0].type
+        depth = self.seed.inputs[0].type.size // (self.batch.extent * self.row.extent)
+        is_shallow = 0 < depth * self.seed.inputs[0].type.dtype.itemsize <= _SHALLOW_BYTES
+        return is_shallow and scores.size >= _LARGE_SQUARE and min(self.row.extent, self.column.extent) >= 8 * depth
+
     def other(self, axis: Axis) -> Axis:
         return self.row if axis is self.column else self.column
 
 
 def find_regions(graph: Graph) -> list[Region]:
-    """The regions that have an exponential and end in a product, which attention does."""
-    if not any(equation.primitive is exp_p for equation in graph.program.equations):
-        return []
+    """The regions that end in a product, and have an exponential or are far larger than their operands."""
     regions, claimed = [], set[Value]()
     for equation in filter(is_shallow_product, graph.program.equations):
         grown = [region for region in _framings(equation) if _grow(region, graph, claimed)]
@@ -142,7 +150,7 @@ def _grow(region: Region, graph: Graph, claimed: Container[Value]) -> bool:
             ends.append(equation)
     if waiting or any(var in claimed for var in points):
         return False
-    if not any(graph.definitions[var].primitive is exp_p for var in points):
+    if not (region.is_square or any(graph.definitions[var].primitive is exp_p for var in points)):
         return False
     whole = [var for var in points if var in graph.outputs]
     for equation in ends:

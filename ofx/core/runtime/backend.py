@@ -67,11 +67,20 @@ class KernelReport:
     shared_bytes: int | None = None
     # The size of the arrays that it reads or writes, in whole or in part.
     bytes: int = 0
+    # The seconds that the cost model expects one launch to take, on a GPU.
+    estimate: float | None = None
 
     @property
     def facts(self) -> list[str]:
         on_gpu = [] if self.registers is None else [f"{self.registers} registers", f"{self.spills} spills"]
         return [self.kind, *on_gpu, *([f"{self.shared_bytes:,} B shared"] if self.shared_bytes else [])]
+
+
+class Note(NamedTuple):
+    """Why the compiler did something costly, and the user's line that it concerns."""
+
+    text: str
+    line: str
 
 
 @dataclass(frozen=True)
@@ -81,6 +90,7 @@ class Compilation:
     kernels: tuple[KernelReport, ...]
     launches: int | None
     peak_bytes: int
+    notes: tuple[Note, ...] = ()
 
 
 class MemoryUse(NamedTuple):

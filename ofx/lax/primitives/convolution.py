@@ -25,7 +25,7 @@ from ofx.lax.primitives.windows import Margins, margins_for, sliding_windows, wi
 _WORTH_PHASES = 2**26
 
 
-class Sweep(NamedTuple):
+class Sliding(NamedTuple):
     """How a kernel moves over the spatial axes. `spacings` spread the input's elements, `dilations` the kernel's."""
 
     strides: Shape
@@ -42,6 +42,16 @@ class Sweep(NamedTuple):
         padded = [dilated(n, spacing) + sum(margin) for n, spacing, margin in zip(lengths, self.spacings, self.margins)]
         return tuple(map(window_count, padded, window, self.strides, self.dilations))
 
+    def transposed(self, lengths: Shape, window: Shape) -> "Sliding":
+        """That of the mirrored kernel which takes the positions back to an input of these `lengths`."""
+        margins = []
+        for i, count in enumerate(self.positions(lengths, window)):
+            reach = dilated(window[i], self.dilations[i]) - 1
+            low = reach - self.margins[i][0]
+            missing = dilated(lengths[i], self.spacings[i]) - dilated(count, self.strides[i])
+            margins.append((low, missing + reach - low))
+        return Sliding(self.spacings, tuple(margins), self.strides, self.dilations)
+
     def patches(self, x: Array, window: Shape) -> Array:
         """What the kernel sees at each position: `[batch, *positions, *window, channels]`."""
         padded = movement.pad(x, basics.zero_like(x), self.padding)
@@ -51,44 +61,48 @@ class Sweep(NamedTuple):
 class Convolution(Bilinear):
     """Correlates `[batch, *space, groups * in]` with a kernel `[*window, in, groups * out]`, channels last."""
 
-    def infer(self, x: ArrayType, kernel: ArrayType, *, sweep: Sweep, groups: int, dtype: DType, exact: bool) -> Any:
-        if x.ndim != kernel.ndim or any(len(values) != x.ndim - 2 for values in sweep):
-            raise ShapeError(f"A convolution of {x} with {kernel} needs {x.ndim - 2} spatial axes, but got {sweep}.")
+    def infer(
+        self, x: ArrayType, kernel: ArrayType, *, sliding: Sliding, groups: int, dtype: DType, exact: bool
+    ) -> Any:
+        if x.ndim != kernel.ndim or any(len(values) != x.ndim - 2 for values in sliding):
+            raise ShapeError(f"A convolution of {x} with {kernel} needs {x.ndim - 2} spatial axes, but got {sliding}.")
         if x.shape[-1] != kernel.shape[-2] * groups or kernel.shape[-1] % groups:
             raise ShapeError(
                 f"A convolution in {groups} group(s) cannot take {x.shape[-1]} channels through a kernel "
                 f"with {kernel.shape[-2]} input and {kernel.shape[-1]} output channels."
             )
-        shape = x.shape[0], *sweep.positions(x.shape[1:-1], kernel.shape[:-2]), kernel.shape[-1]
+        shape = x.shape[0], *sliding.positions(x.shape[1:-1], kernel.shape[:-2]), kernel.shape[-1]
         return self.result_type(shape, x, kernel, dtype)
 
-    def evaluate(self, x: np.ndarray, kernel: np.ndarray, *, sweep: Sweep, groups: int, dtype: DType, **_: Any) -> Any:
+    def evaluate(
+        self, x: np.ndarray, kernel: np.ndarray, *, sliding: Sliding, groups: int, dtype: DType, **_: Any
+    ) -> Any:
         wide, (*window, inputs, outputs) = dtypes.accumulator(dtype), kernel.shape
-        shape = len(x), *sweep.positions(x.shape[1:-1], tuple(window))
+        shape = len(x), *sliding.positions(x.shape[1:-1], tuple(window))
         if 0 in (*shape, kernel.size):
             return np.zeros((*shape, outputs), dtype)
-        patches = movement.pad_p.evaluate(x.astype(wide), np.zeros((), wide), config=sweep.padding)
+        patches = movement.pad_p.evaluate(x.astype(wide), np.zeros((), wide), config=sliding.padding)
         for i, size in reversed(list(enumerate(window))):
-            steps = {"stride": sweep.strides[i], "dilation": sweep.dilations[i]}
+            steps = {"stride": sliding.strides[i], "dilation": sliding.dilations[i]}
             patches = np.moveaxis(windows_p.evaluate(patches, axis=1 + i, size=size, **steps), 2 + i, len(shape))
         rows = patches.reshape(math.prod(shape), -1, groups, inputs)
         columns = kernel.astype(wide).reshape(-1, inputs, groups, outputs // groups)
         return np.einsum("pwgi,wigo->pgo", rows, columns, optimize=True).reshape(*shape, outputs).astype(dtype)
 
-    def scratch_size(self, x: ArrayType, kernel: ArrayType, *, sweep: Sweep, **_: Any) -> int:
+    def scratch_size(self, x: ArrayType, kernel: ArrayType, *, sliding: Sliding, **_: Any) -> int:
         window = kernel.shape[:-2]
-        return math.prod((x.shape[0], *sweep.positions(x.shape[1:-1], window), *window, x.shape[-1]))
+        return math.prod((x.shape[0], *sliding.positions(x.shape[1:-1], window), *window, x.shape[-1]))
 
-    def expand(self, x: Array, kernel: Array, *, sweep: Sweep, groups: int, **product: Any) -> Array:
+    def expand(self, x: Array, kernel: Array, *, sliding: Sliding, groups: int, **product: Any) -> Array:
         *window, inputs, outputs = kernel.shape
-        shape = x.shape[0], *sweep.positions(x.shape[1:-1], tuple(window))
+        shape = x.shape[0], *sliding.positions(x.shape[1:-1], tuple(window))
         if 0 in (*shape, kernel.size):
             return basics.zeros(ArrayType((*shape, outputs), product["dtype"]))
-        spread_out = [axis for axis, steps in enumerate(zip(sweep.strides, sweep.dilations)) if steps == (1, 1)]
-        spread_out = [axis for axis in spread_out if sweep.spacings[axis] > 1]
+        spread_out = [axis for axis, steps in enumerate(zip(sliding.strides, sliding.dilations)) if steps == (1, 1)]
+        spread_out = [axis for axis in spread_out if sliding.spacings[axis] > 1]
         if spread_out and x.size and math.prod(shape) * kernel.size >= _WORTH_PHASES:
-            return self._by_phases(x, kernel, spread_out[0], sweep, groups, product)
-        rows = _rows(x, tuple(window), sweep, groups)
+            return self._by_phases(x, kernel, spread_out[0], sliding, groups, product)
+        rows = _rows(x, tuple(window), sliding, groups)
         columns = reshape(kernel, (rows.shape[-1], groups, outputs // groups))
         if groups == 1:
             columns = movement.squeeze(columns, (1,))
@@ -101,12 +115,12 @@ class Convolution(Bilinear):
             result = basics.move_axis(result, 0, 1)
         return reshape(result, (*shape, outputs))
 
-    def _by_phases(self, x: Array, kernel: Array, axis: int, sweep: Sweep, groups: int, product: Any) -> Array:
+    def _by_phases(self, x: Array, kernel: Array, axis: int, sliding: Sliding, groups: int, product: Any) -> Array:
         """Skips the zeros between spread elements: result `j * spacing + phase` meets only the taps of that phase.
 
         Phases with equally many taps are the channels of one dense convolution.
         """
-        spacing, size, outputs = sweep.spacings[axis], kernel.shape[axis], kernel.shape[-1]
+        spacing, size, outputs = sliding.spacings[axis], kernel.shape[axis], kernel.shape[-1]
         most = -(-size // spacing)
         filled = movement.pad_in_dim(movement.rev(kernel, (axis,)), 0, axis, 0, most * spacing - size)
         by_tap = reshape(filled, (*replaced(kernel.shape[:-1], axis, most, spacing), groups, outputs // groups))
@@ -118,13 +132,13 @@ class Convolution(Bilinear):
             elif first < stop:
                 piece = movement.slice_in_dim(movement.slice_in_dim(by_tap, 0, taps, axis=axis), first, stop, axis=-2)
                 piece = reshape(movement.rev(piece, (axis,)), (*piece.shape[:-3], outputs * (stop - first)))
-                margins = replaced(sweep.margins, axis, (taps - 1, most - 1))
-                dense = sweep._replace(margins=margins, spacings=replaced(sweep.spacings, axis, 1))
-                y = self.bind(x, piece, sweep=dense, groups=groups, **product)
+                margins = replaced(sliding.margins, axis, (taps - 1, most - 1))
+                dense = sliding._replace(margins=margins, spacings=replaced(sliding.spacings, axis, 1))
+                y = self.bind(x, piece, sliding=dense, groups=groups, **product)
                 y = reshape(y, (*y.shape[:-1], groups, stop - first, outputs // groups))
                 parts.append(basics.move_axis(y, y.ndim - 2, axis + 2))
         y = movement.collapse(movement.collapse(movement.concatenate(parts, axis + 2), axis + 1, axis + 3), -2)
-        low, length = sweep.margins[axis][0] - (size - 1), sweep.positions(x.shape[1:-1], kernel.shape[:-2])[axis]
+        low, length = sliding.margins[axis][0] - (size - 1), sliding.positions(x.shape[1:-1], kernel.shape[:-2])[axis]
         return movement.pad_in_dim(y, 0, axis + 1, low, length - low - y.shape[axis + 1])
 
     def cotangent_of(self, side: int, own: ArrayType, cotangent: Array, other: Array, **params: Any) -> Array:  # type: ignore[override]
@@ -133,24 +147,26 @@ class Convolution(Bilinear):
         return (self._kernel_cotangent if side else self._input_cotangent)(own.shape, cotangent, other, **params)
 
     def _input_cotangent(
-        self, shape: Shape, cotangent: Array, kernel: Array, *, sweep: Sweep, groups: int, **product: Any
+        self, shape: Shape, cotangent: Array, kernel: Array, *, sliding: Sliding, groups: int, **product: Any
     ) -> Array:
         *window, inputs, outputs = kernel.shape
-        rank, margins = len(window), []
-        for i, size in enumerate(window):
-            reach = dilated(size, sweep.dilations[i]) - 1
-            low = reach - sweep.margins[i][0]
-            missing = dilated(shape[1 + i], sweep.spacings[i]) - dilated(cotangent.shape[1 + i], sweep.strides[i])
-            margins.append((low, missing + reach - low))
+        rank = len(window)
         mirrored = reshape(movement.rev(kernel, range(rank)), (*window, inputs, groups, outputs // groups))
         swapped = reshape(mirrored, (*window, outputs // groups, shape[-1]), (*range(rank), rank + 2, rank + 1, rank))
-        back = Sweep(sweep.spacings, tuple(margins), sweep.strides, sweep.dilations)
-        return self.bind(cotangent, swapped, sweep=back, groups=groups, **product)
+        back = sliding.transposed(shape[1:-1], tuple(window))
+        return self.bind(cotangent, swapped, sliding=back, groups=groups, **product)
 
     def _kernel_cotangent(
-        self, shape: Shape, cotangent: Array, x: Array, *, sweep: Sweep, groups: int, **product: Any
+        self, shape: Shape, cotangent: Array, x: Array, *, sliding: Sliding, groups: int, **product: Any
     ) -> Array:
-        rows = _rows(x, shape[:-2], sweep, groups)
+        if math.prod(sliding.spacings) > math.prod(sliding.strides):
+            # The windows of a spread input are mostly zeros, so those of the cotangent are taken instead.
+            (*window, inputs, outputs), rank = shape, len(shape) - 2
+            back, swapped = sliding.transposed(x.shape[1:-1], tuple(window)), (*window, outputs // groups, x.shape[-1])
+            result = self._kernel_cotangent(swapped, x, cotangent, sliding=back, groups=groups, **product)
+            result = reshape(result, (*window, outputs // groups, groups, inputs))
+            return movement.rev(reshape(result, shape, (*range(rank), rank + 2, rank + 1, rank)), range(rank))
+        rows = _rows(x, shape[:-2], sliding, groups)
         if groups == 1:
             flat = reshape(cotangent, (len(rows), shape[-1]))
             return reshape(dot_general_p.bind(rows, flat, contracting=((0,), (0,)), batch=((), ()), **product), shape)
@@ -178,9 +194,9 @@ class Convolution(Bilinear):
         return Batched(reshape(result, (*result.shape[:-1], size, kernel.shape[-1])), last)
 
 
-def _rows(x: Array, window: Shape, sweep: Sweep, groups: int) -> Array:
+def _rows(x: Array, window: Shape, sliding: Sliding, groups: int) -> Array:
     """The patches as `[positions, elements]`, or as `[positions, groups, elements]` if there are several groups."""
-    patches = sweep.patches(x, window)
+    patches = sliding.patches(x, window)
     count, area, inputs = math.prod(patches.shape[: 1 + len(window)]), math.prod(window), x.shape[-1] // groups
     if groups == 1:
         return reshape(patches, (count, area * inputs))
@@ -229,14 +245,14 @@ def _channels_last(spec: Sequence[int]) -> Axes:
     return (spec[0], *spec[2:], spec[1])
 
 
-def _sweep(x: Array, window: Shape, strides: Any, padding: Any, spacings: Any, dilations: Any) -> Sweep:
+def _sliding(x: Array, window: Shape, strides: Any, padding: Any, spacings: Any, dilations: Any) -> Sliding:
     given = strides, spacings, dilations
     strides, spacings, dilations = ((1,) * len(window) if values is None else integers(values) for values in given)
     if any(len(values) != len(window) or min(values, default=1) < 1 for values in (strides, spacings, dilations)):
         raise ShapeError(f"A convolution needs {len(window)} positive strides and dilations, but got {given}.")
     if isinstance(padding, str) and max(spacings, default=1) > 1:
         raise ValueError("With lhs_dilation, give the padding as (low, high) pairs, or use conv_transpose.")
-    return Sweep(strides, margins_for(padding, x.shape[1:-1], window, strides, dilations), spacings, dilations)
+    return Sliding(strides, margins_for(padding, x.shape[1:-1], window, strides, dilations), spacings, dilations)
 
 
 def conv_general_dilated(
@@ -262,8 +278,8 @@ def conv_general_dilated(
             raise ShapeError(f"Cannot cut a batch of {len(x)} into {batch_group_count} groups of whole channels.")
         grouped = reshape(x, (batch_group_count, len(x) // batch_group_count, *x.shape[1:]))
         x = movement.collapse(basics.move_axis(grouped, 0, x.ndim - 1), -2)
-    sweep = _sweep(x, kernel.shape[:-2], window_strides, padding, lhs_dilation, rhs_dilation)
-    params = {"sweep": sweep, "groups": feature_group_count * batch_group_count, "exact": is_exact(precision)}
+    sliding = _sliding(x, kernel.shape[:-2], window_strides, padding, lhs_dilation, rhs_dilation)
+    params = {"sliding": sliding, "groups": feature_group_count * batch_group_count, "exact": is_exact(precision)}
     result = multiply(conv_general_dilated_p, x, kernel, preferred_element_type, **params)
     return basics.transpose(result, basics.inverse(_channels_last(out_spec)))
 
@@ -358,7 +374,7 @@ def conv_general_dilated_patches(
     x, window = as_array(lhs), integers(filter_shape)
     x_spec, _, out_spec = conv_dimension_numbers(x.shape, (1, 1, *window), dimension_numbers)
     x = movement.transpose(x, _channels_last(x_spec))
-    patches = _sweep(x, window, window_strides, padding, lhs_dilation, rhs_dilation).patches(x, window)
+    patches = _sliding(x, window, window_strides, padding, lhs_dilation, rhs_dilation).patches(x, window)
     result = movement.collapse(basics.move_axis(patches, patches.ndim - 1, x.ndim - 1), x.ndim - 1)
     if preferred_element_type is not None:
         result = lax.convert_element_type(result, preferred_element_type)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ofx import Array, lax
 from ofx import numpy as jnp
-from ofx.lax.primitives.convolution import Sweep
+from ofx.lax.primitives.convolution import Sliding
 from ofx.onnx.exporting.writer import as_dtype, moved, rule, wide
 
 Pairs = tuple[tuple[int, ...], tuple[int, ...]]
@@ -32,14 +32,14 @@ def dot_general(x: Array, y: Array, *, contracting: Pairs, batch: Pairs, dtype: 
 
 
 @rule("conv_general_dilated")
-def convolve(x: Array, kernel: Array, *, sweep: Sweep, groups: int, dtype: np.dtype, **_: Any) -> Any:
+def convolve(x: Array, kernel: Array, *, sliding: Sliding, groups: int, dtype: np.dtype, **_: Any) -> Any:
     if not jnp.issubdtype(dtype, jnp.floating) or dtype == np.float64 or x.ndim < 3 or not (x.size and kernel.size):
         return NotImplemented  # It expands into a matrix product.
-    shape = len(x), kernel.shape[-1], *sweep.positions(x.shape[1:-1], kernel.shape[:-2])
+    shape = len(x), kernel.shape[-1], *sliding.positions(x.shape[1:-1], kernel.shape[:-2])
     x, kernel = (wide(as_dtype(each, dtype)) for each in (x, kernel))
-    margins = np.array(sweep.margins)
-    if max(sweep.spacings) > 1 or margins.min() < 0:
-        x, margins = lax.pad(x, jnp.zeros((), x.dtype), sweep.padding), 0 * margins
+    margins = np.array(sliding.margins)
+    if max(sliding.spacings) > 1 or margins.min() < 0:
+        x, margins = lax.pad(x, jnp.zeros((), x.dtype), sliding.padding), 0 * margins
     x, kernel = jnp.moveaxis(x, -1, 1), jnp.moveaxis(kernel, (-1, -2), (0, 1))
-    steps = {"strides": sweep.strides, "dilations": sweep.dilations, "pads": margins.T.ravel().tolist()}
+    steps = {"strides": sliding.strides, "dilations": sliding.dilations, "pads": margins.T.ravel().tolist()}
     return jnp.moveaxis(moved("Conv", x, kernel, shape=shape, group=groups, **steps), 1, -1)

@@ -8,7 +8,7 @@ from ofx.core.debug import errors
 from ofx.core.ir.program import Program
 from ofx.core.late import LateModule
 from ofx.core.runtime import devices
-from ofx.core.runtime.backend import Backend, KernelReport
+from ofx.core.runtime.backend import Backend, KernelReport, Note
 from ofx.core.runtime.memory import size_text
 from ofx.core.sharding.mesh import Mesh
 from ofx.parallel.launch import plan_for
@@ -56,7 +56,10 @@ def _collectives(program: Program, count: int | None) -> Iterator[Collective]:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """One call of a compiled function. `launches` is None if it depends on data."""
+    """One call of a compiled function. `launches` is None if it depends on data.
+
+    `notes` say why each large intermediate is stored, and why each loop is not one kernel.
+    """
 
     name: str
     target: str
@@ -64,6 +67,7 @@ class Report:
     collectives: tuple[Collective, ...]
     launches: int | None
     peak_bytes: int
+    notes: tuple[Note, ...]
 
     @property
     def summary(self) -> str:
@@ -86,6 +90,8 @@ class Report:
             lines.append(f"{collective.kind} over {', '.join(collective.axes)} ({size_text(collective.bytes)}{times})")
             lines.append(f"  because {collective.reason}")
             lines += [errors.quote(collective.line)] if collective.line else []
+        for note in self.notes:
+            lines += [note.text, errors.quote(note.line)] if note.line else [note.text]
         return "\n".join(lines)
 
 
@@ -127,7 +133,13 @@ def explain(f: Callable[..., Any], target: str | None = None) -> Callable[..., R
         backend = chosen or device.backend
         result = backend.explain(program, target, donated)
         return Report(
-            name_of(f), target or backend.name, result.kernels, collectives, result.launches, result.peak_bytes
+            name_of(f),
+            target or backend.name,
+            result.kernels,
+            collectives,
+            result.launches,
+            result.peak_bytes,
+            result.notes,
         )
 
     return report

@@ -23,7 +23,7 @@ from ofx.transforms.jit.launch import memory_of
 _display = LateModule("ofx.display.profiles")
 _CALLS, _ENOUGH_SECONDS = 6, 1.0
 _KERNELS_SHOWN, _LINES_SHOWN = 30, 3
-HEADINGS = ("Time", "Share", "Launches", "Touches", "GB/s", "Of peak")
+HEADINGS = ("Time", "Share", "Launches", "Touches", "GB/s", "Of peak", "Expected")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +68,8 @@ class Profile:
         def figures(kernel: KernelProfile) -> list[str]:
             spent = _time_text(kernel.seconds), f"{kernel.seconds / total:.0%}", f"{kernel.launches:,}"
             rates = f"{kernel.bandwidth / 1e9:,.1f}", f"{kernel.bandwidth / self.bandwidth:.0%}"
-            return [*spent, size_text(kernel.bytes), *rates]
+            expected = "" if kernel.estimate is None else _time_text(kernel.estimate * kernel.launches)
+            return [*spent, size_text(kernel.bytes), *rates, expected]
 
         return [(kernel, figures(kernel)) for kernel in sorted(self.kernels, key=lambda kernel: -kernel.seconds)]
 

@@ -6,7 +6,15 @@
 import sys
 
 import ofx
-from tests.backends.gpu import algorithm_programs, factorization_programs, matrix_programs, test_schedules
+from tests.backends.gpu import (
+    algorithm_programs,
+    factorization_programs,
+    matrix_programs,
+    test_large_schedules,
+    test_schedules,
+)
+from tests.compiler import tile_programs
+from tests.compiler.interpreted import check
 
 if __name__ == "__main__":
     part, parts = map(int, sys.argv[1:] or (0, 1))
@@ -18,4 +26,12 @@ if __name__ == "__main__":
     for name in names[part::parts]:
         function, *specs = test_schedules.CASES[name]
         ofx.block_until_ready(ofx.jit(function)(*test_schedules.inputs(specs)))
+    test_large_schedules.treat_all_as_large(setattr)
+    tile_programs.fuse_every_chain(setattr)
+    for seed in range(part, 30, parts):
+        tile_programs.generate_products(setattr, staged=seed % 2)
+        check(*tile_programs.random_product(seed))
+        check(*test_large_schedules.PROGRAMS[seed % 3](seed))
+        function, arguments, tolerance = (tile_programs.random_loop if seed % 3 else tile_programs.random_chain)(seed)
+        check(function, arguments, tolerance=tolerance)
     print(f"Part {part} of {parts} ran on {ofx.devices()[0].device_kind}.")

@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import time
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 
 import ofx
 from ofx.errors import DistributedError
+from tests.emulator.build import REPOSITORY
 
 TWO, FOUR = "gfx90a,gfx90a", "gfx90a,gfx90a,gfx90a,gfx90a"
 
@@ -19,9 +21,15 @@ def test_every_collective(emulate):
     )
 
 
+def train_under_every_scheme():
+    example = runpy.run_path(str(REPOSITORY / "examples" / "parallel_gpt.py"))
+    sizes = example["Sizes"](width=16, heads=4, vocabulary=16, length=4)
+    alone, *others = [example["train"](name, 4, sizes, 2)[0] for name in example["SCHEMES"]]
+    np.testing.assert_allclose(others, [alone] * 5, rtol=2e-3)
+
+
 def test_every_scheme_matches_the_losses_of_one_device(emulate):
-    output = emulate(["examples/parallel_gpt.py", "--steps", "3"], cards=FOUR).stdout
-    assert len(re.findall(r"loss \S+ -> \S+", output)) == 6
+    emulate(train_under_every_scheme, cards=FOUR)
 
 
 def meet_a_fault(fault, message):

@@ -35,8 +35,9 @@ def test_the_demo_trains_as_on_the_cpu(emulate, cards, blas):
 
 
 def multiply(kind):
-    x = np.float32(1 + 2**-12) * np.eye(70, dtype=np.float32)
-    assert ofx.explain(jnp.matmul)(x, x).kernels[-1].kind == kind
+    large = np.float32(1 + 2**-12) * np.eye(1024, dtype=np.float32)
+    assert ofx.explain(jnp.matmul)(large, large).kernels[-1].kind == kind
+    x = large if kind == "library" else large[:70, :70]
     np.testing.assert_array_equal(jnp.matmul(x, x, precision="highest"), x @ x)
     np.testing.assert_allclose(jnp.matmul(x, x), x @ x, rtol=1e-3)
     np.testing.assert_array_equal(jnp.matmul(x, x, precision="highest"), x @ x)

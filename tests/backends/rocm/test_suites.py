@@ -21,6 +21,7 @@ SUITES = {
         0.05,
     ),
     "tile_programs": ("compiler/test_tile_programs.py", "", 0.12),
+    "large_schedules": ("backends/gpu/test_large_schedules.py", "exact", 0.12),
     "schedules": (
         "backends/gpu/test_schedules.py",
         "(cpu or numpy or rounded) and not (rows_read_again or in_shared_memory)",

@@ -220,3 +220,51 @@ def test_a_channels_first_input_can_be_transposed_once_for_all_its_windows(store
     calls = [call for launch in steps_of(plan, Launch) for call in launch.calls]
     [patches] = [call for call in calls if call.kernel.row_count == 9 * types[0].size]
     assert any(buffer.space == "argument" for buffer in patches.buffers) != stores
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda v, w: v @ w.T, lambda v, w: w.T @ v, lambda v, w: v[None] @ (2 * w).T, lambda v, w: (w.T * v).sum(1)],
+)
+def test_a_product_with_a_vector_reads_its_matrix_in_order(function):
+    kernel = steps_of(plan_of(function, (512,), (512, 512)), Launch)[0].calls[0].kernel
+    matrix = max((node for node in kernel.nodes if isinstance(node, Load)), key=lambda load: load.offset.high)
+    assert matrix.offset.stride(kernel.columns[-1]) == 1
+
+
+def test_a_loop_runs_in_one_kernel_whichever_axis_its_lanes_are():
+    def paths(x):
+        return lax.scan(lambda x, _: ((x + x.sum(0)) % 11, x[0]), x, length=9)
+
+    assert count_launches(plan_of(paths, (3, 1000)).steps) == 1
+    x = np.arange(3000, dtype=np.float32).reshape(3, 1000)
+    with ofx.disable_jit():
+        wanted = paths(x)
+    for got, want in zip(ofx.jit(paths)(x), wanted):
+        np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.parametrize(("length", "reverse"), [(16, False), (19, False), (19, True)])
+def test_a_carry_that_cannot_be_overwritten_alternates_while_rows_are_stacked(length, reverse):
+    def smooth(x, forcing):
+        return lax.scan(lambda x, f: ((jnp.roll(x, 1) + x + f) % 7, x[:5]), x, forcing, reverse=reverse)
+
+    assert not any(isinstance(step, Copy) for step in steps_of(plan_of(smooth, (5000,), (length,)), Repeat)[0].body)
+    arguments = np.arange(5000, dtype=np.float32), np.arange(length, dtype=np.float32)
+    with ofx.disable_jit():
+        wanted = smooth(*arguments)
+    for got, want in zip(ofx.jit(smooth)(*arguments), wanted):
+        np.testing.assert_array_equal(got, want)
+
+
+def test_explain_says_why_a_large_array_is_stored_and_a_loop_is_many_launches():
+    def f(x, w):
+        hidden = jnp.tanh(x)
+        return lax.fori_loop(0, 9, lambda _, y: y @ w, (hidden @ w).max(0)[None] * w)
+
+    report = ofx.explain(f, target="sm_90")(*[ofx.ShapeDtypeStruct((n, 2048), "float32") for n in (9000, 2048)])
+    assert "f32[9000,2048]" in report.notes[0].text
+    assert "is stored, because the library's matrix product reads it from memory.\n" in str(report)
+    assert "hidden = jnp.tanh(x)" in str(report).partition("is stored")[2]
+    assert report.notes[-1].text.startswith("A loop launches its kernels at every step, because ")
+    assert "A loop launches" in report._repr_html_()

@@ -16,6 +16,8 @@ from ofx.kernel.sizes import ceil_div, round_up
 # A right operand that meets no more rows than this, or spans no more bytes, is not worth packing.
 _FEW_ROWS = 24
 _COMPACT_BYTES = 2**15
+# One that is too large for the cache is then read this many long lines at a time, which the prefetcher can follow.
+_CACHED_BYTES, _LONG_LINE_BYTES, _STREAMS = 2**22, 2048, 8
 # Lines this many bytes apart share a few cache sets, and evict each other.
 _CONFLICTING_STRIDE = 2048
 # BLAS is the quicker once every size is this large.
@@ -52,7 +54,8 @@ def work(plan: Plan, product: Product) -> Work:
     element, size, by_blas = element_of(product.dtype), product.dtype.itemsize, uses_blas(product)
     width = gemm.panel_width(element)
     cost = product.batch * (m * n * k + 4 * (m * k + k * n + m * n)) * size / llvm.host().vector_bytes
-    depth = _even_part(k, ceil_div(k, gemm.MAX_DEPTH), 8)
+    streams = m <= _FEW_ROWS and not right.transposed and k * n * size > _CACHED_BYTES and n * size >= _LONG_LINE_BYTES
+    depth = _even_part(k, ceil_div(k, _STREAMS if streams else gemm.MAX_DEPTH), 8)
     widest = n if by_blas else gemm.PACKED_BYTES // size // depth // width * width
     rows, columns = _tile_shape(product, widest, width, fewest_tasks(cost))
     is_compact = rows <= _FEW_ROWS or depth * right.leading * size <= _COMPACT_BYTES

@@ -12,9 +12,12 @@ from ofx.backends.gpu.codegen import syntax
 from ofx.backends.gpu.codegen.block_program import schedule_block_program
 from ofx.backends.gpu.codegen.contraction import schedule_contraction
 from ofx.backends.gpu.codegen.flat import THREADS, schedule_flat
+from ofx.backends.gpu.codegen.patches import choose_patch, schedule_patches
 from ofx.backends.gpu.codegen.rows import schedule_rows
+from ofx.backends.gpu.codegen.scatter import gains_from_a_cache, schedule_scatter
 from ofx.backends.gpu.codegen.writer import MARK, Procedure, runs_long
 from ofx.backends.gpu.driver import MAX_ARGUMENT_BYTES, Hardware
+from ofx.compiler.blocks.reordering import through_tiles
 from ofx.compiler.planning.plan import Buffer, Call
 from ofx.kernel.loop_ir import Kernel, Nest
 from ofx.kernel.sizes import ceil_div
@@ -100,6 +103,13 @@ def _schedule(kernel: Nest, hardware: Hardware, threads: int | None, any_size: b
     if isinstance(kernel, BlockProgram):
         return schedule_block_program(kernel, hardware)
     assert isinstance(kernel, Kernel)
+    if not any_size:
+        if threads is None and gains_from_a_cache(kernel):
+            return schedule_scatter(kernel, hardware)
+        if patch := choose_patch(kernel, hardware):
+            return schedule_patches(kernel, hardware, patch)
+        if program := through_tiles(kernel):
+            return schedule_block_program(program, hardware)
     return (schedule_rows if kernel.passes else schedule_flat)(kernel, hardware, threads, any_size)
 
 
@@ -114,7 +124,9 @@ def _single(procedure: Procedure, buffers: tuple[Buffer, ...], hardware: Hardwar
     lines = [*scratch, *["u8* const scratch = (u8*)memory;"] * bool(scratch), "const u32 block = blockIdx.x;"]
     parameters = [*procedure.parameters, *[f"i64 {name}" for name in names]]
     lines.append(_fill(procedure.body, names))
-    name, source = named(procedure.kind, _kernel(procedure.threads, parameters, lines, procedure.residents))
+    # The estimate of registers is fitted to NVIDIA's compiler. AMD's would spill to meet it.
+    residents = 1 if hardware.architecture.startswith("gfx") else procedure.residents
+    name, source = named(procedure.kind, _kernel(procedure.threads, parameters, lines, residents))
     shape = procedure.blocks, procedure.threads, procedure.scratch_bytes * dynamic
     return Entry(KernelLaunch(name, *shape, buffers, procedure.numbers), source)
 

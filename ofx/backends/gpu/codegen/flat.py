@@ -28,7 +28,7 @@ class _Layout(NamedTuple):
 
 
 def schedule_flat(kernel: Kernel, hardware: Hardware, threads: int | None, any_size: bool) -> Procedure:
-    thread, count, rewrite = _choose_layout(kernel, hardware, any_size)
+    thread, count, rewrite = choose_layout(kernel, hardware, any_size)
     if threads is None:
         # Smaller blocks spread a small kernel over more processors.
         threads = THREADS if any_size or count >= THREADS * hardware.processors else 64
@@ -42,7 +42,7 @@ def schedule_flat(kernel: Kernel, hardware: Hardware, threads: int | None, any_s
     return writer.finish("loop" if kernel.loops else "map", ceil_div(count, threads), threads)
 
 
-def _choose_layout(kernel: Kernel, hardware: Hardware, any_size: bool) -> _Layout:
+def choose_layout(kernel: Kernel, hardware: Hardware, any_size: bool) -> _Layout:
     accesses = access.find_accesses(kernel.nodes)
     axes, points = access.in_memory_order(kernel.rows, accesses), kernel.row_count
     lane = Axis("lane", access.best_lanes(accesses, len(kernel.nodes)))

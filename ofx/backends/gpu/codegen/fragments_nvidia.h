@@ -18,7 +18,7 @@ template <Format F> struct Fragment { u32 at[F == F32 ? 8 : 4]; };
 template <Format F> INLINE Fragment<F> narrow(const Sums& sums) {
   Fragment<F> made;
   if constexpr (F == F32) {
-    EACH(i, 8) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(made.at[i]) : "f"(sums.at[i]));
+    EACH(i, 8) made.at[i] = to_tf32(sums.at[i]);
   } else if constexpr (F == F16) {
     EACH(i, 4) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(made.at[i]) : "f"(sums.at[2 * i + 1]), "f"(sums.at[2 * i]));
   } else {
@@ -69,7 +69,7 @@ template <Format F> INLINE void multiply_squares(Sums& sums, const Fragment<F>& 
 // Where the square at `line` and `place` of a tile is, for wgmma, with the strides between groups of 8 lines and
 // between panels.
 template <Format F, int LINES, int WIDTH> INLINE u64 describe(Tile<F, LINES, WIDTH> tile, u32 line, u32 place) {
-  const u32 BYTES = tile.PANEL_BYTES, offset = (place / tile.PANEL * LINES + line) * BYTES + place % tile.PANEL * 2;
+  const u32 BYTES = tile.PANEL_BYTES, offset = (place / tile.PANEL * LINES + line) * BYTES + place % tile.PANEL * sizeof(*tile.at(0, 0));
   const u64 layout = (u64)(BYTES == 128 ? 1 : BYTES == 64 ? 2 : 3) << 62 | (u64)(BYTES / 2) << 32;
   return layout | (shared_address(tile.start) / 16 & 0x3fff | LINES * BYTES / 16 << 16) + offset / 16;
 }
@@ -89,23 +89,26 @@ INLINE void multiply_in_team(Sums* d, const Fragment<F>& own, u64 own_tile, u64 
                : __VA_ARGS__ : "r"(own.at[0]), "r"(own.at[1]), "r"(own.at[2]), "r"(own.at[3]), "l"(own_tile), \
                  "l"(tile), "r"((u32)adds), "n"(OWN_TURNED), "n"((int)TURNED))
 #define WGMMA(head, a0, a1, a2, a3, a, b, flag, a_turned, b_turned, ...) { \
-  if constexpr (OWN_TURNED >= 0) \
+  if constexpr (F == F32) ISSUE(head, #flag, "{%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b ", p, 1, 1", __VA_ARGS__); \
+  else if constexpr (OWN_TURNED >= 0) \
     ISSUE(head, #flag, "%" #a ", %" #b ", p, 1, 1, %" #a_turned ", %" #b_turned, __VA_ARGS__); \
   else ISSUE(head, #flag, "{%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b ", p, 1, 1, %" #b_turned, __VA_ARGS__); }
 #define WGMMA_OF(types) \
-  if constexpr (COUNT == 1) WGMMA("m64n16k16" types " {" FIRST_8 "}, ", 8, 9, 10, 11, 12, 13, 14, 15, 16, SQUARE(0)) \
+  if constexpr (COUNT == 1) WGMMA("m64n16" types " {" FIRST_8 "}, ", 8, 9, 10, 11, 12, 13, 14, 15, 16, SQUARE(0)) \
   if constexpr (COUNT == 2) \
-    WGMMA("m64n32k16" types " {" FIRST_16 "}, ", 16, 17, 18, 19, 20, 21, 22, 23, 24, SQUARE(0), SQUARE(1)) \
+    WGMMA("m64n32" types " {" FIRST_16 "}, ", 16, 17, 18, 19, 20, 21, 22, 23, 24, SQUARE(0), SQUARE(1)) \
   if constexpr (COUNT == 4) \
-    WGMMA("m64n64k16" types " {" FIRST_32 "}, ", 32, 33, 34, 35, 36, 37, 38, 39, 40, SQUARE(0), SQUARE(1), \
+    WGMMA("m64n64" types " {" FIRST_32 "}, ", 32, 33, 34, 35, 36, 37, 38, 39, 40, SQUARE(0), SQUARE(1), \
           SQUARE(2), SQUARE(3)) \
   if constexpr (COUNT == 6) \
-    WGMMA("m64n96k16" types " {" FIRST_48 "}, ", 48, 49, 50, 51, 52, 53, 54, 55, 56, SQUARE(0), SQUARE(1), \
+    WGMMA("m64n96" types " {" FIRST_48 "}, ", 48, 49, 50, 51, 52, 53, 54, 55, 56, SQUARE(0), SQUARE(1), \
           SQUARE(2), SQUARE(3), SQUARE(4), SQUARE(5)) \
   if constexpr (COUNT == 8) \
-    WGMMA("m64n128k16" types " {" FIRST_64 "}, ", 64, 65, 66, 67, 68, 69, 70, 71, 72, SQUARE(0), SQUARE(1), \
+    WGMMA("m64n128" types " {" FIRST_64 "}, ", 64, 65, 66, 67, 68, 69, 70, 71, 72, SQUARE(0), SQUARE(1), \
           SQUARE(2), SQUARE(3), SQUARE(4), SQUARE(5), SQUARE(6), SQUARE(7))
-  if constexpr (F == F16) { WGMMA_OF(".f32.f16.f16") } else { WGMMA_OF(".f32.bf16.bf16") }
+  if constexpr (F == F16) { WGMMA_OF("k16.f32.f16.f16") }
+  if constexpr (F == BF16) { WGMMA_OF("k16.f32.bf16.bf16") }
+  if constexpr (F == F32) { WGMMA_OF("k8.f32.tf32.tf32") }
 }
 
 // Keeps the compiler from moving the use of these registers across an asynchronous instruction.
@@ -119,9 +122,10 @@ INLINE void start_products(Sums (&sums)[M][N], Tile<F, LINES, WIDTH> tile, Own o
   const int COUNT = N % 8 == 0 ? 8 : N == 6 ? 6 : N % 4 == 0 ? 4 : N % 2 == 0 ? 2 : 1;
   if (ADDS) pin(sums);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-  EACH(k, (TURNED ? LINES : WIDTH) / 16) EACH(part, N / COUNT) EACH(m, M) {
+  const int STEP = F == F32 ? 8 : 16;
+  EACH(k, (TURNED ? LINES : WIDTH) / STEP) EACH(part, N / COUNT) EACH(m, M) {
     const int line = 16 * part * COUNT;
-    const u64 other = TURNED ? describe(tile, 16 * k, line) : describe(tile, line, 16 * k);
+    const u64 other = TURNED ? describe(tile, STEP * k, line) : describe(tile, line, STEP * k);
     Sums* const d = sums[m] + part * COUNT;
     if constexpr (OWN_TURNED < 0) multiply_in_team<F, -1, TURNED, COUNT>(d, own(m, k), 0, other, ADDS || k);
     else multiply_in_team<F, OWN_TURNED, TURNED, COUNT>(d, {}, own(m, k), other, ADDS || k);
@@ -158,4 +162,30 @@ template <Format F, int M, int N> INLINE void finish(Sums (&sums)[M][N]) {
     asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
     pin(sums);
   }
+}
+
+// For float32, wgmma wants the depth along the lines of a tile, and would cut the factors short and not round them.
+// So each thread rounds the vectors that it copied, once they have come.
+template <int LINES, int WIDTH> INLINE void round_in_place(Tile<F32, LINES, WIDTH> tile) {
+  const int ACROSS = WIDTH / 4, COUNT = LINES * ACROSS;
+  EACH(round, (COUNT + 127) / 128) {
+    const int number = round * 128 + threadIdx.x;
+    if (COUNT % 128 && number >= COUNT) break;
+    float* const place = tile.at(number / ACROSS, number % ACROSS * 4);
+    Pack<float, 4> vector = load<4>(place);
+    EACH(i, 4) vector.at[i] = bitcast<float>(to_tf32(vector.at[i]));
+    store<4>(place, vector);
+  }
+}
+
+// Own lines pass through registers, where they are rounded, so their tile may lie either way.
+template <bool OWN_TURNED, int M, int N, int LINES, int WIDTH, class OwnTile>
+INLINE void multiply_rounded(Sums (&sums)[M][N], OwnTile own, Tile<F32, LINES, WIDTH> tile, int shift) {
+  Fragment<F32> mine[M][WIDTH / 8];
+  EACH(m, M) EACH(k, WIDTH / 8) EACH(at, 4) {
+    const int line = first_line_of<M>(m) + line_of(at % 2), depth = 8 * k + lane_number() % 4 + at / 2 * 4;
+    mine[m][k].at[at] = to_tf32(OWN_TURNED ? *own.at(depth + shift, line) : *own.at(line + shift, depth));
+  }
+  EACH(m, M) EACH(k, WIDTH / 8) EACH(at, 4) asm volatile("" : "+r"(mine[m][k].at[at]) :: "memory");
+  start_products<-1, false, true>(sums, tile, [&](int m, int k) { return mine[m][k]; });
 }

@@ -43,7 +43,9 @@ def render_gathered(product: GatheredProduct, hardware: Hardware, cores: MatrixC
 
 def render_staged(nest: Contraction, hardware: Hardware, cores: MatrixCores) -> Entry:
     assert isinstance(nest.tiling, Staging)
-    product = GatheredProduct(Axis("split", 1), nest.batch, nest.row, nest.column, Axis("tap", 1), 0, nest.stores)
+    product = GatheredProduct(
+        Axis("split", 1), nest.batch, nest.row, nest.column, Axis("tap", 1), 0, nest.stores, False
+    )
     return _GatheredWriter(product, hardware, cores, nest.tiling).write("staged")
 
 
@@ -53,7 +55,7 @@ class _Operand(NamedTuple):
     value: Scalar
     spans: tuple[Span, Span]
     tile: Tile
-    turned: str
+    turned: bool
 
 
 class _GatheredWriter:
@@ -95,7 +97,7 @@ class _GatheredWriter:
             lines, places = (depths, kept) if is_turned else (kept, depths)
             lines = lines._replace(length=lines.length + extra_lines)
             tile = Tile(value.dtype, lines.length, places.length, self.stage_bytes)
-            self.operands[value, kept] = _Operand(value, (lines, places), tile, str(is_turned).lower())
+            self.operands[value, kept] = _Operand(value, (lines, places), tile, is_turned)
             self.stage_bytes = tile.end
         return self.operands[value, kept]
 
@@ -103,10 +105,16 @@ class _GatheredWriter:
         writer, stages, spacing = self.writer, self.tiling.stages, self.product.spacing
         left = self._place(self.dot.left, writer.own_span, round_up((len(self.taps) - 1) * spacing, 8))
         rights = [self._place(at_tap(self.dot.right), self.columns) for at_tap in self.taps]
+        is_rounded = left.value.dtype in writer.cores.rounded_operand_dtypes and not rights[0].turned
         with writer.loop(f"int slice = first - {stages - 1}, turn = 0; slice < stop; slice++", 1):
             writer.line(f"u8* const filling = tiles + turn * {self.stage_bytes};")
             writer.line(f"turn = turn < {stages - 1} ? turn + 1 : 0;")
             writer.line(f"u8* const stage = tiles + turn * {self.stage_bytes};")
+            if is_rounded and not self.product.is_right_rounded:
+                writer.line(f"await_copies<{stages - 2}>();")
+                with writer.block("if (slice >= first)"):
+                    for operand in dict.fromkeys(rights):
+                        writer.line(f"round_in_place({operand.tile.in_stage('stage')});")
             writer.line(f"await_tiles<{stages - 2}>();")
             with writer.block(f"if (slice + {stages - 1} < stop)"):
                 writer.bind_axis(self.ahead, "ahead", f"slice + {stages - 1}")
@@ -117,8 +125,16 @@ class _GatheredWriter:
                 for tap, right in enumerate(rights):
                     tiles = f"{left.tile.in_stage('stage')}, {right.tile.in_stage('stage')}, {tap * spacing}"
                     sums = f"sums[{tap % len(self.offsets)}]"
-                    writer.line(f"multiply_tiles<{left.turned}, {right.turned}, true>({sums}, {tiles});")
-                writer.line(f"EACH(tap, {len(self.offsets)}) finish<{format_of(left.value.dtype)}>(sums[tap]);")
+                    rounded = f"multiply_rounded<{_flag(left.turned)}>"
+                    plain = f"multiply_tiles<{_flag(left.turned)}, {_flag(right.turned)}, true>"
+                    writer.line(f"{rounded if is_rounded else plain}({sums}, {tiles});")
+                # Those of rounded tiles finish as narrow ones do.
+                format = "F16" if is_rounded else format_of(left.value.dtype)
+                writer.line(f"EACH(tap, {len(self.offsets)}) finish<{format}>(sums[tap]);")
+
+
+def _flag(value: bool) -> str:
+    return "true" if value else "false"
 
 
 def _is_turned(operand: Scalar, kept: Axis, depth: Axis) -> bool:

@@ -25,10 +25,18 @@ class MatrixCores(NamedTuple):
     operand_copies: int = 1
     # The dtypes for which an instruction reads both of its operands from shared memory.
     shared_operand_dtypes: tuple[DType, ...] = ()
+    # Those for which it reads the right one, if that is rounded there and has the depth along its lines.
+    rounded_operand_dtypes: tuple[DType, ...] = ()
 
 
 MMA = MatrixCores("mma.sync", "fragments_nvidia.h", "WARP_GROUPS false", (*_NARROW, dtypes.float32), 2, 1200, 160, True)
-WGMMA = MMA._replace(name="wgmma", definition="WARP_GROUPS true", line_bytes=1536, shared_operand_dtypes=_NARROW)
+WGMMA = MMA._replace(
+    name="wgmma",
+    definition="WARP_GROUPS true",
+    line_bytes=1536,
+    shared_operand_dtypes=_NARROW,
+    rounded_operand_dtypes=(dtypes.float32,),
+)
 MFMA = MatrixCores("MFMA", "fragments_amd.h", "GENERATION 9", (*_NARROW, dtypes.float32), 4, 1536, 64)
 WMMA_12 = MatrixCores("WMMA", "fragments_amd.h", "GENERATION 12", _NARROW, 8, 1024, 96)
 WMMA_11 = WMMA_12._replace(definition="GENERATION 11", line_bytes=800, operand_copies=2)

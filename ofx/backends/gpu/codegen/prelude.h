@@ -32,6 +32,9 @@ template <int N, class T> INLINE void store(T* to, Pack<T, N> pack) { *(Pack<T, 
 #ifdef __CUDACC_RTC__
 // Without this, each thread copies an argument that is indexed at run time.
 #define IN_PLACE __grid_constant__
+// ptxas drops the negation when it fuses integer max(max(a, -b), c) into one instruction, for sm_90 and later. A zero
+// that it cannot see through keeps negations and extrema apart.
+#define HIDDEN_ZERO (__CUDA_ARCH__ >= 900 ? (i32)gridDim.z - 1 : 0)
 INLINE u32 swap_word(u32 word, int distance) { return __shfl_xor_sync(~0u, word, distance); }
 INLINE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" :: "l"(address)); }
 // A store of 16 bytes that are to leave the cache first.
@@ -40,14 +43,21 @@ template <int N, class T> INLINE void stream(T* to, Pack<T, N> pack) {
   asm volatile("st.global.cs.v4.b32 [%0], {%1, %2, %3, %4};"
                :: "l"(to), "r"(words.at[0]), "r"(words.at[1]), "r"(words.at[2]), "r"(words.at[3]));
 }
+INLINE u32 read_atomically(const u32* word) {
+  u32 value;
+  asm volatile("ld.relaxed.cta.u32 %0, [%1];" : "=r"(value) : "l"(word));
+  return value;
+}
 INLINE float from_f16(f16 x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }
 INLINE f16 to_f16(float x) { f16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
 #else
 #pragma clang fp contract(off)
 #define IN_PLACE
+#define HIDDEN_ZERO 0
 INLINE u32 swap_word(u32 word, int distance) { return __shfl_xor((int)word, distance, WAVEFRONT); }
 INLINE void prefetch(const void*) {}
 template <int N, class T> INLINE void stream(T* to, Pack<T, N> pack) { store<N>(to, pack); }
+INLINE u32 read_atomically(const u32* word) { return __atomic_load_n(word, __ATOMIC_RELAXED); }
 INLINE float from_f16(f16 x) { return (float)bitcast<_Float16>(x); }
 INLINE f16 to_f16(float x) { return bitcast<f16>((_Float16)x); }
 #endif
@@ -62,6 +72,15 @@ INLINE float round_to_bf16(float x) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(x), "f"(0.0f));
   return bitcast<float>(pair);
+}
+INLINE u32 to_tf32(float x) {
+  u32 word;
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(word) : "f"(x));
+#else
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(x));
+#endif
+  return word;
 }
 INLINE float maximum(float a, float b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
 INLINE float minimum(float a, float b) { asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
@@ -197,4 +216,12 @@ template <class Bits, class T, class Fold> INLINE void fold_atomically(T* into, 
     const Bits folded = bitcast<Bits>((T)fold(bitcast<T>(expected), value));
     if (folded != expected) seen = atomicCAS((Bits*)into, expected, folded);
   } while (seen != expected);
+}
+
+// Whether an entry of a cache in shared memory is that of `key`. One that has no owner yet becomes so.
+INLINE bool claim(u32* owner, u32 key) {
+  const u32 found = read_atomically(owner);
+  if (found != ~0u) return found == key;
+  const u32 winner = atomicCAS(owner, ~0u, key);
+  return winner == ~0u || winner == key;
 }

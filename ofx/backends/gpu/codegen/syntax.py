@@ -80,6 +80,22 @@ def fold(name: str, dtype: DType) -> str:
     return f"[]({type} a, {type} b) -> {type} {{ return {operation(name, 'ab', dtype, dtype)}; }}"
 
 
+def atomic(name: str, into: str, value: str, dtype: DType) -> str:
+    """The statement that folds `value` into the element at the address `into`."""
+    bits = bits_name(dtype)
+    if name != "add":
+        return f"fold_atomically<{bits}>({into}, {value}, {fold(name, dtype)});"
+    return (
+        f"atomicAdd(({bits}*)({into}), ({bits}){value});"
+        if dtypes.is_integer(dtype)
+        else f"atomicAdd({into}, {value});"
+    )
+
+
+def atomic_vector(into: str, values: Sequence[str]) -> str:
+    return f"atomicAdd((float{len(values)}*)({into}), make_float{len(values)}({', '.join(values)}));"
+
+
 def _on_floats(name: str, operands: Sequence[str], dtype: DType) -> str:
     if name == "neg":
         return f"-{operands[0]}"
@@ -88,7 +104,7 @@ def _on_floats(name: str, operands: Sequence[str], dtype: DType) -> str:
     if name in ("max", "min"):
         return f"{name}imum({', '.join(operands)})"
     function = {"abs": "fabs", "rem": "fmod"}.get(name, name)
-    return f"{function}{'f' * (dtype == dtypes.float32)}({', '.join(operands)})"
+    return f"{function}{'f' if dtype == dtypes.float32 else ''}({', '.join(operands)})"
 
 
 def _on_integers(name: str, a: str, b: str, dtype: DType) -> str:
@@ -100,7 +116,9 @@ def _on_integers(name: str, a: str, b: str, dtype: DType) -> str:
         return f"({word}){a} {_ARITHMETIC[name]} ({word}){b}"
     if name in _BITWISE:
         return f"{a} {_BITWISE[name]} {b}"
-    negated, fits = f"({_NAMES[dtype]})(0 - ({word}){a})", f"({bits}){b} < {width}"
+    negated, fits = f"({_NAMES[dtype]})(HIDDEN_ZERO - ({word}){a})", f"({bits}){b} < {width}"
+    if name in ("max", "min"):
+        a, b = (f"({_NAMES[dtype]})({x} ^ HIDDEN_ZERO)" for x in (a, b))
     return {
         "neg": negated,
         "abs": f"{a} < 0 ? {negated} : {a}" if signed else a,

@@ -15,7 +15,7 @@ from ofx.core.ir.index import Axis, Index
 from ofx.core.ir.interning import Node, in_order
 from ofx.core.ir.scalar import TRUE, Apply, InRange, Load, Scalar
 from ofx.kernel.loop_ir import Store
-from ofx.kernel.rewriting import N, Rewriter
+from ofx.kernel.rewriting import N, Rewriter, operands_if
 from ofx.kernel.tile_ir import VECTOR_BYTES
 
 
@@ -95,7 +95,9 @@ def with_vectors(roots: Sequence[N]) -> list[N]:
 
     def as_part(old: Node, new: Any) -> Node:
         if not isinstance(old, Load):
-            return new
+            condition, kept, other = operands_if(new, "select") or (None,) * 3
+            is_masked = isinstance(kept, Part) and kept.vector.guard is condition and other is scalar.zero(kept.dtype)
+            return kept if kept and is_masked else new
         places = windows[window(old)]
         width = 1 << (min(places) ^ max(places)).bit_length()
         place = old.offset.offset % width

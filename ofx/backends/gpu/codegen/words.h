@@ -20,15 +20,6 @@ INLINE bool is_cancelled(const volatile u8* flag, u8* verdict) {
 // Each hexadecimal digit of `choice` picks a byte of the result from the eight of `low` and `high`.
 INLINE u32 permute(u32 low, u32 high, u32 choice) { return __byte_perm(low, high, choice); }
 #if __CUDA_ARCH__ >= 800
-INLINE u32 to_tf32(float x) {
-  u32 word;
-#if __CUDA_ARCH__ >= 900
-  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(word) : "f"(x));
-#else
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(x));
-#endif
-  return word;
-}
 #define MMA_SYNC(name, Sum, kind, shape, types) INLINE void name(Sum* d, Words<4> a, Words<2> b) { \
   asm("mma.sync.aligned." shape ".row.col." types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : kind(d[0]), kind(d[1]), kind(d[2]), kind(d[3]) \

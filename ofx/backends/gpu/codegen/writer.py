@@ -325,17 +325,11 @@ class Writer:
         vectors = self.hardware.vector_atomics and operation == "add" and dtype == dtypes.float32
         for width, _, lanes in self._pieces(store.offset, dtype):
             if vectors and 1 < width == len(lanes) and len(guards := self._guards(store, lanes)) < 2:
-                pack = f"make_float{width}({', '.join(values[lane] for lane in lanes)})"
-                self.line(_when(guards, f"atomicAdd((float{width}*)(b{store.slot} + {offsets[lanes[0]]}), {pack});"))
+                into = f"b{store.slot} + {offsets[lanes[0]]}"
+                self.line(_when(guards, syntax.atomic_vector(into, [values[lane] for lane in lanes])))
                 continue
             for lane in lanes:
-                into, value, bits = f"b{store.slot} + {offsets[lane]}", values[lane], syntax.bits_name(dtype)
-                if operation != "add":
-                    update = f"fold_atomically<{bits}>({into}, {value}, {syntax.fold(operation, dtype)});"
-                elif dtypes.is_integer(dtype):
-                    update = f"atomicAdd(({bits}*)({into}), ({bits}){value});"
-                else:
-                    update = f"atomicAdd({into}, {value});"
+                update = syntax.atomic(operation, f"b{store.slot} + {offsets[lane]}", values[lane], dtype)
                 self.line(_when(self._guards(store, [lane]), update))
 
     def _run(self, loop: Loop) -> list[str]:

@@ -16,7 +16,7 @@ from ofx.core.ir import dtypes
 from ofx.core.ir.types import Shape
 from ofx.core.tracing.array import Array, type_of
 from ofx.core.tracing.staging import stage_closed
-from ofx.lax.primitives.convolution import Sweep
+from ofx.lax.primitives.convolution import Sliding
 
 # Rounding to bfloat16 stays well below this, and one element in the wrong lane does not.
 _TOLERANCE = 0.03
@@ -39,7 +39,7 @@ def _attention(q: Array, k: Array, v: Array) -> list[Array]:
 
 
 def _convolution(x: Array, kernel: Array, cotangent: Array) -> list[Array]:
-    rows = lax.reshape(Sweep((1,), ((1, 1),), (1,), (1,)).patches(x, (3,)), (len(cotangent), kernel.shape[1]))
+    rows = lax.reshape(Sliding((1,), ((1, 1),), (1,), (1,)).patches(x, (3,)), (len(cotangent), kernel.shape[1]))
     return [_multiply(rows, kernel, 1, 1), _multiply(rows, cotangent, 0, 0)]
 
 

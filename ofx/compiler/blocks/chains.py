@@ -1,0 +1,140 @@
+"""Keeping what lies between the products of a chain out of memory.
+
+A chain of narrow products, such as a small network with its gradient, runs in one kernel if that is estimated to be
+quicker. One whose intermediates dwarf its arguments and results, such as a table of scores or widened weights,
+runs in chunks.
+"""
+
+import contextlib
+from collections.abc import Callable
+
+from ofx.compiler import estimates
+from ofx.compiler.blocks.chunks import in_chunks
+from ofx.compiler.blocks.dimensions import Dimensions, divisors
+from ofx.compiler.blocks.pieces import PiecesMeet
+from ofx.compiler.blocks.planning import Unsuited, in_blocks, planned
+from ofx.compiler.blocks.regions import Admits, Chain, grow
+from ofx.compiler.graph import Graph
+from ofx.compiler.target import Target
+from ofx.core.ir import dtypes
+from ofx.core.ir.program import Equation, Program, Value, with_programs
+from ofx.core.tracing.call import call_p
+from ofx.core.tracing.staging import stage_closed
+
+# A smaller result stays in the cache, or is over before its launch is.
+_WORTH_FUSING_BYTES = 2**22
+# The share of shared memory that one product's weights may take, and the gain that is worth the longer compile.
+_WEIGHTS_SHARE, _LEAST_GAIN = 1 / 6, 1.2
+# How much larger than a chain's arguments and results an intermediate must be, for chunks to be worth their steps.
+_DWARFS = 4
+
+
+def fuse_chains(program: Program, target: Target) -> Program:
+    if target.any_size:
+        return program
+    if machine := target.machine:
+        room = machine.shared_bytes * _WEIGHTS_SHARE
+        seeds = [x for x in _products(program) if x.outputs[0].type.nbytes >= _WORTH_FUSING_BYTES]
+        program = _rewritten(program, seeds, lambda _, whole: whole <= room, lambda x: _fused(x, target))
+    return _chunked_everywhere(program, target)
+
+
+def _chunked_everywhere(program: Program, target: Target) -> Program:
+    equations = [
+        x._replace(params=with_programs(x.params, lambda body: _chunked_everywhere(body, target)))
+        if x.primitive.is_loop
+        else x
+        for x in program.equations
+    ]
+    program = Program(program.inputs, equations, program.outputs)
+    seeds = [x for x in _products(program) if _bulk(x, target) >= target.largest_intermediate]
+    return _rewritten(program, seeds, lambda *_: True, lambda x: _chunked(x, target))
+
+
+def _products(program: Program) -> list[Equation]:
+    return [equation for equation in program.equations if equation.primitive.is_contraction]
+
+
+def _bulk(product: Equation, target: Target) -> int:
+    """The bytes of its result, or of the copy that the library would need of weights that meet only a few rows."""
+    small, large = sorted((x.type for x in product.inputs), key=lambda type: type.size)
+    result = product.outputs[0].type
+    is_thin = _DWARFS**2 * (small.size + result.size) <= large.size < small.size * result.size
+    if is_thin and not target.generates_products_of(large.dtype):
+        return large.size * dtypes.accumulator(large.dtype).itemsize
+    return result.nbytes
+
+
+def _rewritten(
+    program: Program, seeds: list[Equation], admits: Admits, change: Callable[[Chain], Program | None]
+) -> Program:
+    """`program` with `change` made to the longest chain from each of the products `seeds`."""
+    if not seeds:
+        return program
+    graph, taken, tried = Graph(program), set[Value](), set[Value]()
+    changed: dict[str, Program | None] = {}
+    for seed in seeds:
+        if (result := seed.outputs[0]) in tried:
+            continue
+        grown = [grow(graph, seed, axis, taken, admits) for axis, size in enumerate(result.type.shape) if size > 1]
+        if not (chain := max(filter(None, grown), key=_worth, default=None)):
+            continue
+        tried.update(equation.outputs[0] for equation in chain.products)
+        if (key := chain.program.fingerprint) not in changed:
+            changed[key] = change(chain)
+        if body := changed[key]:
+            call = Equation(call_p, chain.program.inputs, {"body": body}, chain.program.outputs, seed.line)  # type: ignore[arg-type]
+            graph.redefine(chain.members, [call])
+            taken.update(chain.members)
+    return graph.rewritten()
+
+
+def _worth(chain: Chain) -> tuple[int, int]:
+    return _saving(chain), len(chain.program.equations)
+
+
+def _saving(chain: Chain) -> int:
+    """Roughly the bytes that need not pass through memory."""
+    return sum(x.outputs[0].type.nbytes for x in chain.products) - sum(x.nbytes for x in chain.program.output_types)
+
+
+def _fused(chain: Chain, target: Target) -> Program | None:
+    machine, program = target.machine, chain.program
+    assert machine
+    if len(chain.products) < 2 or _saving(chain) < _WORTH_FUSING_BYTES:
+        return None
+    try:
+        kernel = in_blocks(program, target, machine)
+    except Unsuited:
+        return None
+    if _LEAST_GAIN * kernel.seconds >= estimates.of_steps(machine, planned(program, target).steps):
+        return None
+    return stage_closed(lambda *arguments: kernel.emit(arguments, program.output_types), program.input_types)
+
+
+def _chunked(chain: Chain, target: Target) -> Program | None:
+    program, largest = chain.program, max(_bulk(x, target) for x in chain.products)
+    ends = (*program.inputs, *program.outputs)
+    if largest > max(x.outputs[0].type.nbytes for x in chain.products):
+        # Weights that are widened a chunk at a time stay in the cache. Others are best read where they lie.
+        is_worth_it = 2 * max(x.type.nbytes for x in ends) <= largest
+    else:
+        is_worth_it = _DWARFS * sum(x.type.nbytes for x in ends) <= largest
+    if not is_worth_it:
+        return None
+    dimensions, options = Dimensions(program), []
+    for dimension in dimensions.cuttable():
+        whole = [x for x in ends if dimension not in dimensions.of(x)]
+        if not dimension.is_summed and not set(whole).isdisjoint(program.outputs):
+            continue
+        # Each chunk reads again the arguments that are not cut, and adds to the sums.
+        most = 2 * largest // max(sum(x.type.nbytes for x in whole), 1)
+        counts = [count for count in divisors(dimension.size) if 1 < count <= most]
+        if counts:
+            count = next((count for count in counts if largest <= count * target.chunk_bytes), counts[-1])
+            is_strided = dimension not in dimensions.of(max(ends, key=lambda x: x.type.nbytes))[:1]
+            options.append(((max(largest // count, target.chunk_bytes), is_strided), count, dimension))
+    for _, count, dimension in sorted(options, key=lambda option: option[0]):
+        with contextlib.suppress(PiecesMeet):
+            return in_chunks(program, dimensions, dimension, count)
+    return None

@@ -1,0 +1,123 @@
+"""The schedules that only large kernels get, on small integers at awkward sizes: patches, reordering and scatters."""
+
+import random
+
+import numpy as np
+import pytest
+
+import ofx
+import ofx.numpy as jnp
+from ofx import lax
+from ofx.backends.gpu.codegen import entry, patches, scatter
+from ofx.compiler.blocks import reordering
+from ofx.kernel import interpreter
+from ofx.kernel.loop_ir import Kernel
+from tests.compiler.interpreted import CARDS, check, nests, plan_of
+from tests.compiler.random_programs import seeds
+from tests.compiler.tile_programs import BF16, small
+
+on_a_gpu = pytest.mark.skipif(ofx.default_backend() != "gpu", reason="needs a GPU backend")
+
+
+def treat_all_as_large(setattr):
+    setattr(patches, "_MANY_POINTS", 1)
+    setattr(patches, "_RESULTS_PER_PROCESSOR", 0)
+    setattr(reordering, "_MANY_POINTS", 2)
+    setattr(scatter, "_MANY_UPDATES", 2)
+
+
+@pytest.fixture
+def all_are_large(monkeypatch):
+    treat_all_as_large(monkeypatch.setattr)
+    monkeypatch.setattr(entry, "_schedule", entry._schedule.__wrapped__)
+
+
+def random_windows(seed):
+    rng = random.Random(seed)
+    channels, sides = rng.choice([3, 8, 20]), [rng.choice([7, 12, 19]) for _ in range(2)]
+    width, stride, dtype = rng.choice([3, 4, 5]), rng.choice([1, 1, 2]), rng.choice([BF16, np.float32])
+    layout = rng.choice([("NHWC", "HWIO", "NHWC"), ("NCHW", "HWIO", "NCHW")])
+
+    def convolve(x, w):
+        options = {"feature_group_count": channels, "preferred_element_type": np.float32}
+        return lax.conv_general_dilated(x, w, (stride, stride), "SAME", dimension_numbers=layout, **options)
+
+    def pool(x, w):
+        window, strides = ([n if letter in "HW" else 1 for letter in layout[0]] for n in (width, stride))
+        return lax.reduce_window(x.astype(np.float32), 0.0, lax.add, window, strides, "SAME")
+
+    def with_gradient(x, w, function=rng.choice([convolve, convolve, pool])):  # noqa: B008
+        y, pull_back = ofx.vjp(function, x, w)
+        return y, pull_back(y % 2)
+
+    shape = (2, *sides, channels) if layout[0] == "NHWC" else (2, channels, *sides)
+    return with_gradient, [small(rng, shape, dtype, 1), small(rng, (width, width, 1, channels), dtype, 1)]
+
+
+def random_movement(seed):
+    rng = random.Random(seed)
+    shape = [rng.choice([2, 3, 5, 16, 33, 70, 128]) for _ in range(rng.choice([2, 2, 3]))]
+    shape[0] = min(shape[0], max(40_000 // int(np.prod(shape[1:])), 2))
+    order, count = rng.sample(range(len(shape)), len(shape)), rng.choice([3, 5, 9])
+    moves = [
+        lambda x, y: x.T,
+        lambda x, y: x.transpose(order) + 1,
+        lambda x, y: (x.T - y.T.astype(x.dtype), x.T * 2),
+        lambda x, y: jnp.pad(x[::-1], 1).T,
+        lambda x, y: jnp.stack([jnp.roll(x, shift, 0) * shift for shift in range(count)], -1),
+    ]
+    return moves[seed % len(moves)], [small(rng, shape, rng.choice([np.int8, BF16, np.float32])) for _ in range(2)]
+
+
+def random_scatter(seed):
+    rng = random.Random(seed)
+    rows, width, count = rng.choice([3, 700, 20_000]), rng.choice([1, 3, 8]), rng.choice([5, 3001])
+    dtype, method = rng.choice([np.float32, np.float32, np.int32]), rng.choice(["add", "add", "max", "min"])
+    places = (np.random.default_rng(seed).zipf(1.3, count) % (rows + 1)).astype(np.int32)
+    places = np.sort(places) if seed % 2 else places
+    arguments = [small(rng, (rows, width), dtype), places, small(rng, (count, width), dtype)]
+    return lambda table, places, updates: getattr(table.at[places], method)(updates), arguments
+
+
+PROGRAMS = [random_windows, random_movement, random_scatter]
+
+
+@on_a_gpu
+@pytest.mark.parametrize("seed", seeds(15))
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_results_are_exact(program, seed, all_are_large):
+    check(*program(seed))
+
+
+@pytest.mark.parametrize("seed", seeds(20))
+def test_reordering_through_tiles_changes_nothing(seed, all_are_large, monkeypatch):
+    run = interpreter.run
+    monkeypatch.setattr(interpreter, "run", lambda nest, buffers: run(reordering.through_tiles(nest) or nest, buffers))
+    check(*random_movement(seed), "sm_90")
+
+
+@pytest.mark.parametrize(
+    ("kind", "function", "shapes"),
+    [
+        ("block", lambda x: x.T, [(50257, 667)]),
+        ("block", lambda x: jnp.stack([x, -x, 2 * x], -1), [(1000, 1000)]),
+        ("scatter", lambda x, i: x.at[i.astype(int)].add(1), [(256,), (10**6,)]),
+        (
+            "patches",
+            lambda x, w: lax.conv_general_dilated(x, w, (1, 1), "SAME", feature_group_count=96),
+            [(8, 96, 56, 56), (96, 1, 7, 7)],
+        ),
+    ],
+)
+def test_large_kernels_get_them(kind, function, shapes):
+    kernels = nests(plan_of(function, *[ofx.ShapeDtypeStruct(shape, np.float32) for shape in shapes]), Kernel)
+    assert kind in [entry._schedule(kernel, CARDS["sm_90"], None, False).kind for kernel in kernels]
+
+
+@on_a_gpu
+def test_a_negation_survives_among_integer_extrema():
+    def extrema(a, b, c):
+        chosen = jnp.where(a > -b, a, -b)
+        return jnp.maximum(jnp.maximum(a, -b), -c), jnp.minimum(jnp.minimum(abs(a), b * -1), c), jnp.maximum(chosen, c)
+
+    check(extrema, [small(random.Random(seed), 999, np.int32, 500) for seed in range(3)])
