@@ -5,17 +5,19 @@ from typing import Any
 from ofx import lax
 from ofx import numpy as jnp
 from ofx.core.ir import dtypes
+from ofx.core.runtime.config import config
+from ofx.core.sharding.lengths import may_be_split
 from ofx.core.tracing.array import Array
 from ofx.errors import ShapeError
 from ofx.lax.primitives.elementwise import choose
 from ofx.nn.normalization import logsumexp, softmax
+from ofx.nn.ring import Band, exclusion
+from ofx.nn.split_attention import attention_p
 from ofx.numpy.promotion import operand
 from ofx.typing import ArrayLike
 
-
-def exclusion(dtype: Any) -> float:
-    """The score of a key that is masked. With minus infinity, a row that is masked entirely would be NaN."""
-    return -0.7 * float(jnp.finfo(dtype).max)
+# A shorter sequence is more quickly gathered than passed round a ring.
+_SHORTEST_SPLIT = 512
 
 
 def biased(scores: Array, bias: ArrayLike) -> Array:
@@ -23,6 +25,13 @@ def biased(scores: Array, bias: ArrayLike) -> Array:
     # Half as low, so that two biases can be added, and so that a key that is masked outright still ranks below.
     bias, least = jnp.asarray(bias, scores.dtype), exclusion(scores.dtype) / 2
     return scores + choose(bias < least, least, bias)
+
+
+def _suits_a_ring(q: Array, k: Array, v: Array, scale: Any, window: tuple[int, int] | None) -> bool:
+    is_static = type(scale) in (int, float) and all(isinstance(side, int) and side >= 0 for side in window or ())
+    is_plain = q.dtype == k.dtype == v.dtype and dtypes.kind(q.dtype) == "f" and q.dtype not in dtypes.SMALL
+    is_long = q.shape[1] == k.shape[1] >= _SHORTEST_SPLIT and q.size * v.size > 0
+    return is_static and is_plain and is_long and may_be_split(q.shape[1])
 
 
 def dot_product_attention(
@@ -64,8 +73,15 @@ def dot_product_attention(
     if {q.ndim, k.ndim} != {4} or not same_batch_and_width or k.shape[:3] != v.shape[:3] or q.shape[2] % k.shape[2]:
         raise ShapeError(f"Attention cannot pair queries {q.type} with keys {k.type} and values {v.type}.")
     k, v = (jnp.repeat(x, q.shape[2] // k.shape[2], 2) for x in (k, v))
+    factor = q.shape[-1] ** -0.5 if scale is None else scale
+    window = (local_window_size,) * 2 if isinstance(local_window_size, int) else local_window_size
+    is_banded = all(x is None for x in (bias, mask, query_seq_lengths, key_value_seq_lengths)) and not return_residual
+    if is_banded and _suits_a_ring(q, k, v, factor, window):
+        before, after = window or (None, None)
+        band = Band(before, 0 if is_causal else after, factor, config.default_matmul_precision or "default")
+        return attention_p.bind(q, k, v, band=band)[0].reshape(*shape[:-1], v.shape[-1])
     scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=dtypes.accumulator(q.dtype))
-    scores = scores * (q.shape[-1] ** -0.5 if scale is None else scale)
+    scores = scores * factor
     if bias is not None:
         scores = biased(scores, bias)
 
@@ -73,8 +89,8 @@ def dot_product_attention(
     conditions = [] if mask is None else [mask]
     if is_causal:
         conditions.append(columns <= rows)
-    if local_window_size is not None:
-        before, after = (local_window_size,) * 2 if isinstance(local_window_size, int) else local_window_size
+    if window is not None:
+        before, after = window
         conditions.append((rows - before <= columns) & (columns <= rows + after))
     if key_value_seq_lengths is not None:
         conditions.append(columns < jnp.reshape(key_value_seq_lengths, (-1, 1, 1, 1)))

@@ -53,6 +53,19 @@ class Node:
                 if label is not None:
                     self.sizes.setdefault(label, set()).add(size)
 
+    def splits_of(self, label: Hashable) -> AxisNames:
+        """The mesh axes that have been chosen to split `label`."""
+        return next(
+            layout.splits[port.labels.index(label)]
+            for port, layout in zip(self.ports, self.layouts)
+            if label in port.labels
+        )
+
+    @property
+    def is_routed(self) -> bool:
+        splits = set(map(self.splits_of, self.factors.route))
+        return len(splits) == 1 and all(splits)
+
     def is_pinned(self, name: str) -> bool:
         return bool(self.pins) and (self.only is None or name in self.only)
 
@@ -60,7 +73,7 @@ class Node:
 @cached
 def for_mesh(program: Program, mesh: AbstractMesh) -> Program:
     """`program` simplified, with its layouts checked against `mesh`, ready to be partitioned."""
-    return _distinct_copy(simplify(wide_inside(program)), mesh)
+    return _distinct_copy(simplify(wide_inside(program), before_partitioning=True), mesh)
 
 
 def _on_mesh(layout: Layout, mesh: AbstractMesh, mesh_order: bool) -> Layout:

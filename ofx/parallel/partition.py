@@ -8,18 +8,20 @@ from ofx.core.debug.source import at_line
 from ofx.core.ir import dtypes
 from ofx.core.ir.program import Equation, Literal, Program, Value, Var
 from ofx.core.ir.types import ArrayType, Shape
+from ofx.core.runtime.devices import current_device
 from ofx.core.sharding.layout import Layout
-from ofx.core.sharding.mesh import AbstractMesh, AxisNames
+from ofx.core.sharding.mesh import AbstractMesh, AxisNames, Mesh
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array, constant
 from ofx.core.tracing.staging import stage_closed
 from ofx.core.tracing.subprograms import cut
 from ofx.lax.control.cond import cond_p
-from ofx.lax.primitives.collectives import permute_p
+from ofx.lax.primitives.collectives import all_to_all_p, permute_p
 from ofx.lax.primitives.constraint import constrain_p
 from ofx.lax.primitives.indexing import index_dtype
 from ofx.parallel.graph import Graph, Node, for_mesh
 from ofx.parallel.reshard import Exchanger
+from ofx.parallel.routing import Routes
 from ofx.parallel.search import choose_layouts
 from ofx.parallel.shifting import Extent, Shift, recut
 from ofx.parallel.state_updates import updated_arguments
@@ -211,6 +213,8 @@ class _Frame:
     def _routine(self, equation: Equation, node: Node) -> list[Array]:
         operands = [self.read(port.value, layout) for port, layout in zip(node.inputs, node.layouts)]
 
+        self.exchanger.reason = f"{equation.primitive} works along a dimension that is split"
+
         def run() -> list[Array]:
             return equation.primitive.on_shard(_Shard(node, self.exchanger), *operands, **equation.params)
 
@@ -255,6 +259,12 @@ class _Shard:
             for port, layout in zip(node.ports, node.layouts)
             for label, names in zip(port.labels, layout.splits)
         }
+        self.is_routed = node.is_routed
+
+    @property
+    def is_on_cpu(self) -> bool:
+        device = self.mesh.device_list[0] if isinstance(self.mesh, Mesh) else current_device()
+        return device.backend.name == "cpu"
 
     def whole_shape(self, operand: int) -> Shape:
         return self.node.inputs[operand].value.type.shape
@@ -264,6 +274,12 @@ class _Shard:
 
     def is_split(self, label: Hashable) -> bool:
         return bool(self.axes.get(label))
+
+    def count(self, label: Hashable) -> int:
+        return self.mesh.count(self.axes.get(label, ()))
+
+    def rank(self, label: Hashable) -> Array:
+        return self.exchanger.rank(self.axes[label])
 
     def shift(self, x: Array, operand: int, offsets: Mapping[int, int | Array], outside: Array | None = None) -> Array:
         def extent(place: int, dim: int) -> Extent:
@@ -278,9 +294,18 @@ class _Shard:
                 x = basics.select(shift.covers(x), x, outside)
         return x
 
-    def recut(self, x: Array, dim: int, label: Hashable, length: int) -> Array:
-        unmoved = constant(0, index_dtype(4 * length))
-        return recut(self.exchanger, x, dim, self.axes[label], length, unmoved, (0,))
+    def recut(self, x: Array, dim: int, label: Hashable, length: int, offset: int = 0, overlap: int = 0) -> Array:
+        moved = constant(offset, index_dtype(4 * (length + abs(offset))))
+        return recut(self.exchanger, x, dim, self.axes[label], length, moved, (offset,), overlap)
+
+    def all_to_all(self, x: Array, label: Hashable) -> Array:
+        return self.exchanger.exchange(all_to_all_p, x, self.axes[label])
+
+    def read_rows(self, table: Array, label: Hashable, index: Array) -> Array:
+        return Routes(self.exchanger, self.axes[label], index, len(table)).read(table)
+
+    def add_rows(self, table: Array, label: Hashable, index: Array, rows: Array) -> Array:
+        return Routes(self.exchanger, self.axes[label], index, len(table)).add(table, rows)
 
     def permute(self, x: Array, label: Hashable, pairs: tuple[tuple[int, int], ...]) -> Array:
         return self.exchanger.exchange(permute_p, x, self.axes[label], pairs=pairs)

@@ -15,15 +15,16 @@ from typing import NamedTuple
 from ofx.core.ir import dtypes
 from ofx.core.ir.program import Value, Var
 from ofx.core.sharding.layout import Layout, Partial, Split
-from ofx.core.sharding.mesh import AbstractMesh, AxisNames
+from ofx.core.sharding.mesh import AbstractMesh
 from ofx.parallel.graph import Graph, Node, Port
 from ofx.parallel.shifting import halo_share
 
 # The states along one axis. Any other is a dimension that is split, so that a list of costs can be indexed by state.
 BROADCAST, PARTIAL = -1, -2
-# Costs, in bytes moved. Starting a collective; and for each byte that every device touches alike, work that
-# the user's layouts divide and work that they do not. The second only breaks ties, so it never causes traffic.
+# Costs, in bytes moved. Starting a collective, and a loop of them; and for each byte that every device touches alike,
+# work that the user's layouts divide and work that they do not. The last only breaks ties, so it never causes traffic.
 _LATENCY = 64
+_ROUTE_LATENCY = 64 * _LATENCY
 _UNDIVIDING = 4
 _TIE = 1e-4
 _ROUNDS = 2
@@ -160,7 +161,8 @@ class _AxisSearch:
             if node.is_pinned(self.name):
                 inherited[node] = set()
                 mark_pinned(node.outputs, node.pins[len(node.inputs) :])
-            elif arriving and arriving.isdisjoint(splittable[node]):  # The split must move, or else be gathered.
+            elif arriving and arriving.isdisjoint(splittable[node].difference(node.factors.traffic)):
+                # The split must move or be gathered, or else it costs traffic where it is.
                 inherited[node] = {label for label in node.factors.result if label in splittable[node]}
             else:
                 inherited[node] = arriving & splittable[node]
@@ -172,6 +174,14 @@ class _AxisSearch:
             else:
                 wanted[node] = inherited[node] | (labels_at(node.outputs) & splittable[node])
             mark(node.inputs, wanted[node])
+        dims.clear()
+        for node in nodes:  # What a route gathers on its owners may stay with them, as experts' gradients do.
+            if not node.is_pinned(self.name):
+                labels = labels_at(node.inputs)
+                if node.factors.route and node.factors.route[0] in inherited[node]:
+                    labels |= {node.factors.route[1]}.difference(*node.factors.operands)
+                wanted[node] = wanted[node] | (labels & splittable[node])
+                mark(node.outputs, labels & splittable[node])
         return inherited, wanted
 
     def _bytes(self, value: Value, layout: Layout) -> float:
@@ -204,6 +214,8 @@ class _AxisSearch:
             states = (PARTIAL if place in group or place >= first_output else BROADCAST for place in range(len(ports)))
             signatures.append(Signature(tuple(states), None, whole * (1 + _TIE)))
         for label in filter(self.wanted[node].__contains__, node.sizes):
+            if label in factors.route and node.is_routed:
+                continue
             is_summed = label not in factors.result and factors.combine == "add"
             partial = {*factors.addends, *range(first_output, len(ports))} if is_summed else set()
             states = (_state_at(port, label, place in partial) for place, port in enumerate(ports))
@@ -212,25 +224,24 @@ class _AxisSearch:
                 cost += 0.5 * whole
             if halo := self._halo(node, label):
                 cost += halo * touched / 2 + _LATENCY * ports[-1].times
+            if label in factors.traffic:
+                cost += factors.traffic[label](self.count) * touched + _LATENCY * ports[-1].times
             if label not in factors.result and not is_summed:
                 cost += (2 * self._bytes(ports[-1].value, node.layouts[-1]) + _LATENCY) * ports[-1].times
             signatures.append(Signature(tuple(states), label, cost))
+        if (route := factors.route) and self.wanted[node].issuperset(route) and len({*map(node.splits_of, route)}) == 1:
+            states = (max(_state_at(port, label, False) for label in route) for port in ports)
+            cost = factors.traffic[route](self.count) * touched + _ROUTE_LATENCY * ports[-1].times
+            signatures.append(Signature(tuple(states), route, cost))
         return signatures
 
-    def _splits_so_far(self, node: Node, label: Hashable) -> AxisNames:
-        return next(
-            layout.splits[port.labels.index(label)]
-            for port, layout in zip(node.ports, node.layouts)
-            if label in port.labels
-        )
-
     def _halo(self, node: Node, label: Hashable) -> float:
-        if len(sizes := node.sizes[label]) == 1:
+        if len(sizes := node.sizes[label]) == 1 or label in node.factors.traffic:
             return 0
-        return halo_share(node.factors, label, sizes, self.count * self.mesh.count(self._splits_so_far(node, label)))
+        return halo_share(node.factors, label, sizes, self.count * self.mesh.count(node.splits_of(label)))
 
     def _can_split(self, node: Node, label: Hashable) -> bool:
-        sizes, earlier = node.sizes[label], self._splits_so_far(node, label)
+        sizes, earlier = node.sizes[label], node.splits_of(label)
         if label in node.factors.one_each:
             return sizes == {self.count} and not earlier
         return min(sizes) > self.mesh.count(earlier) and self._halo(node, label) <= 1

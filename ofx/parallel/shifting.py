@@ -24,8 +24,10 @@ class Extent(NamedTuple):
 
 def halo_share(factors: Factors, label: Hashable, sizes: set[int], count: int) -> float:
     """How much of a neighbour's piece a device may need, if `label`, which has `sizes`, splits `count` ways."""
-    if label in factors.shifted:
-        return (2 * (max(sizes) - min(sizes)) + count) / max(min(sizes) // count, 1)
+    if label in factors.shifted or label in factors.strides:
+        stride = factors.strides.get(label, 1)
+        spanned = min(sizes) * stride
+        return (2 * abs(max(sizes) - spanned) + count * stride) / max(spanned // count, 1)
     if all(size % count == 0 for size in sizes):
         return 0
     if label not in factors.regrouped:
@@ -69,18 +71,27 @@ class Shift:
 
 
 def recut(
-    exchanger: Exchanger, x: Array, dim: int, names: AxisNames, length: int, offset: Array, bounds: Sequence[int]
+    exchanger: Exchanger,
+    x: Array,
+    dim: int,
+    names: AxisNames,
+    length: int,
+    offset: Array,
+    bounds: Sequence[int],
+    overlap: int = 0,
 ) -> Array:
     """The pieces `x` of a dimension, cut again at every `length` after moving by an `offset` within `bounds`."""
     piece, count = x.shape[dim], exchanger.mesh.count(names)
     firsts = [rank * (length - piece) - bound for rank in (0, count - 1) for bound in bounds]
-    before, after = max(0, -min(firsts)), max(0, max(firsts) + length - piece)
+    before, after = max(0, -min(firsts)), max(0, max(firsts) + length + overlap - piece)
 
-    def received(start: int, stop: int, step: int) -> list[Array]:
+    def received(start: int, stop: int, step: int) -> Array:
         pairs = tuple((rank, rank + step) for rank in range(count) if 0 <= rank + step < count)
         edge = lax.slice_in_dim(x, start, stop, axis=dim)
-        return [exchanger.exchange(permute_p, edge, names, pairs=pairs)] if start < stop else []
+        return exchanger.exchange(permute_p, edge, names, pairs=pairs) if pairs else edge
 
-    with_halo = lax.concatenate([*received(piece - before, piece, 1), x, *received(0, after, -1)], dim)
+    earlier = [received(max(0, step * piece - before), piece, step) for step in range(-(-before // piece), 0, -1)]
+    later = [received(0, min(piece, after - step * piece), -1 - step) for step in range(-(-after // piece))]
+    with_halo = lax.concatenate([*earlier, x, *later], dim)
     drift = lax.mul(basics.convert(exchanger.rank(names), offset.dtype), length - piece)
-    return lax.dynamic_slice_in_dim(with_halo, lax.add(lax.sub(drift, offset), before), length, dim)
+    return lax.dynamic_slice_in_dim(with_halo, lax.add(lax.sub(drift, offset), before), length + overlap, dim)

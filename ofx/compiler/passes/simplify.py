@@ -21,19 +21,21 @@ from ofx.lax.primitives.indexing import dynamic_slice_p, gather_p, scatter_p
 from ofx.lax.primitives.movement import iota_p, reshape_p
 
 
-def simplify(program: Program) -> Program:
-    if "simplified" not in program.derived:
-        with Simplifier() as trace:
+def simplify(program: Program, before_partitioning: bool = False) -> Program:
+    key = "simplified for a mesh" if before_partitioning else "simplified"
+    if key not in program.derived:
+        with Simplifier(before_partitioning) as trace:
             inputs = [trace.new_input(type) for type in program.input_types]
-            program.derived["simplified"] = trace.finish(inputs, program(*inputs))[0].pruned()
-    return program.derived["simplified"]
+            program.derived[key] = trace.finish(inputs, program(*inputs))[0].pruned()
+    return program.derived[key]
 
 
 class Simplifier(StagingTrace):
     """Records what is left of each primitive once it is rewritten. No rewrite changes a result's bits."""
 
-    def __init__(self) -> None:
+    def __init__(self, before_partitioning: bool = False) -> None:
         super().__init__()
+        self.before_partitioning = before_partitioning
         self._recorded: dict[Any, Any] = {}
         self._operands: dict[int, Sequence[Array]] = {}
 
@@ -67,10 +69,13 @@ class Simplifier(StagingTrace):
 
     def rewrite(self, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
         """An equivalent result, or NotImplemented to record the primitive."""
+        if self.before_partitioning and primitive.expands_after_partitioning:
+            return NotImplemented
         if (expanded := primitive.expand(*operands, **params)) is not NotImplemented:
             return expanded
         if primitive.holds_programs:
-            return self.record(primitive, operands, with_programs(params, simplify))
+            inner = partial(simplify, before_partitioning=self.before_partitioning)
+            return self.record(primitive, operands, with_programs(params, inner))
         if primitive.role is Role.ELEMENTWISE:
             return self._rewrite_elementwise(primitive, operands, params)
         if primitive is reshape_p:

@@ -1,6 +1,6 @@
 """What a primitive tells the partitioner: which dimensions go together, and what it is linear in."""
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from ofx.core.ir import dtypes
@@ -20,7 +20,10 @@ class Factors(NamedTuple):
     Each set in `linear` lists operands that the result is linear in together, so that they may all be partial.
     `addends` are added to the result, so they must be partial when it is. A label in `one_each` splits only
     into single elements, along one mesh axis. One in `shifted` has dimensions that are runs of each other, as in a
-    slice. One in `regrouped` may also split into other counts, for which its rule calls `Shard.recut`.
+    slice. One in `regrouped` may also split into other counts, for which its rule calls `Shard.recut`. One in
+    `strides` has a dimension that takes one step for so many of the other's. One in `traffic` has a rule that moves
+    data among the devices: given their count, each sends this share of the bytes of the operands and the result.
+    The two labels of `route` may be split across the same devices, and then the rule sends rows to where they belong.
     """
 
     operands: Sequence[Labels]
@@ -31,6 +34,20 @@ class Factors(NamedTuple):
     one_each: Collection[Hashable] = ()
     shifted: Collection[Hashable] = ()
     regrouped: Collection[Hashable] = ()
+    strides: Mapping[Hashable, int] = {}
+    traffic: Mapping[Hashable, Callable[[int], float]] = {}
+    route: tuple[Hashable, ...] = ()
+
+    def with_route(self, rows: Hashable, owners: Hashable, traffic: Callable[[int], float]) -> "Factors":
+        return self._replace(route=(rows, owners), traffic={(rows, owners): traffic})
+
+    def with_strides(self, strides: Mapping[int, int]) -> "Factors":
+        """These dimensions of the first operand and of the result are labelled by their places, and in `strides`."""
+        first, result = (
+            tuple(dim if dim in strides else label for dim, label in enumerate(labels))
+            for labels in (self.operands[0], self.result)
+        )
+        return self._replace(operands=[first, *self.operands[1:]], result=result, strides=dict(strides.items()))
 
     @staticmethod
     def aligned(
@@ -72,6 +89,13 @@ class Shard(Protocol):
     def shape(self) -> Shape:
         """The shape of this device's piece of the result."""
 
+    @property
+    def is_routed(self) -> bool:
+        """Whether the labels of `Factors.route` are split across the same devices."""
+
+    @property
+    def is_on_cpu(self) -> bool: ...
+
     def whole_shape(self, operand: int) -> Shape: ...
 
     def size(self, label: Hashable) -> int:
@@ -79,14 +103,32 @@ class Shard(Protocol):
 
     def is_split(self, label: Hashable) -> bool: ...
 
+    def count(self, label: Hashable) -> int:
+        """How many devices `label` is split across."""
+
+    def rank(self, label: Hashable) -> Array:
+        """Which of them this is, as a 0-d integer."""
+
     def shift(self, x: Array, operand: int, offsets: Mapping[int, int | Array], outside: Array | None = None) -> Array:
         """The piece `x` of an operand with `Factors.runs`, moved to where it lies in this device's piece of the result.
 
         Along each of some split dimensions, its first element is at an offset in the result. Around it is `outside`.
         """
 
-    def recut(self, x: Array, dim: int, label: Hashable, length: int) -> Array:
-        """The same elements along `dim`, which is split as `label` is, in pieces of `length`."""
+    def recut(self, x: Array, dim: int, label: Hashable, length: int, offset: int = 0, overlap: int = 0) -> Array:
+        """The same elements along `dim`, which is split as `label` is, in pieces of `length`.
+
+        The first element lands at `offset`, and each piece runs on into the next by `overlap`.
+        """
+
+    def all_to_all(self, x: Array, label: Hashable) -> Array:
+        """What each of the devices that `label` is split across has in `x[rank]`, stacked."""
+
+    def read_rows(self, table: Array, label: Hashable, index: Array) -> Array:
+        """The rows at this device's `index`, from a table whose rows `label` are on any of the devices."""
+
+    def add_rows(self, table: Array, label: Hashable, index: Array, rows: Array) -> Array:
+        """This device's piece of such a table, once all have added their `rows`. A negative index is left out."""
 
     def permute(self, x: Array, label: Hashable, pairs: tuple[tuple[int, int], ...]) -> Array:
         """Sends `x` between the devices that `label` is split across, for each (source, destination)."""

@@ -101,6 +101,8 @@ class Primitive:
     keeps_bytes = False
     # Compiled code hands it to a library, to Python or to a ready-made kernel, on whole arrays in memory.
     is_routine = False
+    # It has sharding rules that its composition would lose.
+    expands_after_partitioning = False
     # Outside `jit` on a CPU, `evaluate` serves up to this many elements. Past that the operation is compiled.
     eager_limit: float = 2**17
 

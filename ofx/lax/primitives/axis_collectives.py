@@ -27,7 +27,7 @@ from ofx.lax.operands import canonical_axis, replaced
 from ofx.lax.primitives import elementwise as lax
 from ofx.lax.primitives import movement, reductions
 from ofx.lax.primitives.constraint import constrain
-from ofx.lax.primitives.indexing import dynamic_index_in_dim, gather_p
+from ofx.lax.primitives.indexing import dynamic_index_in_dim, gather_p, scatter_p
 
 AxisName = Hashable | Sequence[Hashable]
 # Lists of equally many examples, which between them name each example once.
@@ -396,6 +396,51 @@ def all_to_all(
         return _merged(movement.collapse(pieces, 0, len(axes)), concat_axis, tiled)
 
     return tree.tree_map(traded, x)
+
+
+def ragged_all_to_all(
+    operand: Any,
+    output: Any,
+    input_offsets: Any,
+    send_sizes: Any,
+    output_offsets: Any,
+    recv_sizes: Any,
+    *,
+    axis_name: AxisName,
+    axis_index_groups: Groups = None,
+) -> Array:
+    """`output`, overwritten by the runs of rows that the examples along a named axis send to this one.
+
+    Run `i` is `send_sizes[i]` rows of `operand` from `input_offsets[i]`, and lands at `output_offsets[i]` of its
+    receiver, whose `recv_sizes` say the same from its side. Each example gets equally many consecutive runs. Every pair
+    exchanges as many rows as the shorter of `operand` and `output` has, however few are used.
+
+    >>> def swap(x):
+    ...     me, ones = lax.axis_index("i"), jnp.ones(2, int)
+    ...     return lax.ragged_all_to_all(x, jnp.zeros(3, int), jnp.arange(2), ones, me * ones, ones, axis_name="i")
+    >>> ofx.vmap(swap, axis_name="i")(jnp.array([[1, 2], [3, 4]])).tolist()
+    [[1, 3, 0], [2, 4, 0]]
+    """
+    x, output = as_array(operand), as_array(output)
+    runs = list(map(as_array, (input_offsets, send_sizes, output_offsets, recv_sizes)))
+    count = _group_size(axis_name, axis_index_groups)
+    if not (x.ndim and output.ndim) or (x.shape[1:], x.dtype) != (output.shape[1:], output.dtype):
+        raise ShapeError(f"ragged_all_to_all cannot put rows of {x.type} in {output.type}.")
+    if any(z.shape != (runs[0].size,) or z.size % count or not z.size or not dtypes.is_integer(z.dtype) for z in runs):
+        raise ShapeError(
+            f"ragged_all_to_all needs four integer vectors of one length, a multiple of {count}, "
+            f"but got {[z.type for z in runs]}."
+        )
+    if not (room := min(len(x), len(output))):
+        return output
+    sources, sizes, goals = (basics.convert(z, dtypes.int32).reshape(count, -1, 1) for z in runs[:3])
+    # A receiver's runs are packed one after another.
+    slots, ends = movement.iota(dtypes.int32, room), sizes.cumsum(1)
+    within, is_in_run = slots - (ends - sizes), (ends - sizes <= slots) & (slots < ends)
+    picked, places = (lax.select(is_in_run, firsts + within, -1).max(1) for firsts in (sources, goals))
+    sent = gather_p.bind(x, picked, axes=(0,), batch=0), places
+    received = all_to_all(sent, axis_name, 0, 0, axis_index_groups=axis_index_groups)
+    return scatter_p.bind(output, *received, axes=(0,), batch=0, combine="set")
 
 
 def ppermute(x: Any, axis_name: AxisName, perm: Sequence[tuple[int, int]]) -> Any:

@@ -10,9 +10,12 @@ import numpy as np
 from ofx.core.debug.errors import DTypeError, ShapeError
 from ofx.core.ir import dtypes
 from ofx.core.ir.types import ArrayType, Shape
+from ofx.core.sharding.factors import Factors, Shard
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array, ArrayLike, as_array
 from ofx.core.tracing.primitive import Linear, Tangent
+from ofx.lax.across import fourier as across
+from ofx.lax.across.cyclic import Cyclic, along_rows
 from ofx.lax.operands import integers
 from ofx.lax.primitives import elementwise as lax
 from ofx.lax.primitives import movement
@@ -21,6 +24,8 @@ from ofx.lax.primitives.routine import Routine
 # The GPU libraries transform no more axes at once.
 MAX_RANK = 3
 _THREADED_SIZE = 2**16
+# Fewer elements are more quickly gathered than transformed across devices.
+_FEWEST_SPLIT = 256
 
 
 class FftType(enum.IntEnum):
@@ -75,6 +80,27 @@ class Fft(Routine):
             return [self.bind(lax.conj(cotangent) / counts, kind=FftType.IRFFT, lengths=lengths)]
         return [lax.conj(self.bind(cotangent, kind=FftType.RFFT, lengths=lengths)) * counts]
 
+    def factors(self, x: ArrayType, *, lengths: Shape, **params: Any) -> Factors:  # type: ignore[override]
+        if math.prod(lengths) < _FEWEST_SPLIT:
+            return super().factors(x, lengths=lengths, **params)
+        # Three all-to-alls, each of half the bytes of the operand and the result.
+        axes = range(x.ndim - len(lengths), x.ndim)
+        return Factors.aligned([x])._replace(traffic=dict.fromkeys(axes, lambda count: 1.5 / count))
+
+    def on_shard(self, shard: Shard, x: Array, *, kind: FftType, lengths: Shape, **params: Any) -> Array:
+        axes = range(x.ndim - len(lengths), x.ndim)
+        if all(shard.count(axis) == 1 for axis in axes):
+            return self.bind(x, kind=kind, lengths=lengths, **params)
+        inner = FftType.IFFT if kind in (FftType.IFFT, FftType.IRFFT) else FftType.FFT
+        steps = [(axis, kind if axis == axes[-1] else inner, size) for axis, size in zip(axes, lengths)]
+        for axis, step, size in reversed(steps) if kind == FftType.RFFT else steps:
+            rows = basics.move_axis(x, axis, 0)
+            rows = (
+                _of_split_rows(shard, axis, rows, step, size) if shard.count(axis) > 1 else _of_rows(rows, step, size)
+            )
+            x = basics.move_axis(rows, 0, axis)
+        return x
+
     def expand(self, x: Array, *, kind: FftType, lengths: Shape, is_hermitian: bool = False) -> Any:
         if kind != FftType.IRFFT or is_hermitian:
             return NotImplemented
@@ -87,6 +113,24 @@ class Fft(Routine):
         return self.bind(
             lax.select(on_edge, x * 0.5 + mirrored * 0.5, x), kind=kind, lengths=lengths, is_hermitian=True
         )
+
+
+def _of_rows(x: Array, kind: FftType, size: int) -> Array:
+    last = x.ndim - 1
+    return basics.move_axis(fft_p.bind(basics.move_axis(x, 0, last), kind=kind, lengths=(size,)), last, 0)
+
+
+def _of_split_rows(shard: Shard, axis: int, x: Array, kind: FftType, size: int) -> Array:
+    def local(x: Array, sign: int) -> Array:
+        return _of_rows(x, FftType.FFT if sign < 0 else FftType.IFFT, len(x))
+
+    cyclic = Cyclic(shard, axis, shard.whole_shape(0)[axis])
+    x = basics.convert(cyclic.deal(x, across.rows_needed(size, cyclic.count)), complex_dtype(x.dtype))
+    if kind == FftType.IRFFT:  # A frequency and its mirror image add up to twice the real part of one.
+        frequencies = cyclic.numbers(len(x))
+        x = lax.select(along_rows((frequencies == 0) | (frequencies * 2 == size), x), x, x + x)
+    x = across.transform(cyclic, x, size, 1 if kind in (FftType.IFFT, FftType.IRFFT) else -1, local)
+    return cyclic.collect(lax.real(x) if kind == FftType.IRFFT else x, shard.shape[axis])
 
 
 def _is_own_mirror(length: int) -> Array:

@@ -1,6 +1,5 @@
 """Products whose operands come in groups: of rows with their own matrix, or of elements with their own scale."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,8 +10,9 @@ from ofx.core.tracing.array import Array, ArrayLike, as_array
 from ofx.lax.operands import other_axes
 from ofx.lax.primitives import elementwise as lax
 from ofx.lax.primitives.cumulative import cumsum
-from ofx.lax.primitives.movement import broadcasted_iota, iota
-from ofx.lax.primitives.products import DotDimensionNumbers, PrecisionLike, dot_general
+from ofx.lax.primitives.movement import broadcasted_iota
+from ofx.lax.primitives.products import DotDimensionNumbers, PrecisionLike, dot_general, multiply_at
+from ofx.lax.primitives.ragged import ragged_dot_p
 
 
 class RaggedDotDimensionNumbers(NamedTuple):
@@ -44,19 +44,9 @@ def ragged_dot(
     x, matrices, sizes = as_array(lhs), as_array(rhs), as_array(group_sizes).astype(dtypes.int32)
     if (x.ndim, matrices.ndim) != (2, 3) or sizes.shape != matrices.shape[:1] or not sizes.size:
         raise ShapeError(f"ragged_dot takes [m,k], [g,k,n] and [g], not {x.type}, {matrices.type} and {sizes.type}.")
-    # Each group is padded to whole tiles of rows, and each tile meets one matrix.
-    height = max(math.ceil(len(x) / len(sizes)), 1)
-    count, tiles = len(sizes) + len(x) // height, (sizes + height - 1) // height
-    ends, tile_ends, rows = cumsum(sizes), cumsum(tiles), iota(dtypes.int32, len(x))
-    group = (rows[:, None] >= ends).sum(1)
-    places = lax.select(
-        group < len(sizes), rows + ((tile_ends - tiles) * height - (ends - sizes))[group], count * height
-    )
-    padded = basics.zeros(x.type.with_shape((count * height, x.shape[1]))).at[places].add(x)
-    chosen = matrices.at[(iota(dtypes.int32, count)[:, None] >= tile_ends).sum(1)].get(mode="clip")
-    tiled, axes = padded.reshape(count, height, x.shape[1]), (((2,), (1,)), ((0,), (0,)))
-    products = dot_general(tiled, chosen, axes, precision, preferred_element_type)
-    return products.reshape(count * height, matrices.shape[2]).at[places].get(mode="fill", fill_value=0)
+    if x.shape[1] != matrices.shape[1]:
+        raise ShapeError(f"ragged_dot cannot contract {x.type} with {matrices.type}.")
+    return multiply_at(precision, ragged_dot_p, x, matrices, preferred_element_type, sizes)
 
 
 def ragged_dot_general(

@@ -230,6 +230,14 @@ def _into_piece(shard: Shard, index: Array, axis: int) -> Array:
     return lax.sub(basics.convert(clamped(index, shard.size(axis)), start.dtype), start)
 
 
+def _with_route(factors: Factors, x: ArrayType, indices: Sequence[ArrayType], axes: Axes) -> Factors:
+    """Whole rows that a list of indices picks can travel by all-to-all, as tokens do to their experts."""
+    if axes != (0,) or indices[0].ndim != 1 or not x.size:
+        return factors
+    share = indices[0].size / (indices[0].size + x.shape[0])
+    return factors.with_route(x.ndim, 0, lambda count: 2 * share / count)
+
+
 class Gather(LinearPrimitive):
     """The elements of `x` that index `i` picks along `axes[i]`, clamped to that axis.
 
@@ -279,11 +287,14 @@ class Gather(LinearPrimitive):
         table, positions, picked = _picking_labels(x, indices[0], axes, batch)
         # Picking from a split table sums what the devices found, and keys cannot be summed.
         whole = axes if x.dtype == dtypes.key else ()
-        return Factors(
-            [tuple(None if axis in whole else axis for axis in table), *[positions] * len(indices)], picked, [[0]]
-        )
+        table_labels = tuple(None if axis in whole else axis for axis in table)
+        factors = Factors([table_labels, *[positions] * len(indices)], picked, [[0]])
+        return factors if whole else _with_route(factors, x, indices, axes)
 
     def on_shard(self, shard: Shard, x: Array, *indices: Array, axes: Axes, batch: int) -> Array:
+        if shard.is_routed:
+            size = shard.size(0)
+            return shard.read_rows(x, 0, basics.convert(clamped(indices[0], size), index_dtype(2 * size)))
         local = {axis: _into_piece(shard, index, axis) for axis, index in zip(axes, indices) if shard.is_split(axis)}
         picked = self.bind(x, *map(local.get, axes, indices), axes=axes, batch=batch)
         if not local:
@@ -394,10 +405,14 @@ class Scatter(Joining):
         table, positions, picked = _picking_labels(x, indices[0], axes, batch)
         operands = [table, picked, *[positions] * len(indices)]
         if combine == "add":
-            return Factors(operands, table, [[0, 1]], addends=[0])
+            return _with_route(Factors(operands, table, [[0, 1]], addends=[0]), x, indices, axes)
         return Factors([tuple(label if label in table else None for label in labels) for labels in operands], table)
 
     def on_shard(self, shard: Shard, x: Array, updates: Array, *indices: Array, **params: Any) -> Array:
+        if shard.is_routed:
+            index = basics.convert(indices[0], index_dtype(2 * shard.size(0)))
+            return shard.add_rows(x, 0, lax.select(in_bounds(indices, [shard.size(0)]), index, -1), updates)
+
         def local(index: Array, axis: int) -> Array:
             return lax.select(in_bounds([index], [shard.size(axis)]), _into_piece(shard, index, axis), -1)
 

@@ -125,13 +125,17 @@ class Slice(View):
         return Batched(slice(x.value, *bounds), axis)
 
     def factors(self, x: ArrayType, **bounds: Shape) -> Factors:
-        strided = [axis for axis, stride in enumerate(bounds["strides"]) if stride > 1]
-        return Factors.runs([x], self.infer(x, **bounds), [[0]], whole=strided)
+        strided = {axis: stride for axis, stride in enumerate(bounds["strides"]) if stride > 1}
+        return Factors.runs([x], self.infer(x, **bounds), [[0]], whole=strided).with_strides(strided)
 
     def on_shard(self, shard: Shard, x: Array, *, starts: Shape, limits: Shape, strides: Shape) -> Array:
         cut = [axis for axis in range(x.ndim) if shard.is_split(axis)]
-        offsets = {axis: -starts[axis] for axis in cut if limits[axis] - starts[axis] != shard.size(axis)}
+        offsets = {}
         for axis in cut:
+            if strides[axis] > 1:
+                x = shard.recut(x, axis, axis, shard.shape[axis] * strides[axis], -starts[axis], 1 - strides[axis])
+            elif limits[axis] - starts[axis] != shard.size(axis):
+                offsets[axis] = -starts[axis]
             starts, limits = replaced(starts, axis, 0), replaced(limits, axis, x.shape[axis])
         return shard.shift(slice(x, starts, limits, strides), 0, offsets)
 
@@ -241,9 +245,14 @@ class Pad(Joining):
 
     def factors(self, x: ArrayType, value: ArrayType, *, config: Padding) -> Factors:
         broken = [axis for axis, (low, high, gap) in enumerate(config) if gap or low * high < 0 or not x.size]
-        return Factors.runs([x, value], self.infer(x, value, config=config), [[0, 1]], whole=broken)
+        spread = {axis: gap + 1 for axis, (*_, gap) in enumerate(config) if gap and x.size}
+        result = self.infer(x, value, config=config)
+        return Factors.runs([x, value], result, [[0, 1]], whole=broken).with_strides(spread)
 
     def on_shard(self, shard: Shard, x: Array, value: Array, *, config: Padding) -> Array:
+        for axis, (low, _, gap) in enumerate(config):
+            if gap and shard.is_split(axis):
+                x, config = _spread_out(shard, x, value, axis, low, gap), replaced(config, axis, (0, 0, 0))
         offsets = {axis: edges[0] for axis, edges in enumerate(config) if any(edges) and shard.is_split(axis)}
         rest = tuple((0, 0, 0) if axis in offsets else edges for axis, edges in enumerate(config))
         return shard.shift(self.bind(x, value, config=rest), 0, offsets, value)
@@ -258,6 +267,15 @@ class Pad(Joining):
             if gap:
                 conditions.append(scalar.in_range((index - low) % (gap + 1), 1))
         return read_or(x, tuple(source), scalar.all_of(*conditions), value[()])
+
+
+def _spread_out(shard: Shard, x: Array, value: Array, axis: int, low: int, gap: int) -> Array:
+    """Pads a split `axis` between its elements, and at its ends."""
+    length, span = shard.shape[axis], dilated(shard.whole_shape(0)[axis], gap + 1)
+    x = shard.recut(pad_in_dim(x, value, axis, 0, gap, gap), axis, axis, length, low)
+    start = basics.convert(shard.rank(axis), dtypes.int64) * length - low
+    places = iota(dtypes.int64, length) + start
+    return basics.select(basics.broadcast_in_dim((places >= 0) & (places < span), x.shape, (axis,)), x, value)
 
 
 def read_or(x: Operand, at: Point, inside: Scalar, otherwise: Scalar) -> Scalar:

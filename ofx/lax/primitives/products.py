@@ -60,7 +60,7 @@ def is_exact(precision: PrecisionLike) -> bool:
 
 
 class Bilinear(Primitive):
-    """A product of two operands of one dtype, whose result has the parameter `dtype`."""
+    """A product of two operands of one dtype, whose result has the parameter `dtype`. Any others are integers."""
 
     is_contraction = True
 
@@ -70,23 +70,23 @@ class Bilinear(Primitive):
         return ArrayType(tuple(shape), dtype, x.weak_type and y.weak_type and dtype == x.dtype)
 
     def jvp(self, primals: Sequence[Array], tangents: Sequence[Tangent], **params: Any) -> tuple[Array, Tangent]:
-        (x, y), (x_dot, y_dot) = primals, tangents
-        result = self.bind(x, y, **params)
-        left = None if x_dot is None else self.bind(x_dot, y, **params)
-        right = None if y_dot is None else self.bind(x, y_dot, **params)
+        (x, y, *others), (x_dot, y_dot, *_) = primals, tangents
+        result = self.bind(*primals, **params)
+        left = None if x_dot is None else self.bind(x_dot, y, *others, **params)
+        right = None if y_dot is None else self.bind(x, y_dot, *others, **params)
         return result, add_tangents(left, right)
 
-    def transpose(self, cotangent: Array, x: Any, y: Any, **params: Any) -> list[Tangent]:
+    def transpose(self, cotangent: Array, x: Any, y: Any, *others: Array, **params: Any) -> list[Tangent]:
         side = int(isinstance(y, Linear))
         linear, other = (y, x) if side else (x, y)
         if isinstance(other, Linear):
             return super().transpose()
         if other.dtype != cotangent.dtype:
             other = basics.convert(other, cotangent.dtype)
-        result = self.cotangent_of(side, linear.type, cotangent, other, **params)
+        result = self.cotangent_of(side, linear.type, cotangent, other, *others, **params)
         if result.dtype != linear.type.dtype:
             result = basics.convert(result, linear.type.dtype)
-        return [None, result] if side else [result, None]
+        return [*((None, result) if side else (result, None)), *[None] * len(others)]
 
     def cotangent_of(self, *side_type_cotangent_and_other: Any, **params: Any) -> Array:
         """The cotangent of the left (0) or right (1) operand."""
@@ -142,7 +142,7 @@ class DotGeneral(Bilinear):
         paired = len(equation.params["batch"][0] + equation.params["contracting"][0])
         return any(operand.type.ndim == paired for operand in equation.inputs)
 
-    def transpose(self, cotangent: Any, x: Any, y: Any, **params: Any) -> list[Any]:
+    def transpose(self, cotangent: Any, x: Any, y: Any, *_: Array, **params: Any) -> list[Any]:
         """A mask passes a product with a vector, where each row of the matrix goes into one element alone."""
         if not isinstance(cotangent, Masked):
             return super().transpose(cotangent, x, y, **params)
@@ -229,11 +229,13 @@ def disorder(order: Sequence[int]) -> tuple[bool, int]:
 dot_general_p = DotGeneral("dot_general")
 
 
-def multiply(primitive: Bilinear, lhs: ArrayLike, rhs: ArrayLike, preferred: Any, **params: Any) -> Array:
+def multiply(
+    primitive: Bilinear, lhs: ArrayLike, rhs: ArrayLike, preferred: Any, *others: Array, **params: Any
+) -> Array:
     """Binds a product, converting before or after it wherever the primitive does not take that mix of dtypes."""
     x, y = as_array(lhs), as_array(rhs)
     if preferred is None and x.dtype == y.dtype != dtypes.bool_:
-        return primitive.bind(x, y, dtype=x.dtype, **params)
+        return primitive.bind(x, y, *others, dtype=x.dtype, **params)
     if x.dtype != y.dtype and all(z.dtype in dtypes.SMALL and dtypes.is_inexact(z.dtype) for z in (x, y)):
         preferred = dtypes.float32 if preferred is None else preferred
         x, y = basics.convert(x, dtypes.bfloat16), basics.convert(y, dtypes.bfloat16)  # which holds every small float
@@ -245,8 +247,31 @@ def multiply(primitive: Bilinear, lhs: ArrayLike, rhs: ArrayLike, preferred: Any
     if shared == dtypes.bool_:
         shared = computed = dtypes.float32
     x, y = (operand if operand.dtype == shared else basics.convert(operand, shared) for operand in (x, y))
-    result = primitive.bind(x, y, dtype=computed, **params)
+    result = primitive.bind(x, y, *others, dtype=computed, **params)
     return result if computed == dtype else basics.convert(result, dtype)
+
+
+def multiply_at(
+    precision: PrecisionLike,
+    primitive: Bilinear,
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    preferred: Any,
+    *others: Array,
+    **params: Any,
+) -> Array:
+    """As `multiply`, with the factors rounded as `precision` asks."""
+    params["exact"] = is_exact(precision)
+    algorithm = recipe(config.default_matmul_precision if precision is None else precision)
+    if not (algorithm and algorithm.factors):
+        return multiply(primitive, lhs, rhs, preferred, *others, **params)
+    x, y = as_array(lhs), as_array(rhs)
+    dtype = dtypes.promote(x.type[1:], y.type[1:])[0]
+    if dtypes.kind(dtype) != "f":
+        return multiply(primitive, x, y, preferred, *others, **params)
+    x, y = map(basics.convert, (x, y), algorithm.factors)
+    result = multiply(primitive, x, y, dtypes.float64 if x.itemsize == 8 else dtypes.float32, *others, **params)
+    return basics.convert(result, dtype if preferred is None else dtypes.named(preferred))
 
 
 def dot_general(
@@ -261,18 +286,7 @@ def dot_general(
     The result has the batch axes, then the remaining axes of `lhs`, then those of `rhs`.
     """
     contracting, batch = (tuple(map(integers, pair)) for pair in dimension_numbers)
-    exact = is_exact(precision)
-    params = {"contracting": contracting, "batch": batch, "exact": exact}
-    algorithm = recipe(config.default_matmul_precision if precision is None else precision)
-    if not (algorithm and algorithm.factors):
-        return multiply(dot_general_p, lhs, rhs, preferred_element_type, **params)
-    x, y = as_array(lhs), as_array(rhs)
-    dtype = dtypes.promote(x.type[1:], y.type[1:])[0]
-    if dtypes.kind(dtype) != "f":
-        return multiply(dot_general_p, x, y, preferred_element_type, **params)
-    x, y = map(basics.convert, (x, y), algorithm.factors)
-    result = multiply(dot_general_p, x, y, dtypes.float64 if x.itemsize == 8 else dtypes.float32, **params)
-    return basics.convert(result, dtype if preferred_element_type is None else dtypes.named(preferred_element_type))
+    return multiply_at(precision, dot_general_p, lhs, rhs, preferred_element_type, contracting=contracting, batch=batch)
 
 
 def dot(

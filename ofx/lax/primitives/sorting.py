@@ -10,11 +10,12 @@ import numpy as np
 from ofx.core.debug.errors import ShapeError
 from ofx.core.ir import dtypes
 from ofx.core.ir.types import ArrayType
-from ofx.core.sharding.factors import Factors
+from ofx.core.sharding.factors import Factors, Shard
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array, ArrayLike, as_array, constant
 from ofx.core.tracing.basics import batch_size, move_batch
 from ofx.core.tracing.primitive import Batched, Primitive, Tangent
+from ofx.lax.across.sorting import sort_across, stages
 from ofx.lax.control import fori_loop
 from ofx.lax.operands import canonical_axis
 from ofx.lax.primitives import bits, movement, reductions
@@ -57,7 +58,14 @@ class Sort(Primitive):
         return [Batched(x, 0) for x in self.bind(*moved, axis=axis + 1, num_keys=num_keys)]
 
     def factors(self, *operands: ArrayType, axis: int, num_keys: int) -> Factors:
-        return Factors.aligned(operands, whole=(axis,))
+        if operands[0].shape[axis] <= BLOCK_LENGTH:  # It is more quickly gathered.
+            return Factors.aligned(operands, whole=(axis,))
+        return Factors.aligned(operands)._replace(traffic={axis: lambda count: (1 + len(stages(count))) / count})
+
+    def on_shard(self, shard: Shard, *pieces: Array, axis: int, num_keys: int) -> list[Array]:
+        if shard.count(axis) > 1:
+            return sort_across(shard, pieces, axis, num_keys, self.bind)
+        return self.bind(*pieces, axis=axis, num_keys=num_keys)
 
     def expand(self, *operands: Array, axis: int, num_keys: int) -> Any:
         """Leaves the compiler only real numbers, and something to sort."""

@@ -14,7 +14,7 @@ from ofx.core.ir import dtypes
 from ofx.core.ir.index import Point
 from ofx.core.ir.scalar import Operand, Scalar
 from ofx.core.ir.types import ArrayType, Axes, Shape
-from ofx.core.sharding.factors import Factors
+from ofx.core.sharding.factors import Factors, Shard
 from ofx.core.tracing import basics, eager
 from ofx.core.tracing.array import Array, as_array, type_of
 from ofx.core.tracing.batching import on_each_element
@@ -72,9 +72,14 @@ class Windows(LinearPrimitive):
         mapped = x.axis or 0
         return Batched(self.bind(x.value, axis=x.shift((axis,))[0], **window), mapped + (mapped > axis))
 
-    def factors(self, x: ArrayType, *, axis: int, **_: int) -> Factors:
+    def factors(self, x: ArrayType, *, axis: int, stride: int, **_: int) -> Factors:
         labels = tuple(range(x.ndim))
-        return Factors([replaced(labels, axis, None)], replaced(labels, axis, None, None), [[0]])
+        return Factors([labels], replaced(labels, axis, axis, None), [[0]], strides={axis: stride})
+
+    def on_shard(self, shard: Shard, x: Array, *, axis: int, size: int, stride: int, dilation: int) -> Array:
+        if shard.is_split(axis):
+            x = shard.recut(x, axis, axis, shard.shape[axis] * stride, overlap=dilated(size, dilation) - stride)
+        return self.bind(x, axis=axis, size=size, stride=stride, dilation=dilation)
 
     def lower(self, at: Point, x: Operand, *, axis: int, size: int, stride: int, dilation: int) -> Scalar:
         return x[(*at[:axis], at[axis] * stride + at[axis + 1] * dilation, *at[axis + 2 :])]

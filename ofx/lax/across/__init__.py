@@ -1,0 +1,1 @@
+"""Algorithms along a dimension that is split across devices, for the `on_shard` rules of primitives."""

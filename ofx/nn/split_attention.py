@@ -1,0 +1,113 @@
+"""Self-attention as single equations, so that the partitioner can split its positions.
+
+It then swaps them for heads if there are enough, and otherwise uses a ring. Anywhere else these are the composition.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ofx import numpy as jnp
+from ofx.core.ir import dtypes
+from ofx.core.ir.types import ArrayType
+from ofx.core.sharding.factors import Factors, Shard
+from ofx.core.tracing.array import Array, type_of
+from ofx.core.tracing.batching import batch_flat
+from ofx.core.tracing.jvp import instantiate, jvp_flat
+from ofx.core.tracing.primitive import Batched, Linear, Primitive, Tangent
+from ofx.core.tracing.staging import stage_closed
+from ofx.nn.ring import Arrays, Band, Ring
+from ofx.transforms.autodiff import vjp
+
+_LABELS = ("batch", "position", "head", None)
+
+
+def _composed(band: Band, q: Array, k: Array, v: Array) -> list[Array]:
+    positions = jnp.arange(q.shape[1])
+    return band.attend(q, k, v, positions, positions)
+
+
+class _Composition(Primitive):
+    """Takes its rules from `expand`. Each array is `[batch, length, heads]`, or that by a width."""
+
+    multiple_results = True
+    eager_limit = -1
+
+    def evaluate(self, *operands: np.ndarray, band: Band) -> list[np.ndarray]:
+        return stage_closed(partial(self.expand, band=band), list(map(type_of, operands))).interpret(*operands)
+
+    def jvp(self, primals: Arrays, tangents: Sequence[Tangent], *, band: Band) -> Any:  # type: ignore[override]
+        return jvp_flat(partial(self.expand, band=band), primals, tangents)
+
+    def batch(self, *operands: Batched, band: Band) -> list[Batched]:
+        return batch_flat(partial(self.expand, band=band), operands)
+
+    def factors(self, *operands: ArrayType, band: Band) -> Factors:
+        # About half of the arrays visit every device, and all are dealt.
+        return Factors(
+            [_LABELS[: x.ndim] for x in operands], _LABELS, traffic={"position": lambda count: 0.5 + 1 / count}
+        )
+
+
+class Attention(_Composition):
+    """The result and its log-sum-exp, which is for the other two primitives alone."""
+
+    expands_after_partitioning = True
+
+    def infer(self, q: ArrayType, k: ArrayType, v: ArrayType, *, band: Band) -> list[ArrayType]:
+        return [ArrayType(v.shape, v.dtype), ArrayType(q.shape[:-1], dtypes.accumulator(q.dtype))]
+
+    def expand(self, *operands: Array, band: Band) -> list[Array]:
+        return _composed(band, *operands)
+
+    def jvp(self, primals: Arrays, tangents: Sequence[Tangent], *, band: Band) -> Any:  # type: ignore[override]
+        results = self.bind(*primals, band=band)
+        tangents = [instantiate(tangent, x.type) for tangent, x in zip(tangents, primals)]
+        return results, [*attention_tangent_p.bind(*primals, *results, *tangents, band=band), None]
+
+    def on_shard(self, shard: Shard, *pieces: Array, band: Band) -> list[Array]:
+        if shard.count("position") == 1:
+            return self.expand(*pieces, band=band)
+        return Ring(shard, "position", band).forward(*pieces)
+
+
+class AttentionTangent(_Composition):
+    """From the operands of `Attention`, its results, and the operands' tangents."""
+
+    def infer(self, *operands: ArrayType, band: Band) -> list[ArrayType]:
+        return [operands[3]]
+
+    def expand(self, *operands: Array, band: Band) -> list[Tangent]:
+        return jvp_flat(partial(_composed, band), operands[:3], operands[5:])[1][:1]
+
+    def transpose(self, cotangents: Arrays, *operands: Any, band: Band) -> list[Tangent]:
+        gradients = attention_cotangent_p.bind(*operands[:5], *cotangents, band=band)
+        return [*[None] * 5, *(y if isinstance(x, Linear) else None for x, y in zip(operands[5:], gradients))]
+
+
+class AttentionCotangent(_Composition):
+    """From the operands of `Attention`, its results, and the first result's cotangent."""
+
+    expands_after_partitioning = True
+
+    def infer(self, *operands: ArrayType, band: Band) -> list[ArrayType]:
+        return [ArrayType(x.shape, x.dtype) for x in operands[:3]]
+
+    def expand(self, *operands: Array, band: Band) -> list[Array]:
+        return list(vjp(lambda *own: _composed(band, *own)[0], *operands[:3])[1](operands[5]))
+
+    def transpose(self, cotangents: Sequence[Tangent], *operands: Any, band: Band) -> list[Tangent]:
+        tangents = [instantiate(cotangent, x.type) for cotangent, x in zip(cotangents, operands)]
+        return [*[None] * 5, *attention_tangent_p.bind(*operands[:5], *tangents, band=band)]
+
+    def on_shard(self, shard: Shard, *pieces: Array, band: Band) -> list[Array]:
+        if shard.count("position") == 1:
+            return self.expand(*pieces, band=band)
+        return Ring(shard, "position", band).backward(*pieces)
+
+
+attention_p = Attention("attention")
+attention_tangent_p = AttentionTangent("attention_tangent")
+attention_cotangent_p = AttentionCotangent("attention_cotangent")

@@ -1,0 +1,144 @@
+"""Random work along a dimension that stays split agrees with one device, at even and uneven sizes."""
+
+import random
+
+import numpy as np
+import pytest
+
+import ofx
+import ofx.numpy as jnp
+from ofx import P, lax
+from tests.compiler.random_programs import seeds
+
+MESHES = [((2,), "a"), ((3,), "a"), ((4,), "a"), ((2, 2), ("b", "a")), ((5,), "a"), ((2, 3), ("a", "b")), ((8,), "a")]
+
+
+def normal(rng, *shape):
+    return np.random.default_rng(rng.getrandbits(32)).standard_normal(shape, np.float32)
+
+
+def with_gradients(function):
+    def both(*args):
+        result, pullback = ofx.vjp(function, *args)
+        return result, *pullback(jnp.sin(result))
+
+    return both
+
+
+def length(rng):
+    return rng.choice([576, 1600, rng.randrange(500, 900), rng.randrange(500, 900)])
+
+
+def convolution(rng, split):
+    groups, size = rng.choice([1, 1, 2, 4]), rng.randint(1, 5)
+    stride, spacing, dilation = (rng.choice([1, 1, 2, 3]) for _ in range(3))
+    margins = [(rng.randint(0, 4), rng.randint(0, 4)), (1, 1)]
+
+    def function(x, w):
+        steps = (stride, 1), margins, (spacing, 1), (dilation, 1)
+        return lax.conv_general_dilated(x, w, *steps, feature_group_count=groups) / 4
+
+    args = normal(rng, 1, 4, length(rng), 3), normal(rng, 4, 4 // groups, size, 2)
+    return with_gradients(function), args, (P(None, None, split), P())
+
+
+def pooling(rng, split):
+    start, combine = rng.choice([(0.0, lax.add), (-np.inf, lax.max)])
+    size, stride, padding = rng.randint(2, 5), rng.randint(1, 3), rng.choice(["SAME", "VALID"])
+    function = with_gradients(lambda x: lax.reduce_window(x, start, combine, (1, size), (1, stride), padding))
+    return function, [normal(rng, 3, length(rng))], (P(None, split),)
+
+
+def transform(rng, split):
+    name = rng.choice(["fft", "ifft", "rfft", "irfft"])
+    shape = rng.choice([(length(rng),), (length(rng),), (length(rng), 1), (1, length(rng)), (rng.randint(40, 64), 30)])
+    function = getattr(jnp.fft, name + "n")
+    x = normal(rng, *shape) if name == "rfft" else normal(rng, *shape) + 1j * normal(rng, *shape)
+    if name == "irfft" and shape[-1] == 1:
+        x, shape = x.T, shape[::-1]
+    spec = P(*[split if size == max(shape) else None for size in shape])
+    return with_gradients(lambda x: function(x, norm="ortho")), [x], (spec,)
+
+
+def sorting(rng, split):
+    size, num_keys = 9000 + length(rng), rng.randint(1, 2)
+    keys = np.float32(rng.choices([np.nan, np.inf, -np.inf, 0.0, -0.0, 1, 2, 3], k=size))
+
+    def function(*rows):
+        first, *others = lax.sort(rows, num_keys=num_keys)
+        return jnp.signbit(first), first, *others
+
+    return function, [keys, np.int32(normal(rng, size)), normal(rng, size)], (P(split),) * 3
+
+
+def experts(rng, split):
+    count, tokens, fanout = rng.choice([8, 11, 24]), length(rng) // 4, rng.randint(1, 2)
+    # Sometimes a few experts get nearly every token, which takes several rounds.
+    chosen = np.int32(
+        rng.choices(range(count), [rng.random() ** rng.choice([0, 30]) for _ in range(count)], k=tokens * fanout)
+    )
+
+    def layer(x, weights, chosen):
+        order = jnp.argsort(chosen)
+        y = lax.ragged_dot(x[order // fanout], weights, jnp.bincount(chosen, length=count))
+        return y[jnp.argsort(order)]
+
+    def function(x, weights, chosen):
+        return with_gradients(lambda x, weights: layer(x, weights, chosen))(x, weights)
+
+    return function, [normal(rng, tokens, 192), normal(rng, count, 192, 256) / 64, chosen], (P(split),) * 3
+
+
+def attention(rng, split):
+    options = {"is_causal": rng.random() < 0.6, "local_window_size": rng.choice([None, None, (700, 3)])}
+    function = with_gradients(lambda *operands: ofx.nn.dot_product_attention(*operands, **options))
+    size, heads = rng.choice([length(rng), 2101]), rng.choice([1, 1, 1, 8])
+    return function, [normal(rng, 1, size, heads, width) for width in (8, 8, 4)], (P(None, split),) * 3
+
+
+CASES = [convolution, pooling, transform, sorting, experts, attention]
+
+
+def check(case, seed, meshes=MESHES):
+    rng = random.Random(seed)
+    shape, split = meshes[seed % len(meshes)]
+    function, args, specs = case(rng, split)
+    sharded = ofx.shard(function, ofx.make_mesh(shape, tuple("ab"[: len(shape)])), specs)
+    for got, want in zip(sharded(*args), ofx.jit(function)(*args), strict=True):
+        scale = np.abs(np.nan_to_num(want, posinf=0, neginf=0)).max()
+        np.testing.assert_allclose(got, want, rtol=0, atol=1e-4 * scale)
+    gathers = [
+        each for each in ofx.explain(sharded)(*args).collectives if each.kind in ("all_gather", "reduce_scatter")
+    ]
+    assert all(each.bytes * each.devices < max(x.nbytes for x in args) / 2 for each in gathers)
+
+
+@pytest.mark.parametrize("seed", seeds(2))
+@pytest.mark.parametrize("case", CASES)
+def test_a_split_dimension_is_not_gathered(case, seed):
+    check(case, 3 * seed + CASES.index(case))
+
+
+def test_ragged_all_to_all_delivers_runs_of_any_length():
+    rng = np.random.default_rng(0)
+    sizes = rng.integers(0, 3, (4, 4, 2))  # by sender, receiver and run
+    sources = (np.cumsum(sizes.reshape(4, 8), 1) - sizes.reshape(4, 8)).reshape(sizes.shape)
+    received = sizes.swapaxes(0, 1).reshape(4, 8)
+    goals = (np.cumsum(received + 1, 1) - received).reshape(sizes.shape).swapaxes(0, 1)
+    x, want, used = (
+        rng.standard_normal((4, 16, 3), np.float32),
+        np.full((4, 24, 3), 7, np.float32),
+        np.zeros((4, 16, 3)),
+    )
+    for at in np.ndindex(sizes.shape):
+        rows = np.arange(sizes[at])
+        want[at[1], goals[at] + rows], used[at[0], sources[at] + rows] = x[at[0], sources[at] + rows], 1
+
+    def send(x, *runs):
+        return lax.ragged_all_to_all(x, jnp.full((24, 3), 7.0), *runs, axis_name="a")
+
+    mapped = ofx.shard_map(send, mesh=ofx.make_mesh((4,), ("a",)), in_specs=P("a"), out_specs=P("a"))
+    args = x.reshape(64, 3), *(np.int32(z.ravel()) for z in (sources, sizes, goals, received))
+    np.testing.assert_array_equal(mapped(*args), want.reshape(96, 3))
+    np.testing.assert_array_equal(ofx.grad(lambda *args: mapped(*args).sum())(*args), used.reshape(64, 3))
+    assert {collective.kind for collective in ofx.explain(mapped)(*args).collectives} == {"all_to_all"}
