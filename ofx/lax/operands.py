@@ -17,7 +17,7 @@ from ofx.core.ir.dtypes import DType
 from ofx.core.ir.types import Axes, Shape
 from ofx.core.runtime.config import config
 from ofx.core.tracing import basics
-from ofx.core.tracing.array import Array, as_array, constant, type_of
+from ofx.core.tracing.array import Array, as_array, constant, on_host, type_of
 
 PASSES_CALLS_ON = True  # See `is_called_by_user`.
 # Kinds of dtype in the order in which a weak value gives way.
@@ -56,6 +56,18 @@ def cast(value: Any, dtype: DType, weak_type: bool = False) -> Array:
         with np.errstate(all="ignore"):
             host = basics.convert_p.evaluate(host, dtype=dtype, weak_type=weak_type)
     return constant(host, dtype, weak_type)
+
+
+def fitting(value: Any, dtype: DType) -> Any:
+    """`value`, on its way into a `dtype` that the user did not name. NumPy integers past 32 bits must not wrap."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "iu" and dtypes.is_integer(dtype):
+        on_host(value, dtype if dtype.itemsize == 8 else dtypes.by_default(value.dtype))
+    return value
+
+
+def cast_input(value: Any, dtype: DType, weak_type: bool = False) -> Array:
+    """As `cast`, for a value that takes the dtype of an array that it goes into."""
+    return cast(fitting(value, dtype), dtype, weak_type)
 
 
 def immutable(values: Any) -> Any:

@@ -170,18 +170,32 @@ class Module(metaclass=_Checked):
     def to(self, dtype: Any) -> Self:
         """Converts the floating-point weights. Buffers stay as they are.
 
+        A weight that is too large for `dtype` is an error, and then nothing changes.
+
         >>> ofx.nn.Linear(2, 3, key=ofx.random.key(0)).to("bfloat16")
         Linear(weight=bf16[3,2], bias=bf16[3])
         """
         if str(dtype).startswith(("cpu", "cuda", "gpu")) or not jnp.issubdtype(dtype, jnp.floating):
             raise TypeError(f"Module.to takes a floating-point dtype, not {dtype!r}. ofx.device_put moves a model.")
 
-        def converted(x: Any) -> Any:
-            return x.astype(dtype) if jnp.issubdtype(getattr(x, "dtype", int), jnp.floating) else x
+        def checked(name: str, x: Any) -> Any:
+            if not fits(x, jnp.dtype(dtype)):
+                raise ValueError(f"The weight {name} holds values that do not fit in {jnp.dtype(dtype)}.")
+            return x
 
-        for _, module in self.named_modules():
-            module._replace_arrays(lambda name, _, x, kept=module._buffers: x if name in kept else converted(x))
+        self._replace_float_weights(checked)
+        self._replace_float_weights(lambda _, x: x.astype(dtype))
         return self
+
+    def _replace_float_weights(self, function: Callable[[str, Any], Any]) -> None:
+        """Replaces each floating-point weight, at any depth, by `function(its path, it)`."""
+        for prefix, module in self.named_modules():
+
+            def replaced(name: str, path: str, x: Any, prefix: str = prefix, kept: Any = module._buffers) -> Any:
+                is_weight = name not in kept and jnp.issubdtype(getattr(x, "dtype", int), jnp.floating)
+                return function(f"{prefix}.{path}".lstrip("."), x) if is_weight else x
+
+            module._replace_arrays(replaced)
 
     def _replace_arrays(self, function: Callable[..., Any]) -> None:
         """Replaces each array directly inside by `function(its attribute, its path, it)`."""

@@ -12,7 +12,7 @@ from ofx.core.ir import dtypes
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array, ArrayLike
 from ofx.core.tracing.primitive import Tracer
-from ofx.lax.operands import canonical_axes, cast, integers, known, replaced
+from ofx.lax.operands import canonical_axes, cast_input, fitting, integers, known, replaced
 from ofx.lax.primitives.bounds_check import check_index
 from ofx.lax.primitives.gather_scatter import GatherScatterMode, filler
 from ofx.lax.primitives.indexing import Places, clamped, widened, wrapped
@@ -133,7 +133,7 @@ def put_along_axis(
     """`arr` with `values` at the places that `take_along_axis` would read."""
     _refuse_in_place("put_along_axis", inplace)
     x, index, along = _lined_up("put_along_axis", arr, indices, axis)
-    updates = broadcast_to(cast(values, x.dtype), index.shape)
+    updates = broadcast_to(cast_input(values, x.dtype), index.shape)
     x, index, updates = (moveaxis(one, along, -1) for one in (x, wrapped(index, x.shape[along]), updates))
     if GatherScatterMode.from_any(mode) is GatherScatterMode.CLIP:
         index = clamped(index, x.shape[-1])
@@ -158,7 +158,7 @@ def place(arr: ArrayLike, mask: ArrayLike, vals: ArrayLike, *, inplace: bool = T
     x, flags = operand(arr), ravel(truth(mask))
     if flags.size != x.size:
         raise ShapeError(f"place needs a mask with an element for each of {x.type}, not with {flags.size}.")
-    values = take(asarray(vals, x.dtype), cumsum(flags) - 1, mode="wrap")
+    values = take(asarray(fitting(vals, x.dtype), x.dtype), cumsum(flags) - 1, mode="wrap")
     return lax.reshape(where(flags, values, ravel(x)), x.shape)
 
 
@@ -256,7 +256,7 @@ def insert(arr: ArrayLike, obj: Any, values: ArrayLike, axis: int | None = None)
     x, axis = flat_if_none(arr, axis)
     length = x.shape[axis]
     index = arange(*obj.indices(length)) if isinstance(obj, slice) else _positions("insert", obj)
-    new = lax.broadcast_to_rank(asarray(values, x.dtype), x.ndim)
+    new = lax.broadcast_to_rank(asarray(fitting(values, x.dtype), x.dtype), x.ndim)
     new = moveaxis(new, 0, axis) if not index.ndim else new
     index = broadcast_to(ravel(index), new.shape[axis] if index.size == 1 else index.size)
     index = clamped(wrapped(index, length), length + 1)
@@ -282,7 +282,7 @@ def repeat(a: ArrayLike, repeats: Any, axis: int | None = None, *, total_repeat_
             return x[_along(axis, np.repeat(np.arange(length), counts))]
         spread = broadcast_to(lax.expand_dims(x, (axis + 1,)), replaced(x.shape, axis, length, counts.item()))
         return lax.collapse(spread, axis, axis + 2)
-    ends = cumsum(broadcast_to(asarray(repeats, int), length))
+    ends = cumsum(broadcast_to(asarray(fitting(repeats, dtypes.named(int)), int), length))
     return x[_along(axis, cumsum(zeros(total_repeat_length, int).at[ends[:-1]].add(1)))]
 
 

@@ -1,7 +1,9 @@
 """Means, variances and lengths along axes."""
 
+import functools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,16 +13,17 @@ from ofx.core.debug.errors import ShapeError
 from ofx.core.ir import dtypes
 from ofx.core.ir.dtypes import DType
 from ofx.core.tracing import basics
-from ofx.core.tracing.array import Array, ArrayLike
+from ofx.core.tracing.array import Array, ArrayLike, ConcreteArray
 from ofx.lax.control.custom import custom_call
 from ofx.lax.operands import canonical_axes, cast
 from ofx.lax.primitives.elementwise import choose
 from ofx.numpy import arithmetic
-from ofx.numpy.promotion import doubled, no_out, operand, promote_inexact, widened
+from ofx.numpy.promotion import no_out, operand, promote_inexact, widened
 from ofx.numpy.reductions import Axis, axes_of, boolean_mask, sum
 
 # A row this short stays in registers, so that reading it twice costs little.
 _SHORT_ROW = 16
+_MOST_TERMS = 2.0**40
 
 
 def _count(x: Array, axis: Axis, keepdims: bool, where: Any) -> Any:
@@ -57,20 +60,43 @@ def mean(
     return basics.convert(arithmetic.divide(total, _count(x, axis, keepdims, where)), result)
 
 
+def scaled_sum_of_squares(
+    arrays: Sequence[Array], add_up: Callable[[Array], Array], is_long: bool
+) -> tuple[Array, Array]:
+    """The sum of the squares of `arrays` in a unit that keeps it in range, and that unit, which is a power of two.
+
+    The plain sum shows which of three units is needed. A long, compiled sum is made in all three, to read memory once.
+    """
+    parts = [part for x in arrays for part in ((lax.real(x), lax.imag(x)) if x.dtype in dtypes.COMPLEX else (x,))]
+
+    def total_of(scale: Callable[[Array], Array]) -> Array:
+        return functools.reduce(operator.add, [add_up(lax.square(scale(part))) for part in parts])
+
+    plain = total_of(lambda x: x)
+    top = np.finfo(plain.dtype).maxexp
+    large = 2.0 ** (top * 3 // 4)
+    is_huge, is_tiny, one = plain == math.inf, plain < 1 / large, lax.full_like(plain, 1)
+
+    def by_range(huge: Any, tiny: Any, otherwise: Array) -> Array:
+        return choose(is_huge, huge, choose(is_tiny, tiny, otherwise))
+
+    if is_long and not isinstance(plain, ConcreteArray):
+        # The floor is lost in a sum that overflowed. Squares that underflow would slow a CPU down.
+        huge = total_of(lambda x: lax.max(abs(x), 2.0 ** (top // 4 + 1)) * (1 / large))
+        total = by_range(huge, total_of(lambda x: x * large), plain)
+    else:
+        total = total_of(lambda x: x * by_range(1 / large, large, one))
+    return total, by_range(large, 1 / large, one)
+
+
 def root_sum_of_squares(x: Array, axis: Axis, keepdims: bool, divisor: Any = 1) -> Array:
     """`sqrt(sum(abs(x) ** 2) / divisor)` wherever the dtype holds that. At zero, its gradient is zero."""
     axes, dtype = axes_of(x, axis), dtypes.real_part(x.dtype)
 
     def body(x: Array, *count: Array) -> list[Array]:
-        if dtype == dtypes.float32 and math.prod(x.shape[each] for each in axes) > _SHORT_ROW:
-            # The square of every float32 fits a float64, which spares a second pass through memory.
-            unit, x, count = None, doubled(x), tuple(map(doubled, count))
-        else:
-            factor, unit = _safe_unit(sum(_squared(x), axes, keepdims=True))
-            x = x * basics.convert(factor, x.dtype)
-        total = sum(_squared(x), axes, keepdims=True)
-        root = lax.sqrt(total / count[0] if count else total)
-        return [basics.convert(root if unit is None else root * unit, dtype)]
+        is_long = math.prod(x.shape[each] for each in axes) > _SHORT_ROW
+        total, unit = scaled_sum_of_squares([x], lambda squares: sum(squares, axes, keepdims=True), is_long)
+        return [lax.sqrt(total / count[0] if count else total) * unit]
 
     def rule(primals: Sequence[Array], tangents: Sequence[Any]) -> Any:
         (x, *count), (root,) = primals, custom_call(body, rule, primals)
@@ -93,27 +119,36 @@ def _as_divisor(length: Array) -> Array:
     return custom_call(lambda x: [choose(x == 0, 1, x)], rule, [length])[0]
 
 
-def _safe_unit(total: Array) -> list[Array]:
-    """A power of two that brings the terms of this sum of squares well into range, and its reciprocal."""
-    large = 2.0 ** (np.finfo(total.dtype).maxexp * 3 // 4)
-    is_huge, is_tiny, one = total == math.inf, total < 1 / large, lax.full_like(total, 1)
-    return [lax.select(is_huge, 1 / unit, lax.select(is_tiny, unit, one)) for unit in (large, 1 / large)]
-
-
 def _squared(x: Array) -> Array:
     return lax.square(lax.real(x)) + lax.square(lax.imag(x)) if x.dtype in dtypes.COMPLEX else lax.square(x)
 
 
 def _deviations(
-    a: ArrayLike, axis: Axis, dtype: Any, ddof: Any, keepdims: bool, where: Any, centre: Any, correction: Any
+    a: ArrayLike,
+    axis: Axis,
+    dtype: Any,
+    ddof: Any,
+    keepdims: bool,
+    where: Any,
+    centre: Any,
+    correction: Any,
+    halved: bool = False,
 ) -> tuple[Array, Any, DType]:
-    """The distances from the mean, their degrees of freedom, and the dtype to round the result to."""
+    """The distances from the mean, their degrees of freedom, and the dtype to round the result to.
+
+    If they are `halved`, neither they nor the mean can overflow.
+    """
     if correction is not None and ddof != 0:
         raise ValueError("Give either ddof or correction, which mean the same.")
     x, result = _for_moments(a, dtype)
     if dtype is not None and x.dtype.kind == "c" and result.kind != "c":
         raise ValueError(f"The variance of {operand(a).type} cannot be computed in {result}.")
-    centred = arithmetic.subtract(x, mean(x, axis, keepdims=True, where=where) if centre is None else centre)
+    if centre is None:
+        centre = mean(x, axis, keepdims=True, where=where)
+        if halved:
+            scaled = mean(x * (1 / _MOST_TERMS), axis, keepdims=True, where=where)
+            centre = choose(abs(centre) < math.inf, centre, scaled * _MOST_TERMS)
+    centred = x * 0.5 - arithmetic.multiply(centre, 0.5) if halved else arithmetic.subtract(x, centre)
     freedom = _count(x, axis, keepdims, where) - (ddof if correction is None else correction)
     if isinstance(freedom, Array):
         freedom = arithmetic.where(freedom > 0, freedom, math.nan)
@@ -168,8 +203,8 @@ def std(
     Array([2., 0.], dtype=float32)
     """
     no_out("std", out)
-    centred, freedom, result = _deviations(a, axis, dtype, ddof, True, where, mean, correction)
-    return basics.convert(root_sum_of_squares(centred, axis, keepdims, freedom), result)
+    centred, freedom, result = _deviations(a, axis, dtype, ddof, True, where, mean, correction, halved=True)
+    return basics.convert(root_sum_of_squares(centred, axis, keepdims, freedom) * 2, result)
 
 
 def average(

@@ -9,7 +9,7 @@ from ofx import lax
 from ofx.core.debug.errors import ShapeError
 from ofx.core.ir import dtypes
 from ofx.core.tracing.array import Array, ArrayLike
-from ofx.lax.operands import cast, known, replaced
+from ofx.lax.operands import cast_input, known, replaced
 from ofx.numpy import moments, quantiles, reductions
 from ofx.numpy.arithmetic import round
 from ofx.numpy.creation import linspace
@@ -58,7 +58,7 @@ def _beyond_end(x: Array, axis: int, count: int, mode: str, option: Any) -> Arra
             raise ValueError(f"pad needs a stat_length of one or more, not {option}.")
         nearest = lax.slice_in_dim(x, -min(option or length, length), None, axis=axis)
         value = _STATISTICS[mode](nearest, axis, keepdims=True)
-        return broadcast_to(cast(value if dtypes.is_inexact(x.dtype) else round(value), x.dtype), shape)
+        return broadcast_to(cast_input(value if dtypes.is_inexact(x.dtype) else round(value), x.dtype), shape)
     if mode == "edge" or length == 1:
         return broadcast_to(edge, shape)
     piece = x if mode == "wrap" else lax.slice_in_dim(flip(x, axis), int(mode == "reflect"), None, axis=axis)
@@ -93,7 +93,7 @@ def pad(array: ArrayLike, pad_width: Any, mode: str | Callable[..., Array] = "co
         raise ValueError(f"pad needs widths that are not negative, but got {pad_width}; lax.pad can also trim.")
     (option,) = {**_OPTIONS[mode], **kwargs}.values() or [0]
     if mode == "empty" or (mode == "constant" and not isinstance(option, list | tuple) and not np.ndim(option)):
-        return lax.pad(x, cast(option, x.dtype, x.weak_type), [(*pair, 0) for pair in widths])
+        return lax.pad(x, cast_input(option, x.dtype, x.weak_type), [(*pair, 0) for pair in widths])
     for axis, ((before, after), (first, last)) in enumerate(zip(widths, _per_side(option, x.ndim))):
         head = [flip(_beyond_end(flip(x, axis), axis, before, mode, first), axis)] if before else []
         tail = [_beyond_end(x, axis, after, mode, last)] if after else []

@@ -12,7 +12,7 @@ from ofx.core.ir.types import Axes
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array, ArrayLike, constant
 from ofx.core.tracing.basics import Reduction
-from ofx.lax.operands import canonical_axes, cast, replaced
+from ofx.lax.operands import canonical_axes, cast, cast_input, replaced
 from ofx.lax.primitives import reductions
 from ofx.numpy import arithmetic
 from ofx.numpy.creation import asarray
@@ -52,7 +52,7 @@ def _reduce(
         x = arithmetic.where(boolean_mask(where), x, constant(dtypes.identity(primitive.operation, x.dtype), x.dtype))
     result = basics.convert(primitive.bind(x, axes=axes) if axes else x, x.dtype)
     if initial is not None:
-        result = getattr(lax, primitive.operation)(result, cast(initial, x.dtype))
+        result = getattr(lax, primitive.operation)(result, cast_input(initial, x.dtype))
     return keep_axes(result, x, axes) if keepdims else result
 
 
@@ -227,7 +227,7 @@ def _running(total: Callable[..., Array], x: Array, axis: int | None, initial: i
     result = total(x, axis)
     if initial is None:
         return result
-    return lax.pad(result, cast(initial, x.dtype), replaced([(0, 0, 0)] * x.ndim, axis, (1, 0, 0)))
+    return lax.pad(result, cast_input(initial, x.dtype), replaced([(0, 0, 0)] * x.ndim, axis, (1, 0, 0)))
 
 
 def cumulative_sum(

@@ -15,7 +15,7 @@ from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array, ArrayLike, constant
 from ofx.core.tracing.batching import on_each_element
 from ofx.core.tracing.primitive import Tracer
-from ofx.lax.operands import cast
+from ofx.lax.operands import cast, cast_input, fitting
 from ofx.lax.out_sharding import laid_out
 from ofx.lax.primitives import elementwise
 from ofx.lax.primitives.bounds_check import check_index
@@ -258,7 +258,8 @@ class Indexer:
     def _write(self, values: Any, combine: str, out_sharding: Any = None, **options: Any) -> Array:
         x = self.array
         values = asarray(values) if isinstance(values, list | tuple) or hasattr(values, "__jax_array__") else values
-        return laid_out(self._select(**options).write(x, cast(values, x.dtype, x.weak_type), combine), out_sharding)
+        values = cast_input(values, x.dtype, x.weak_type)
+        return laid_out(self._select(**options).write(x, values, combine), out_sharding)
 
     def get(self, *, fill_value: Any = None, out_sharding: Any = None, **options: Any) -> Array:
         """`x[index]`. With `mode="fill"`, elements that are out of range are `fill_value`."""
@@ -271,7 +272,8 @@ class Indexer:
         if is_mask and np.ndim(values) == 0:
             # One value needs no count of the true elements, so the mask may be traced.
             spread = basics.broadcast_in_dim(mask, x.shape, tuple(range(mask.ndim)))
-            return laid_out(basics.select(spread, cast(values, x.dtype, x.weak_type), x), options.get("out_sharding"))
+            values = cast_input(values, x.dtype, x.weak_type)
+            return laid_out(basics.select(spread, values, x), options.get("out_sharding"))
         return self._write(values, "set", **options)
 
     def add(self, values: ArrayLike, **options: Any) -> Array:
@@ -280,7 +282,7 @@ class Indexer:
 
     def subtract(self, values: ArrayLike, **options: Any) -> Array:
         """`x[index] -= values`."""
-        return self._write(lax.neg(asarray(values, self.array.dtype)), "add", **options)
+        return self._write(lax.neg(asarray(fitting(values, self.array.dtype), self.array.dtype)), "add", **options)
 
     def multiply(self, values: ArrayLike, **options: Any) -> Array:
         """`x[index] *= values`."""

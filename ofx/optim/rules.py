@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from ofx import Array, nn, tree
 from ofx import numpy as jnp
 from ofx.nn.precision import wide
+from ofx.numpy.moments import scaled_sum_of_squares
+from ofx.numpy.promotion import inexact
 from ofx.optim.protocol import GradientTransformation, for_modules
 from ofx.optim.schedules import Schedule
 
@@ -175,7 +177,8 @@ def global_norm(values: Any) -> Array:
     >>> float(ofx.optim.global_norm({"a": jnp.array([3.0]), "b": jnp.array(4.0)}))
     5.0
     """
-    return jnp.sqrt(sum(_square(x).sum() for x in tree.leaves(values)))
+    total, unit = scaled_sum_of_squares([wide(inexact(x)) for x in tree.leaves(values) or [0.0]], jnp.sum, is_long=True)
+    return jnp.sqrt(total) * unit
 
 
 def _stateless(function: Callable[[Any], Any]) -> GradientTransformation:

@@ -74,6 +74,22 @@ def test_third_derivative_of_det_at_the_identity():
     np.testing.assert_allclose(slope(0.0), -6 * np.poly(NOISE[:4, :4])[3], rtol=1e-4)
 
 
+@pytest.mark.parametrize("size", [3, 60])
+def test_lengths_at_the_ends_of_the_range(size):
+    x = np.resize([3e38, -3e38, -3e38], size)
+    check(jnp.std, x, x.std())
+    check(jnp.std, abs(x) - x / 9, (abs(x) - x / 9).std())
+    for scale in (1e-37, 1e-16, 1e-14, 2e18, 1e19, 1e37):
+        check(jnp.linalg.norm, np.full(size, scale), scale * size**0.5)
+        check(lambda x: ofx.optim.global_norm([x, x[0]]), np.full(size, scale), scale * (size + 1) ** 0.5)
+    check(jnp.linalg.norm, np.full(size, complex(INF, 0)), INF)
+
+
+def test_float32_lengths_need_no_float64():
+    for function in (jnp.linalg.norm, jnp.std):
+        assert "f64" not in str(ofx.make_jaxpr(function)(jnp.ones(1000)))
+
+
 def test_small_determinants_stay_in_range():
     check(jnp.linalg.det, np.diag([1e-30, 1e30, 1e30]), 1e30)
     check(jnp.linalg.det, np.full((2, 2), 1e20), 0)
@@ -87,6 +103,58 @@ def test_a_tie_among_unused_vectors_does_not_reach_the_gradient():
     check(grad(best_corner), np.diag([3, 0, 0]), np.diag([1, 0, 0]), atol=1e-6)
     top = lambda a: (lambda v: v[0] * v[1])(jnp.linalg.eigh(a)[1][:, -1])  # noqa: E731
     check(grad(top), np.diag([3, 1, 1]), [[0, 0.25, 0], [0.25, 0, 0], [0, 0, 0]], atol=1e-6)
+
+
+def _through_eigh(a):
+    values, basis = jnp.linalg.eigh(a)
+    return (basis * jnp.log(values)) @ basis.T
+
+
+def _through_eig(a):
+    values, basis = jnp.linalg.eig(a)
+    return ((basis * jnp.log(values)) @ jnp.linalg.inv(basis)).real
+
+
+def _through_svd(a):
+    u, s, vh = jnp.linalg.svd(a, full_matrices=False)
+    return (u * s) @ vh
+
+
+@pytest.mark.parametrize(
+    ("function", "a"),
+    [
+        (_through_eigh, np.eye(3)),
+        (_through_eig, np.eye(3)),
+        (_through_svd, np.diag([3, 0, 0])),
+        (_through_svd, np.eye(3, 2) * [3, 0]),
+        (_through_svd, np.eye(2, 3) * [3, 0, 0]),
+    ],
+)
+def test_tied_vectors_that_are_used_give_no_number_though_their_cotangents_are_zero(function, a):
+    a, place = jnp.asarray(a, float), (2, 1) if a.shape[0] == 3 else (1, 2)
+    for derivative in (grad, ofx.jacfwd):
+        slope = derivative(lambda a: function(a)[place])
+        assert not np.isfinite(slope(a)[place])
+        assert not np.isfinite(ofx.jit(slope)(a)[place])
+
+
+def test_tied_vectors_are_unused_after_any_indexing():
+    def top(a, pick):
+        vector = pick(jnp.linalg.eigh(a)[1])
+        return vector[0] * vector[1]
+
+    a, want = np.diag([3, 1, 1]), np.array([[0, 0.25, 0], [0.25, 0, 0], [0, 0, 0]])
+    picks = [
+        lambda v: v[:, ::-1].T[0],
+        lambda v: (-v)[:, jnp.argmax(jnp.arange(3))],
+        lambda v: v[:, jnp.array([2])][:, 0],
+        lambda v: jnp.unstack(v, axis=1)[2],
+        lambda v: jnp.where(jnp.arange(3) == 2, v, 0).sum(1),
+    ]
+    for pick in picks:
+        check(grad(lambda a, pick=pick: top(a, pick)), a, want, atol=1e-6)
+    check(ofx.vmap(grad(lambda a: top(a, picks[0]))), [a, a], [want, want], atol=1e-6)
+    check(grad(lambda a: ofx.vmap(lambda a: top(a, picks[0]))(a).sum()), [a, a], [want, want], atol=1e-6)
 
 
 def test_gradient_of_pinv_needs_no_square_of_the_long_side():

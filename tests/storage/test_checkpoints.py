@@ -253,3 +253,13 @@ def test_a_warning_about_a_large_model_is_short(path):
     with pytest.warns(UserWarning, match="and 992 more") as caught:
         ofx.load(path, like=[0] * 1000, strict=False)
     assert len(str(caught[0].message)) < 300
+
+
+def test_a_model_is_not_converted_to_a_dtype_that_a_weight_overflows():
+    model = nn.Sequential(*[nn.Linear(2, 2, key=ofx.random.key(0)) for _ in range(2)])
+    model[1].bias = jnp.array([1e6, 0])
+    with pytest.raises(ValueError, match=r"1\.bias holds values that do not fit in float16"):
+        model.to("float16")
+    assert {x.dtype.name for x in model.state_dict().values()} == {"float32"}
+    model[1].bias = jnp.array([-np.inf, 0])
+    assert model.to("float16")[1].bias.dtype == "float16"

@@ -131,3 +131,22 @@ def test_integers_that_do_not_fit_are_refused_and_not_wrapped(wide):
     np.testing.assert_array_equal(jnp.asarray(wide, wide.dtype), wide)
     np.testing.assert_array_equal(jnp.asarray(wide, np.int32), wide.astype(np.int32))
     np.testing.assert_allclose(jnp.float32(1) * wide, wide)
+
+
+def test_integers_that_do_not_fit_are_not_wrapped_into_an_array():
+    x = jnp.arange(3)
+    writers = [
+        x.at[0].set,
+        x.at[x > 0].set,
+        x.at[0].subtract,
+        lambda value: x.at[9].get(mode="fill", fill_value=value),
+        lambda value: x.max(initial=value),
+        lambda value: jnp.pad(x, 1, constant_values=value),
+        lambda value: jnp.insert(x, 0, value),
+        lambda value: jnp.place(x, x > 0, value, inplace=False),
+        lambda value: jnp.full_like(x, value),
+    ]
+    for write in writers:
+        with pytest.raises(OverflowError, match="does not fit"):
+            write(np.int64(2**40))
+    assert_array_equal(jnp.zeros(1, "int64").at[0].set(np.int64(2**40)), [2**40])

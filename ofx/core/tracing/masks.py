@@ -40,6 +40,11 @@ def unmask(cotangent: Any) -> Any:
     return value if clean else select(mask, value, zero_like(value))
 
 
+def with_mask(cotangent: Cotangent) -> Masked | None:
+    """A plain cotangent gets a mask that holds everywhere."""
+    return Masked(cotangent, constant(True, dtypes.bool_), True) if isinstance(cotangent, Array) else cotangent
+
+
 def is_masked(cotangents: Iterable[Cotangent]) -> tuple[bool, ...]:
     return tuple([type(cotangent) is Masked for cotangent in cotangents])
 

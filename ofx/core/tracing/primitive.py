@@ -176,6 +176,10 @@ class Primitive:
         """By their places, the operands that it does not use whole."""
         return {}
 
+    def asks_what_is_used(self) -> bool:
+        """Whether `transpose` wants a mask that also leaves out the elements that indexing passed over."""
+        return False
+
     def passes_masks(self, equation: "Equation") -> bool:
         """Whether `transpose` takes and returns `Masked` cotangents as well as arrays."""
         return False

@@ -41,6 +41,8 @@ class _Transposer:
         self.linear: list[tuple[Equation, list[Any]]] = []
         # The values whose cotangents may yet meet a slope. Moving a mask any further would be wasted work.
         self.need_masks: set[Value] = set(program.inputs if keep_masks else ())
+        # The values whose cotangents must tell the elements that nothing reads from those that happen to get zero.
+        self.need_use: set[Value] = set()
         # For each value, the equations that read a small part of it.
         self.reads: Counter[Value] = Counter()
         for equation in access.reads_first(program.equations):
@@ -61,6 +63,9 @@ class _Transposer:
             moves_onward = primitive.only_adds(**equation.params) and not self.need_masks.isdisjoint(equation.inputs)
             if moves_onward or primitive.role is Role.ELEMENTWISE or primitive.passes_masks(equation):
                 self.need_masks.update(equation.outputs)
+            keeps_use = moves_onward or primitive.role is Role.ELEMENTWISE
+            if primitive.asks_what_is_used() or (keeps_use and not self.need_use.isdisjoint(equation.inputs)):
+                self.need_use.update(equation.outputs)
         else:
             with at_line(equation.line):
                 result = primitive.bind(*operands, **equation.params)
@@ -90,6 +95,8 @@ class _Transposer:
     def transpose(self, equation: Equation, operands: list[Any]) -> Sequence[Cotangent]:
         primitive, params = equation.primitive, equation.params
         cotangents: list[Any] = [self.cotangents.pop(var, None) for var in equation.outputs]
+        if not self.need_use.isdisjoint(equation.outputs):
+            cotangents = list(map(masks.with_mask, cotangents))
         if primitive is select_p and type(operands[0]) is not Linear:
             return masks.through_select(cotangents[0], *operands)
         if not primitive.holds_programs and type(operands[0]) is Linear and operands[0].total is not None:

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from ofx.core.ir import dtypes
+from ofx.core.ir.program import Equation
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array, ArrayLike, constant
+from ofx.core.tracing.masks import Masked, unmask
 from ofx.core.tracing.primitive import Primitive
 from ofx.lax.linalg import lapack
 from ofx.lax.linalg import matrices as m
@@ -65,10 +67,51 @@ class GapQuotient(lax.Scaling):
 gap_quotient_p = GapQuotient()
 
 
+class ScaleIfUsed(lax.Scaling):
+    """A tangent as it is. Its cotangent is scaled by `factor`, except in the elements that nothing reads."""
+
+    def __init__(self) -> None:
+        slopes = [lambda t, r, x, factor: self.bind(t, factor), lambda t, r, x, factor: basics.zeros(r.type)]
+        super().__init__("scale_if_used", "fc", lambda t, factor: t + np.zeros_like(factor), slopes)
+
+    def expand(self, t: Array, factor: Array) -> Array:
+        return basics.broadcast_to(t, t.shape or factor.shape)
+
+    def asks_what_is_used(self) -> bool:
+        return True
+
+    def passes_masks(self, equation: Equation) -> bool:
+        return True
+
+    def transpose(self, cotangent: Any, t: Any, factor: Any) -> list[Any]:
+        return [unmask(Masked(cotangent.value * factor, cotangent.mask, False)), None]
+
+
+scale_if_used_p = ScaleIfUsed()
+
+
+def _unless_tied(vectors_dot: Array, is_tied: Array) -> Array:
+    """Makes the gradient NaN if a tied column is used.
+
+    A cotangent of zero does not show that it is not: a logarithm at the identity has one, and needs the limit of 0 / 0.
+    """
+    factor = m.nan_unless(~is_tied, basics.broadcast_to(constant(1, vectors_dot.dtype), is_tied.shape))
+    return scale_if_used_p.bind(vectors_dot, basics.broadcast_to(factor[..., None, :], vectors_dot.shape))
+
+
+def _is_repeated(values: Array) -> Array:
+    equal = values[..., None, :] == values[..., None]
+    return (equal & (m.band(equal) != 0)).any(-1)
+
+
+def _quotient(x: Array, gaps: Array) -> Array:
+    return gap_quotient_p.bind(x, basics.broadcast_to(basics.convert(gaps, x.dtype), x.shape))
+
+
 def _over(x: Array, gaps: Array) -> Array:
     """`x / gaps`, and zero on the diagonal."""
     is_diagonal = m.band(x) == 0
-    return m.where(is_diagonal, 0, gap_quotient_p.bind(x, basics.convert(m.where(is_diagonal, 1, gaps), x.dtype)))
+    return m.where(is_diagonal, 0, _quotient(x, m.where(is_diagonal, 1, gaps)))
 
 
 def _over_gaps(x: Array, values: Array) -> Array:
@@ -94,7 +137,8 @@ def hermitian_eigen(x: ArrayLike, lower: bool, symmetrize: bool, vectors: bool) 
             inner = m.product(m.adjoint(basis), a_dot, basis)
             if not vectors:
                 return [values], [m.real(m.diagonal(inner))]
-            return [values, basis], [m.real(m.diagonal(inner)), m.product(basis, _over_gaps(inner, values))]
+            basis_dot = _unless_tied(m.product(basis, _over_gaps(inner, values)), _is_repeated(values))
+            return [values, basis], [m.real(m.diagonal(inner)), basis_dot]
 
         return m.with_derivative(body, rule, a)
 
@@ -140,7 +184,8 @@ def _eigen_tangents(values: Array, basis: Array, a_dot: Array, vectors: bool) ->
     # Each vector keeps its unit length, and its largest element stays real.
     largest = m.indices(basis.shape[-1])[:, None] == reductions.argmax(abs(basis), axis, dtypes.int32)[..., None, :]
     turn = lax.imag(down_columns(m.where(largest, moved, 0)) / down_columns(m.where(largest, basis, 0)))
-    return [m.diagonal(inner), moved - basis * lax.complex(lax.real(down_columns(lax.conj(basis) * moved)), turn)]
+    moved = moved - basis * lax.complex(lax.real(down_columns(lax.conj(basis) * moved)), turn)
+    return [m.diagonal(inner), _unless_tied(moved, _is_repeated(values))]
 
 
 def eig(
@@ -210,16 +255,19 @@ def _svd(a: Array, full: bool, vectors: bool) -> list[Array]:
         if not vectors:
             return [values], [m.real(m.diagonal(inner))]
         across, even = values[..., None, :], m.hermitian_part(inner)
-        inverses = m.where(across == 0, 0, 1 / m.where(across == 0, 1, across))
         shared, opposed = _over_gaps(even, values), _over(inner - even, across + values[..., None])
         u_turn, v_turn = shared + opposed, shared - opposed
         if a.dtype in dtypes.COMPLEX:  # U takes all of the change in phase.
-            u_turn = u_turn + m.where(m.band(inner) == 0, (inner - even) * inverses, 0)
+            u_turn = u_turn + m.where(m.band(inner) == 0, _quotient(inner - even, across), 0)
         u_dot, v_dot = m.product(u, u_turn), m.product(v, v_turn)
         if rows > columns:
-            u_dot = u_dot + (m.product(a_dot, v) - m.product(u, inner)) * inverses
+            u_dot = u_dot + _quotient(m.product(a_dot, v) - m.product(u, inner), across)
         if rows < columns:
-            v_dot = v_dot + (m.product(m.adjoint(a_dot), u) - m.product(v, m.adjoint(inner))) * inverses
+            v_dot = v_dot + _quotient(m.product(m.adjoint(a_dot), u) - m.product(v, m.adjoint(inner)), across)
+        # A value of zero ties with the directions that the longer vectors leave out, and has no phase.
+        is_repeated, is_zero = _is_repeated(values), values == 0
+        u_dot = _unless_tied(u_dot, is_repeated | (is_zero & (rows > columns or a.dtype in dtypes.COMPLEX)))
+        v_dot = _unless_tied(v_dot, is_repeated | (is_zero & (rows < columns)))
         return results, [m.real(m.diagonal(inner)), u_dot, v_dot]
 
     return m.with_derivative(lambda a: _singular(a, full, vectors), rule, a)

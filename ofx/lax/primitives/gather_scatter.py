@@ -12,7 +12,7 @@ from ofx.core.ir.dtypes import DType
 from ofx.core.ir.types import Axes, Shape
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array, ArrayLike, as_array, constant
-from ofx.lax.operands import cast, integers, other_axes, same_dtype
+from ofx.lax.operands import cast_input, integers, other_axes, same_dtype
 from ofx.lax.primitives import elementwise as lax
 from ofx.lax.primitives import movement
 from ofx.lax.primitives.indexing import Places, clamped, in_bounds, index_dtype
@@ -54,7 +54,7 @@ class ScatterDimensionNumbers(NamedTuple):
 def filler(value: Any, dtype: DType) -> Array:
     """What stands for an element that is out of range: by default NaN, or the most conspicuous value there is."""
     if value is not None:
-        return cast(value, dtype, True)
+        return cast_input(value, dtype, True)
     if dtype == dtypes.key:
         return constant(np.array(2**64 - 1, np.uint64).view(dtype), dtype)
     operation = "max" if dtypes.kind(dtype) == "i" else "min"

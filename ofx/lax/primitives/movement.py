@@ -23,7 +23,7 @@ from ofx.core.tracing.array import Array, ArrayLike, as_array, type_of
 from ofx.core.tracing.basics import batch_size, move_batch, zero_like, zeros
 from ofx.core.tracing.masks import Cotangent, Masked, unmask
 from ofx.core.tracing.primitive import Access, Batched, Linear, LinearPrimitive, Primitive, Role, Tangent
-from ofx.lax.operands import canonical_axes, canonical_axis, cast, inserted, integers, replaced, same_dtype
+from ofx.lax.operands import canonical_axes, canonical_axis, cast, cast_input, inserted, integers, replaced, same_dtype
 
 # For each axis, the number of elements before, after and between the operand's.
 Padding = tuple[tuple[int, int, int], ...]
@@ -351,7 +351,7 @@ class Split(View):
         whole = concatenate([zeros(type) if piece is None else unmask(piece) for piece, type in pieces], axis)
         if not any(isinstance(piece, Masked) for piece in cotangents):
             return [whole]
-        masks = [full(type.shape, piece.mask if isinstance(piece, Masked) else True) for piece, type in pieces]
+        masks = [full(type.shape, x.mask if isinstance(x, Masked) else x is not None) for x, type in pieces]
         return [Masked(whole, concatenate(masks, axis), True)]
 
     def batch(self, x: Batched, *, sizes: Shape, axis: int) -> list[Batched]:
@@ -546,5 +546,5 @@ def full(shape: Any, fill_value: ArrayLike, dtype: Any = None) -> Array:
 def full_like(x: Any, fill_value: ArrayLike, dtype: Any = None, shape: Any = None) -> Array:
     """`full` with the shape and dtype of `x`, unless they are given."""
     like = type_of(x) if isinstance(x, ArrayLike) else ArrayType(tuple(x.shape), dtypes.named(x.dtype))
-    value = cast(fill_value, like.dtype, like.weak_type) if dtype is None else fill_value
+    value = cast_input(fill_value, like.dtype, like.weak_type) if dtype is None else fill_value
     return full(like.shape if shape is None else shape, value, dtype)

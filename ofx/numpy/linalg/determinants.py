@@ -75,7 +75,10 @@ def _adjugate(a: Array) -> Array:
 
 def _adjugate_tangent(a: Array, a_dot: Array) -> Array:
     """In the bases of the singular vectors, each element is a product of singular values, so nothing is divided."""
-    u, values, vh = svd(a)
+    # Singular vectors have no derivative where their values tie, which the inverse does not mind.
+    sizes = svd(fixed := lax.stop_gradient(a), compute_uv=False)
+    is_regular = (sizes[..., -1] > 1e-2 * sizes[..., 0])[..., None, None]
+    u, values, vh = svd(m.where(is_regular, fixed, a))
     is_diagonal = m.band(a) == 0
     # At row i and column j, the product of all values but those two.
     rows, last = m.where(is_diagonal, 1, values[..., None, :]), a.ndim - 1
@@ -84,8 +87,6 @@ def _adjugate_tangent(a: Array, a_dot: Array) -> Array:
     others, inner = m.where(is_diagonal, 0, before * after), m.product(m.adjoint(u), a_dot, m.adjoint(vh))
     moved = m.where(is_diagonal, (others * m.diagonal(inner)[..., None, :]).sum(-1, keepdims=True), -others * inner)
     general = det(m.product(u, vh))[..., None, None] * m.product(m.adjoint(vh), moved, m.adjoint(u))
-    # Singular vectors have no derivative where their values tie, which the inverse does not mind.
-    is_regular = (values[..., -1] > 1e-2 * values[..., 0])[..., None, None]
     regular = m.where(is_regular, a, m.identity(a, *a.shape[-2:]))
     inverse, change = inv(regular), _trace_of_solution(regular, a_dot)[..., None, None]
     plain = det(regular)[..., None, None] * (change * inverse - m.product(inverse, a_dot, inverse))
