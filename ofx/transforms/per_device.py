@@ -25,8 +25,9 @@ from ofx.core.tracing.primitive import current_trace
 from ofx.core.tree_paths import leaf_name
 from ofx.lax.primitives.constraint import constrain, constrain_p
 from ofx.transforms.across_processes import across_processes
-from ofx.transforms.arguments import Static, as_numbers, require_callable
+from ofx.transforms.arguments import Static, as_numbers, is_float0, require_callable
 from ofx.transforms.jit.jitted import jit
+from ofx.transforms.tangents import passing_float0
 from ofx.transforms.vmap import map_axis, vmap
 
 _DEVICE_AXIS = "pmap"
@@ -117,7 +118,7 @@ def shard_map(
         if unknown := set(axis_names) - set(mesh.axis_names):
             raise ShapeError(f"shard_map's axis_names has {unknown}, but the axes of the mesh are {mesh.axis_names}.")
         manual = tuple(name for name in mesh.axis_names if name in axis_names or not axis_names)
-        return _map_blocks(f, args, mesh, manual, specs, out_specs, check_vma)
+        return passing_float0(lambda g, xs: _map_blocks(g, xs, mesh, manual, specs, out_specs, check_vma), f, args)
 
     compiled = functools.cache(lambda mesh: jit(functools.wraps(f)(lambda *args: on(mesh, *args))))
     has_none = any(spec is None for spec in tree.leaves(specs, is_leaf=lambda spec: spec is None))
@@ -254,6 +255,8 @@ def _spread(values: Any, axes: Any, devices: Sequence[Any]) -> Any:
     """`values`, with each mapped dimension split across as many of `devices` as it has elements."""
     leaves, structure = tree.flatten(values)
     for place, axis in enumerate(tree.broadcast_prefix(axes, values, is_leaf=lambda axis: axis is None)):
+        if is_float0(leaves[place]):
+            continue
         x = as_array(leaves[place])
         if axis is not None and -x.ndim <= axis < x.ndim:
             if not 0 < (count := x.shape[axis]) <= len(devices):

@@ -1,6 +1,6 @@
 """Tangents as users see them: always arrays, with the dtype float0 for those of integers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,10 @@ from ofx.core.debug.errors import DTypeError, ShapeError
 from ofx.core.ir import dtypes
 from ofx.core.ir.types import ArrayType
 from ofx.core.tracing.array import as_array, constant
-from ofx.core.tracing.basics import convert
+from ofx.core.tracing.basics import convert, zeros
 from ofx.core.tracing.jvp import instantiate
 from ofx.core.tracing.primitive import Tangent
-from ofx.transforms.arguments import describe
+from ofx.transforms.arguments import describe, is_float0
 
 
 class SymbolicZero:
@@ -65,3 +65,22 @@ def checked(tangent: Any, type: ArrayType, role: str, any_precision: bool = Fals
     if array.dtype != type.dtype and not (converts and dtypes.is_inexact(array.dtype)):
         raise DTypeError(f"The {role} must have the dtypes of the values, but one of a {type} is a {array.type}.")
     return array if array.dtype == type.dtype else convert(array, type.dtype, type.weak_type)
+
+
+def passing_float0(transformed: Callable[[Callable[..., Any], Any], Any], f: Callable[..., Any], args: Any) -> Any:
+    """`transformed(f, args)`, where booleans stand in for float0 on the way into `f` and out, to be cut or stacked."""
+    returned: list[bool] = []
+
+    def hidden(values: Any) -> Any:
+        return tree.tree_map(lambda x: zeros(ArrayType(x.shape, dtypes.bool_)) if is_float0(x) else x, values)
+
+    def restored(values: Any, flags: Sequence[bool]) -> Any:
+        leaves, structure = tree.flatten(values)
+        return structure.unflatten([np.zeros(x.shape, dtypes.float0) if flag else x for x, flag in zip(leaves, flags)])
+
+    def inner(*seen: Any) -> Any:
+        result = f(*restored(seen, list(map(is_float0, tree.leaves(args)))))
+        returned[:] = map(is_float0, tree.leaves(result))
+        return hidden(result)
+
+    return restored(transformed(inner, hidden(args)), returned)

@@ -24,9 +24,11 @@ from ofx.transforms.arguments import (
     argument_name,
     describe,
     flatten_arrays,
+    is_float0,
     name_of,
     named_after,
     require_callable,
+    without_float0,
 )
 from ofx.transforms.symbolic import symbolic_results, variables_among
 
@@ -72,13 +74,16 @@ def trace_call(function: Callable[..., Any], argument_tree: tree.PyTreeDef, type
 
 def trace_abstractly(function: Callable[..., Any], args: Any, kwargs: Any) -> Staged:
     leaves, argument_tree = tree.flatten((args, kwargs))
+    if any(map(is_float0, leaves)):
+        return trace_abstractly(function, *without_float0((args, kwargs)))
     types = passed_types(function, (args, kwargs), leaves, abstract_type)
     seen = [type_of(leaf) if type(leaf) is float else passed for leaf, passed in zip(leaves, types)]
     return trace_call(function, argument_tree, seen)
 
 
 def result_shapes(staged: Staged) -> Any:
-    return staged.result_tree.unflatten(map(describe, staged.program.output_types))
+    results = staged.result_tree.unflatten(map(describe, staged.program.output_types))
+    return tree.tree_map(lambda x: ShapeDtypeStruct(x.shape, x.dtype) if is_float0(x) else x, results)
 
 
 def eval_shape(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

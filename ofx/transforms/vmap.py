@@ -18,6 +18,7 @@ from ofx.core.tracing.primitive import Batched
 from ofx.lax.operands import inserted
 from ofx.lax.primitives.movement import iota
 from ofx.transforms.arguments import argument_name, is_float0, named_after, require_callable
+from ofx.transforms.tangents import passing_float0
 
 
 def vmap(
@@ -55,9 +56,15 @@ def map_axis(
         if not all(hasattr(axis, "__index__") and not isinstance(axis, bool) for axis in tree.leaves(axes)):
             raise ArgumentTypeError(f"vmap's {name} must be an int, None or a pytree of these, but got {axes!r}.")
 
+    def with_stand_ins(inner: Callable[..., Any], given: Any) -> Any:
+        options = in_axes, out_axes, axis_name, axis_size, shares_gradients, on_mesh
+        return map_axis(lambda *args, **kwargs: inner(args, kwargs), *options)(*given[0], **given[1])
+
     @named_after(fun)
     def mapped(*args: Any, **kwargs: Any) -> Any:
         leaves, argument_tree = tree.flatten((args, kwargs))
+        if any(map(is_float0, leaves)):
+            return passing_float0(with_stand_ins, lambda args, kwargs: fun(*args, **kwargs), (args, kwargs))
         axes = _axis_of_each_leaf(in_axes, args, "in_axes") + [0] * len(tree.leaves(kwargs))
         inputs = {
             position: _mapped(as_array(leaf), axis)

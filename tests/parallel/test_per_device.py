@@ -146,3 +146,18 @@ def test_named_vmaps_nest():
 def test_mistakes_are_named(function, spec, error, message):
     with pytest.raises(error, match=message):
         mapped(ofx, function, spec, ofx.P())(X[:, :4])
+
+
+def test_float0_passes_in_and_out():
+    def slopes(x, count, nothing):
+        assert nothing.shape == count.shape
+        return ofx.grad(lambda x, count: (x * count).sum(), (0, 1), allow_int=True)(x, count)
+
+    args = X[:2], np.full((2, 8), 3), np.zeros((2, 8), ofx.float0)
+    split = ofx.shard_map(slopes, mesh=ofx.make_mesh((2,), ("i",)), in_specs=ofx.P("i"), out_specs=ofx.P("i"))
+    for mapped in split, ofx.pmap(slopes), ofx.vmap(slopes):
+        of_x, of_count = mapped(*args)
+        np.testing.assert_array_equal(of_x, args[1])
+        assert (of_count.shape, of_count.dtype) == ((2, 8), ofx.float0)
+    nested = ofx.eval_shape(lambda x: ofx.eval_shape(split, x, *args[1:]), args[0])
+    assert nested[1] == ofx.ShapeDtypeStruct((2, 8), ofx.float0)
