@@ -121,6 +121,6 @@ class Dimensions:
         sums = equation.primitive.is_reduction or equation.primitive.is_contraction
         sums &= factors.combine == "add" and dtypes.is_inexact(result.type.dtype)
         for label, dimension in labelled.items():
-            if label in factors.shifted or label in factors.one_each or not (sums or label in factors.result):
+            if factors.pieces_meet(label) or not (sums or label in factors.result):
                 dimension.root.can_be_cut = False
             dimension.root.is_summed |= label not in factors.result

@@ -141,7 +141,9 @@ class Cutting:
 
 
 class _Shard:
-    """`Shard` for an equation whose cut dimensions divide evenly, and are not shifted."""
+    """`Shard` for an equation whose cut dimensions divide evenly, and whose pieces do not meet."""
+
+    is_routed = False
 
     def __init__(self, cutting: Cutting, equation: Equation) -> None:
         self.cutting, self.equation, self.factors = cutting, equation, factors_of(equation)
@@ -162,6 +164,9 @@ class _Shard:
 
     def is_split(self, label: Hashable) -> bool:
         return label in self.cut
+
+    def count(self, label: Hashable) -> int:
+        return self.cutting.counts[self.cut[label]] if label in self.cut else 1
 
     def shift(self, x: Array, operand: int, offsets: Mapping[int, Any], outside: Array | None = None) -> Array:
         if offsets:

@@ -38,6 +38,10 @@ class Factors(NamedTuple):
     traffic: Mapping[Hashable, Callable[[int], float]] = {}
     route: tuple[Hashable, ...] = ()
 
+    def pieces_meet(self, label: Hashable) -> bool:
+        """Whether a piece of `label` needs others, even if it divides evenly."""
+        return any(label in labels for labels in (self.shifted, self.one_each, self.strides, self.traffic))
+
     def with_route(self, rows: Hashable, owners: Hashable, traffic: Callable[[int], float]) -> "Factors":
         return self._replace(route=(rows, owners), traffic={(rows, owners): traffic})
 
