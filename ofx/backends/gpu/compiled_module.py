@@ -107,7 +107,7 @@ class Toolchain:
                 resources = registers, spills, declared + launch.dynamic_shared_bytes
                 reports.append(KernelReport(launch.name, "fused", source, step.lines, binary.code, *resources))
             elif isinstance(step, Product):
-                dtype, batch = dtypes.short_name(step.dtype), f"{step.batch}," * (step.batch > 1)
+                dtype, batch = dtypes.short_name(step.dtype), f"{step.batch}," if step.batch > 1 else ""
                 call = f"{dtype}[{batch}{step.m},{step.k}] @ {dtype}[{batch}{step.k},{step.n}]"
                 reports.append(KernelReport("product", "library", call, step.lines))
             elif isinstance(step, Routine):

@@ -104,7 +104,8 @@ class Storage:
             moves = equation.primitive.role is Role.MOVEMENT and self.is_fusible(equation)
             onward = demands[result] if moves and result not in self.required else _Demand(1, 1)
             points = equation.inputs[1].type.size if updates_in_place(equation) else result.type.size
-            reduces = equation.primitive.is_reduction or equation.primitive in (partial_sums_p, contraction_p)
+            primitive = equation.primitive
+            reduces = primitive.is_reduction or primitive.is_contraction or primitive is partial_sums_p
             for operand in set(equation.inputs):
                 ratio = 1 if reduces else points / max(operand.type.size, 1)
                 reads, places, by_windows = demands[operand]

@@ -18,7 +18,6 @@ from ofx.core.ir.index import ZERO, Axis, Index, flatten, unflatten
 from ofx.core.ir.program import Equation, Program, Value, Var
 from ofx.core.ir.scalar import TRUE, Scalar
 from ofx.core.ir.types import Shape
-from ofx.core.tracing.basics import Reduction
 from ofx.kernel.loop_ir import Carry, Kernel, Loop, LoopResult, Store
 from ofx.lax.primitives.indexing import scatter_p
 
@@ -58,7 +57,7 @@ def _runs(shape: Shape) -> Iterator[tuple[int, int]]:
 
 
 def _fits_in_a_lane(equation: Equation) -> bool:
-    if isinstance(equation.primitive, Reduction):
+    if equation.primitive.is_reduction:
         return equation.inputs[0].type.size <= _MAX_REDUCTION * equation.outputs[0].type.size
     return not is_opaque(equation) and equation.primitive not in (scatter_p, partial_sums_p)
 

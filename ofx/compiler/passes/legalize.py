@@ -109,6 +109,10 @@ class Legalizer(Simplifier):
             return collectives.lower_collective(self, primitive, operands[0], params)
         if primitive is dot_general_p:
             return products.lower_product(self.target, *operands, **params, in_loop=self.in_loop)
+        if primitive is reduce_sum_p:
+            product = products.sum_as_product(self, self.target, operands[0], params["axes"])
+            if product is not None:
+                return product
         if isinstance(primitive, Reduction):
             result = reductions.lower_reduction(self, primitive, *operands, **params)
             return self._from_zero(result, operands[0].size // result.size) if primitive is reduce_sum_p else result

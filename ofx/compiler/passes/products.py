@@ -4,6 +4,7 @@ import math
 
 from ofx.compiler import cost
 from ofx.compiler.passes.movement import reshape
+from ofx.compiler.passes.simplify import Simplifier
 from ofx.compiler.primitives import matmul_p
 from ofx.compiler.target import Target
 from ofx.core.ir import dtypes
@@ -13,6 +14,7 @@ from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array
 from ofx.lax.primitives.elementwise import mul_p
 from ofx.lax.primitives.movement import pad_p, slice_p
+from ofx.lax.primitives.products import dot_general_p
 
 # Up to these, a library call costs more than it saves: multiplications in one product, and its depth.
 _TINY_PRODUCT = 256
@@ -21,6 +23,8 @@ _SHALLOW = 4
 _LANE_MATRIX = 64
 # Fewer lines than this would leave most lanes of a matrix instruction idle.
 _FEW_LINES = 8
+# From these on, a sum over broadcasts is worth taking out of its kernel: each side, and the multiplications.
+_HIDDEN_SIDE, _HIDDEN_PRODUCT = 16, 2**22
 # From these on, aligning an operand saves more than its copy costs: the shortest side, and the multiplications.
 _PADDED_SIDE = 128
 _PADDED_PRODUCT = 2**30
@@ -72,6 +76,37 @@ def lower_product(
     if more_m or more_n:
         product = slice_p.bind(product, starts=(0, 0, 0), limits=(len(product), m, n), strides=(1, 1, 1))
     return basics.convert(reshape(product, shape), dtype)
+
+
+def sum_as_product(trace: Simplifier, target: Target, terms: Array, axes: Axes) -> Array | None:
+    """A large matrix product that was written as a sum over two broadcasts, at the precision that it then has."""
+    product = trace.producer(terms, mul_p)
+    if (
+        not product
+        or terms.dtype not in target.product_dtypes
+        or terms.dtype.itemsize < 4
+        or terms.size < _HIDDEN_PRODUCT
+    ):
+        return None
+    spreads = [trace.producer(x, basics.broadcast_in_dim_p) for x in trace.operands_of(product)]
+    if not (spreads[0] and spreads[1]):
+        return None
+    factors, owns = [], []
+    for spread in filter(None, spreads):
+        (x,) = trace.operands_of(spread)
+        owns.append([axis for axis, size in zip(spread.params["axes"], x.shape) if size > 1])
+        factors.append(reshape(x, [size for size in x.shape if size > 1]))
+    shared = [axis for axis in owns[0] if axis in owns[1]]
+    summed, batch = [axis for axis in shared if axis in axes], [axis for axis in shared if axis not in axes]
+    free = [[axis for axis in own if axis not in shared] for own in owns]
+    kept = batch + free[0] + free[1]
+    sizes = [_extent(terms, tuple(group)) for group in (*free, summed)]
+    if min(sizes) < _HIDDEN_SIDE or set(kept) & set(axes) or _extent(terms, (*kept, *summed)) != terms.size:
+        return None
+    contracting, batched = (tuple(tuple(map(own.index, group)) for own in owns) for group in (summed, batch))
+    result = dot_general_p.bind(*factors, contracting=contracting, batch=batched, dtype=terms.dtype, exact=True)
+    result = basics.transpose(result, tuple(map(kept.index, sorted(kept))))
+    return reshape(result, [size for axis, size in enumerate(terms.shape) if axis not in axes])
 
 
 def _extent(x: Array, axes: Axes) -> int:

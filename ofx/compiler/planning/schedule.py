@@ -20,7 +20,7 @@ from ofx.compiler.primitives import matmul_p, ready_kernel_p, repeat_p
 from ofx.compiler.target import Target
 from ofx.core.ir.program import Equation, Program, Var
 from ofx.core.runtime.backend import Note
-from ofx.lax.primitives.collectives import Collective, all_gather_p
+from ofx.lax.primitives.collectives import all_gather_p
 
 # Running a kernel early, or late, is harmless if it holds no more memory than this meanwhile.
 _SMALL_BYTES = 2**21
@@ -88,7 +88,7 @@ def _writes(step: RegionStep) -> list[Var]:
 
 
 def _is_collective(task: Task) -> bool:
-    return isinstance(task.equation.primitive, Collective)
+    return task.equation.primitive.is_collective
 
 
 def _opaque_step(equation: Equation, storage: Storage, target: Target) -> list[Fused] | Opaque:

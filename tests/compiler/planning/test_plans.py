@@ -268,3 +268,22 @@ def test_explain_says_why_a_large_array_is_stored_and_a_loop_is_many_launches():
     assert "hidden = jnp.tanh(x)" in str(report).partition("is stored")[2]
     assert report.notes[-1].text.startswith("A loop launches its kernels at every step, because ")
     assert "A loop launches" in report._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("function", "count"),
+    [
+        (lambda a, b: (a[0, :, None, :] * b[0, None]).sum(-1), 1),
+        (lambda a, b: (b[:, :, None] * a[:, None]).sum(3, keepdims=True), 1),
+        (lambda a, b: (a[:, None] * b[:, :, None]).sum((0, 3)), 1),
+        (lambda a, b: ofx.vmap(ofx.vmap(lambda x, y: (x * y).sum(), (0, None)), (None, 0))(a[1], b[1]), 1),
+        (lambda a, b: (a[:, None] * b[:, :, None]).sum((1, 3)), 0),
+    ],
+)
+def test_a_product_that_is_spelled_as_a_sum_goes_to_the_library(function, count):
+    shapes = (2, 170, 160), (2, 165, 160)
+    assert [product.exact for product in steps_of(plan_of(function, *shapes), Product)] == [True] * count
+    arguments = [np.random.default_rng(0).integers(-3, 4, shape).astype(np.float32) for shape in shapes]
+    with ofx.disable_jit():
+        wanted = function(*arguments)
+    np.testing.assert_array_equal(ofx.jit(function)(*arguments), wanted, strict=True)

@@ -158,7 +158,7 @@ class _SweepWriter:
         batch = f"blockIdx.x / {count * together} * {together} + blockIdx.x % {together}"
         writer.bind_axis(sweep.batch, "batch", batch)
         turn = f"blockIdx.x / {together} % {count}"
-        writer.take_own_tile(f"{count - 1} - " * (sweep.own.name == "row") + turn)
+        writer.take_own_tile(f"{count - 1} - {turn}" if sweep.own.name == "row" else turn)
 
     def _address(self, start: Load | Store) -> str:
         return f"b{start.slot} + {self.writer.value(start.offset)[0]}"
@@ -292,7 +292,8 @@ class _SweepWriter:
             writer.line(f"Sums weights{i}{shape};")
         is_plain = ["!careful", *[f"tile < {self.tile_count - 1}"] * self.is_ragged]
         is_plain += ["team.open_everywhere(square)"] if self.shortcuts and self.shortcuts.route else []
-        for header, terms in zip((f"if ({' && '.join(is_plain)})" * (len(self.variants) > 1), "else"), self.variants):
+        headers = (f"if ({' && '.join(is_plain)})", "else") if len(self.variants) > 1 else ("",)
+        for header, terms in zip(headers, self.variants):
             with writer.block(header):
                 self._write_points(terms)
         for i, mix in enumerate(self.mixes):
@@ -339,7 +340,7 @@ class _SweepWriter:
             writer.line(f"const float peak = maximum({self._peak}, {highest} * {terms.scale!r}f);")
             if terms.needs_moderate_peak:
                 writer.line(f"doubt |= !(fabsf(peak) < {MODERATE_PEAK}f);")
-            writer.line(f"bases[m][slot] = {f'peak == {lowest} ? 0 : ' * (not terms.needs_moderate_peak)}peak;")
+            writer.line(f"bases[m][slot] = {'' if terms.needs_moderate_peak else f'peak == {lowest} ? 0 : '}peak;")
             writer.line(f"shrink[m][slot] = quick_exp2f(({self._peak} - bases[m][slot]) * {LOG2_E}f);")
             rescaled = [f"fold{i}[m][slot] *= shrink[m][slot];" for i in terms.folds]
             writer.line(" ".join([f"{self._peak} = peak;", *rescaled]))

@@ -125,8 +125,8 @@ def _on_integers(name: str, a: str, b: str, dtype: DType) -> str:
         "not": f"~{a}",
         "max": f"{a} > {b} ? {a} : {b}",
         "min": f"{a} < {b} ? {a} : {b}",
-        "div": f"{b} == 0 ? ({_NAMES[dtype]})-1 : {f'{b} == -1 ? {negated} : ' * signed}{a} / {b}",
-        "rem": f"{b} == 0 ? {a} : {f'{b} == -1 ? 0 : ' * signed}{a} % {b}",
+        "div": f"{b} == 0 ? ({_NAMES[dtype]})-1 : {f'{b} == -1 ? {negated} : ' if signed else ''}{a} / {b}",
+        "rem": f"{b} == 0 ? {a} : {f'{b} == -1 ? 0 : ' if signed else ''}{a} % {b}",
         "shl": f"{fits} ? ({word}){a} << {b} : 0",
         "shr": f"{fits} ? ({bits}){a} >> {b} : 0",
         "sar": f"(i{width}){a} >> ({fits} ? {b} : {width - 1})",
@@ -149,7 +149,7 @@ def _convert(value: str, given: DType, result: DType) -> str:
     cast = f"({_NAMES[result]}){value}"
     if given not in dtypes.FLOATS or result in dtypes.FLOATS:
         return cast
-    limits, suffix = np.iinfo(result), "f" * (given == dtypes.float32)
+    limits, suffix = np.iinfo(result), "f" if given == dtypes.float32 else ""
     low, high = from_bits(integer(limits.min), result), from_bits(f"{limits.max}u", result)
     return (
         f"{value} != {value} ? 0 : {value} <= {limits.min}.0{suffix} ? {low} : "

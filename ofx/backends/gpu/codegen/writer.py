@@ -115,7 +115,7 @@ class Writer:
 
     def loop(self, header: str, unroll: int | None) -> AbstractContextManager[None]:
         """A `for` statement, unrolled that many times or else entirely."""
-        return self.block("#pragma unroll" + f" {unroll}" * bool(unroll), f"for ({header})")
+        return self.block(f"#pragma unroll {unroll}" if unroll else "#pragma unroll", f"for ({header})")
 
     @contextmanager
     def block(self, *header: str) -> Iterator[None]:
@@ -296,8 +296,10 @@ class Writer:
                 values.append(self.define(type, f"{wanted} ? {element} : ({type})0" if wanted else element))
             else:
                 # Buffers are padded, so a vector is safe to read if any element of it is.
-                address = f"b{load.slot} + {offsets[0]}" + f" + {start}" * bool(start)
-                pack = self.define(f"Pack<{type}, {width}>", f"load<{width}>({address}{f', {wanted}' * bool(wanted)})")
+                address = f"b{load.slot} + {offsets[0]}" + (f" + {start}" if start else "")
+                pack = self.define(
+                    f"Pack<{type}, {width}>", f"load<{width}>({address}{f', {wanted}' if wanted else ''})"
+                )
                 values += [f"{pack}.at[{lane - start}]" for lane in lanes]
         return [f"({value} != 0)" for value in values] if load.dtype == dtypes.bool_ else values
 

@@ -1,0 +1,37 @@
+"""The gains on the benchmarks, guarded by what their plans for a Hopper card launch and hold."""
+
+import numpy as np
+import pytest
+
+import ofx
+from benchmarks import applications, field, workloads
+from ofx.compiler.planning.plan import count_launches
+from tests.compiler.interpreted import plan_of
+
+# The most launches, and megabytes of temporary memory.
+LIMITS = [
+    (field, "int8_weights", 4, 1),
+    (field, "decode_batch", 1050, 620),
+    (field, "policy_rollout", 4, 11),
+    (field, "training_in_scan", 2, 2),
+    (field, "soft_alignment_grad", 6, 1450),
+    (field, "nucleus_filter", 24, 70),
+    (field, "nearest_neighbours", 680, 170),
+    (field, "convnext_grad", 28, 1000),
+    (workloads, "lstm_grad", 2060, 560),
+    (workloads, "leapfrog", 3, 3),
+    (workloads, "ensemble_grad", 1, 1),
+    (applications, "asian_option_greeks", 15, 115),
+    (applications, "tagger_crf_grad", 12, 560),
+]
+
+
+@pytest.mark.parametrize(("suite", "name", "launches", "megabytes"), LIMITS, ids=[each[1] for each in LIMITS])
+def test_a_plan_is_no_worse_than_it_was(suite, name, launches, megabytes, monkeypatch):
+    # Only the shapes matter, and the values would take gigabytes.
+    monkeypatch.setattr(suite, "normal", lambda *shape, scale=1, dtype=np.float32: np.zeros(shape, dtype))
+    function, arguments = suite.WORKLOADS[name](ofx, ofx.numpy, True)
+    leaves, structure = ofx.tree.flatten(arguments)
+    plan = plan_of(lambda *leaves: function(*ofx.tree.unflatten(structure, leaves)), *leaves)
+    assert count_launches(plan.steps) <= launches
+    assert plan.arena_bytes <= megabytes * 1e6
