@@ -2,8 +2,10 @@
 
 import importlib
 import importlib.abc
+import importlib.metadata
 import importlib.util
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -67,7 +69,20 @@ class _Face(ModuleType):
         return sorted({*vars(self), *public, *internals.MODULES.get(self.__name__, ())})
 
 
+class _Release(importlib.metadata.Distribution):
+    """Some libraries ask the installed package for JAX's version, and not the module."""
+
+    def read_text(self, filename: str) -> str | None:
+        return f"Name: jax\nVersion: {internals.MODULES['jax']['__version__']}\n" if filename == "METADATA" else None
+
+    def locate_file(self, path: Any) -> Any:
+        return Path(__file__).parent / path
+
+
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def find_distributions(self, context: Any = None) -> list[_Release]:
+        return [_Release()] if getattr(context, "name", None) == "jax" else []
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if not _is_within(name, ("jax", "jaxlib")):
             return None

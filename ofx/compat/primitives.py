@@ -11,7 +11,9 @@ import ofx
 from ofx import extend
 from ofx.compat import inert
 from ofx.compat.jaxprs import traces
+from ofx.core import tree
 from ofx.core.ir import dtypes
+from ofx.core.ir.program import Program
 from ofx.core.ir.types import ArrayType
 from ofx.core.tracing.array import Array, as_array
 from ofx.core.tracing.jvp import JVPTracer
@@ -32,6 +34,11 @@ class UndefinedPrimal:
     """An operand that a `transpose` rule is linear in."""
 
     aval: Any
+
+
+# As pytrees they have no leaves, so that a rule can pass them through `vmap`.
+for _kind in (Zero, UndefinedPrimal):
+    tree.register(_kind, lambda x: ((), (type(x), x.aval)), lambda parts, _: parts[0](parts[1]))
 
 
 def instantiate_zeros(tangent: Any) -> Any:
@@ -88,6 +95,9 @@ class _Given:
 
     def __init__(self, params: dict[str, Any]) -> None:
         self.params = params
+        # By the operands' types. A library's rules may trace whole solvers, and each replay of a program asks again.
+        self.results: dict[tuple[ArrayType, ...], list[ArrayType]] = {}
+        self.programs: dict[tuple[ArrayType, ...], Program] = {}
 
 
 def _as_theirs(tangent: Tangent, type: ArrayType) -> Any:
@@ -110,8 +120,17 @@ class ByTables(extend.Primitive):
         return result if self.theirs.multiple_results else [result]
 
     def infer(self, *types: ArrayType, **call: Any) -> list[ArrayType]:
-        avals, _ = self.theirs.abstract_eval(*map(aval_of, types), **call["given"].params)
-        return list(map(abstract_type, self.listed(avals)))
+        given = call["given"]
+        if types not in given.results:
+            avals, _ = self.theirs.abstract_eval(*map(aval_of, types), **given.params)
+            given.results[types] = list(map(abstract_type, self.listed(avals)))
+        return given.results[types]
+
+    def _staged(self, types: Sequence[ArrayType], params: dict[str, Any]) -> Program:
+        programs = params["given"].programs
+        if tuple(types) not in programs:
+            programs[tuple(types)] = super()._staged(types, params).pruned()
+        return programs[tuple(types)]
 
     def compute(self, *operands: Array, **call: Any) -> list[Array]:
         return list(map(as_array, self.listed(self.theirs.impl(*operands, **call["given"].params))))

@@ -31,7 +31,8 @@ class ShapedArray(ShapeDtypeStruct):
         return ShapedArray(self.shape, self.dtype)
 
     def str_short(self, short_dtypes: bool = False) -> str:
-        return repr(self.type) if short_dtypes else f"{self.dtype.name}[{','.join(map(str, self.shape))}]"
+        name = self.dtype.names[0] if self.dtype.names else self.dtype.name  # Keys and float0 are records.
+        return repr(self.type) if short_dtypes else f"{name}[{','.join(map(str, self.shape))}]"
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ShapedArray) and self.type == other.type

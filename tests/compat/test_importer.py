@@ -85,6 +85,9 @@ def test_primitives_follow_their_tables_of_rules(tmp_path):
         batching.primitive_batchers[scale_p] = lambda xs, axes, by: (scale_p.bind(*xs, by=by), axes[0])
         assert jax.jit(jax.vmap(jax.grad(lambda x: triple(x) ** 2)))(jnp.arange(2.0)).tolist() == [0, 18]
 
+        zero = ad.Zero(jax.typeof(1.0))
+        assert jax.vmap(lambda x: (x, zero))(jnp.ones(2))[1] == zero
+
         shift = jnp.arange(2.0)
         closed = jax.make_jaxpr(lambda x: x + shift)(shift)
         assert jax.core.eval_jaxpr(closed.jaxpr, closed.consts, jnp.ones(2))[0].tolist() == [1, 2]
@@ -110,7 +113,7 @@ def test_what_does_not_work_is_absent_for_code_that_can_do_without(tmp_path):
 
 def test_arrays_and_switches_look_as_libraries_expect(tmp_path):
     source = """
-        import pickle
+        import importlib.metadata, pickle
         import jax, jax.numpy as jnp
 
         @jax.enable_checks(False)
@@ -122,6 +125,7 @@ def test_arrays_and_switches_look_as_libraries_expect(tmp_path):
             return jnp.ones(()) + x
 
         y = scalars(1.0)
+        assert importlib.metadata.version("jax") == jax.__version__ and not importlib.metadata.requires("jax")
         assert y == 2 and type(y).__module__.startswith("jax.") and pickle.loads(pickle.dumps(type(y))) is type(y)
         assert jax.random.key(0).dtype.type.__name__ == "prng_key" and jnp.shape(None) == ()
         assert jax.typeof(jnp.arange(2)).to_tangent_aval() == jax.core.ShapedArray((2,), jax.float0)
