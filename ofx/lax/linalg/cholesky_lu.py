@@ -18,6 +18,7 @@ from ofx.lax.linalg import matrices as m
 from ofx.lax.linalg.householder import qr
 from ofx.lax.linalg.triangular import triangular_solve
 from ofx.lax.primitives.indexing import gather_p
+from ofx.lax.primitives.movement import pad_in_dim
 from ofx.lax.primitives.routine import Routine
 
 
@@ -82,11 +83,40 @@ def cholesky(x: ArrayLike, *, symmetrize_input: bool = True) -> Array:
     def rule(a: Array, a_dot: Array) -> Any:
         factor = cholesky(a, symmetrize_input=symmetrize_input)
         a_dot = m.hermitian_part(a_dot) if symmetrize_input else a_dot
-        inner = triangular_solve(factor, a_dot, lower=True, transpose_a=True, conjugate_a=True)
-        inner = triangular_solve(factor, inner, lower=True, left_side=True)
-        return [factor], [m.product(factor, m.lower(m.where(m.band(a) == 0, inner / 2, inner)))]
+        return [factor], _factor_tangents(factor, a_dot, symmetrize_input)[:1]
 
     return m.with_derivative(factorize, rule, m.matrices("cholesky", x, square=True))[0]
+
+
+def _factor_tangents(factor: Array, a_dot: Array, is_hermitian: bool) -> list[Array]:
+    """Lower triangles P and Q for which `P @ L^H + L @ Q^H == a_dot`. If that `is_hermitian` they are one, given once.
+
+    A large matrix is taken by halves, as if the factorisation itself were differentiated, in a fifth of the arithmetic.
+    """
+
+    def solved(triangle: Array, b: Array) -> Array:
+        return triangular_solve(triangle, b, lower=True, left_side=True)
+
+    def sides(x: Array) -> list[Array]:
+        return [x] if is_hermitian else [x, m.adjoint(x)]
+
+    if (size := factor.shape[-1]) <= m.WHOLE_ROWS:
+        inner = solved(factor, m.adjoint(solved(factor, m.adjoint(a_dot))))
+        return [m.product(factor, m.lower(m.where(m.band(x) == 0, x / 2, x))) for x in sides(inner)]
+    top, rest = slice(m.middle(size)), slice(m.middle(size), None)
+    corner, beside = factor[..., top, top], m.adjoint(factor[..., rest, top])
+    firsts = _factor_tangents(corner, a_dot[..., top, top], is_hermitian)
+    belows = [
+        m.adjoint(solved(corner, m.adjoint(x[..., rest, top]) - m.triangle_times(other, beside, is_lower=True)))
+        for x, other in zip(sides(a_dot), reversed(firsts))
+    ]
+    updates = [m.product(below, beside) for below in belows]
+    remainder = a_dot[..., rest, rest] - updates[0] - m.adjoint(updates[-1])
+    lasts = _factor_tangents(factor[..., rest, rest], remainder, is_hermitian)
+    return [
+        m.joined([m.resized(first, top.stop, size), m.joined([below, last], -1)], -2)
+        for first, below, last in zip(firsts, belows, lasts)
+    ]
 
 
 def cholesky_update(r_matrix: ArrayLike, w_vector: ArrayLike) -> Array:
@@ -139,8 +169,26 @@ def lu_solve(both: Array, order: Array, b: Array, transpose: bool = False) -> Ar
         return triangular_solve(both, y, left_side=True)
     y = triangular_solve(both, b, left_side=True, transpose_a=True)
     y = triangular_solve(both, y, left_side=True, lower=True, unit_diagonal=True, transpose_a=True)
+    return permute_rows(y, _inverted(order))
+
+
+def lu_inverse(both: Array, order: Array) -> Array:
+    """The inverse of the matrix that `lu` factorised."""
+    if (size := both.shape[-1]) <= m.WHOLE_ROWS:
+        return lu_solve(both, order, m.identity(both, size, size))
+    # The inverse of L is a triangle too, so each strip of its columns starts at the diagonal.
+    strips, width = [], m.middle(m.middle(size))
+    for start in range(0, size, width):
+        ones = m.identity(both, size - start, min(width, size - start))
+        strip = triangular_solve(both[..., start:, start:], ones, left_side=True, lower=True, unit_diagonal=True)
+        strips.append(pad_in_dim(strip, 0, both.ndim - 2, start, 0))
+    unordered = triangular_solve(both, m.joined(strips, -1), left_side=True)
+    return m.transposed(permute_rows(m.transposed(unordered), _inverted(order)))
+
+
+def _inverted(order: Array) -> Array:
     places = m.indices(order.shape[-1])
-    return permute_rows(y, basics.reduce_sum(m.where(order[..., None, :] == places[:, None], places, 0), (order.ndim,)))
+    return basics.reduce_sum(m.where(order[..., None, :] == places[:, None], places, 0), (order.ndim,))
 
 
 class Permutation(Primitive):

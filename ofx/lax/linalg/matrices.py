@@ -16,6 +16,8 @@ from ofx.lax.primitives import movement, reductions
 from ofx.lax.primitives.products import batch_matmul
 
 LAPACK_DTYPES = (dtypes.float32, dtypes.float64, *dtypes.COMPLEX)
+# A triangle of up to this many rows is treated as full, since skipping its zeros saves less than the extra steps cost.
+WHOLE_ROWS = 768
 
 
 def matrices(name: str, value: ArrayLike, *, square: bool = False) -> Array:
@@ -56,6 +58,27 @@ def hermitian_part(a: Array) -> Array:
 def product(*factors: Array) -> Array:
     """The matrix product from left to right, at full precision."""
     return functools.reduce(lambda x, y: batch_matmul(x, y, "highest"), factors)
+
+
+def middle(size: int) -> int:
+    """Where to cut a large matrix, so that the lines of both parts stay aligned."""
+    return size // 2 + -(size // 2) % 16
+
+
+def joined(parts: Sequence[Array], axis: int) -> Array:
+    """Matrices one under another (-2) or side by side (-1)."""
+    return movement.concatenate(parts, parts[0].ndim + axis)
+
+
+def triangle_times(a: Array, b: Array, *, is_lower: bool, strict: bool = False) -> Array:
+    """One triangle of `a`, without its diagonal if `strict`, times `b`. Large blocks of zeros are skipped."""
+    if a.shape[-1] <= WHOLE_ROWS or b.shape[-1] <= WHOLE_ROWS // 4:
+        return product(lower(a, -strict) if is_lower else upper(a, int(strict)), b)
+    halves = slice(middle(a.shape[-1])), slice(middle(a.shape[-1]), None)
+    parts = [triangle_times(a[..., at, at], b[..., at, :], is_lower=is_lower, strict=strict) for at in halves]
+    rows, columns = halves[is_lower], halves[not is_lower]
+    parts[is_lower] += product(a[..., rows, columns], b[..., columns, :])
+    return joined(parts, -2)
 
 
 def where(condition: Array, x: Any, y: Any) -> Array:

@@ -41,8 +41,9 @@ class TriangularSolve(Routine):
         (a, b), (a_dot, b_dot) = primals, tangents
         x = self.bind(a, b, **params)
         if a_dot is not None:
-            a_dot = m.lower(a_dot, -params["unit"]) if params["lower"] else m.upper(a_dot, int(params["unit"]))
-            b_dot = add_tangents(b_dot, -m.product(m.transposed(a_dot) if params["transpose"] else a_dot, x))
+            a_dot = m.transposed(a_dot) if params["transpose"] else a_dot
+            is_lower = params["lower"] != params["transpose"]
+            b_dot = add_tangents(b_dot, -m.triangle_times(a_dot, x, is_lower=is_lower, strict=params["unit"]))
         return x, None if b_dot is None else self.bind(a, b_dot, **params)
 
     def transpose(self, cotangent: Array, a: Any, b: Any, *, transpose: bool, **params: Any) -> list[Tangent]:

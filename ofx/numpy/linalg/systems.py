@@ -12,7 +12,7 @@ from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array, ArrayLike
 from ofx.lax.control.custom import custom_call
 from ofx.lax.linalg import matrices as m
-from ofx.lax.linalg.cholesky_lu import lu_solve
+from ofx.lax.linalg.cholesky_lu import lu_inverse, lu_solve
 from ofx.numpy.linalg.decompositions import svd
 from ofx.numpy.promotion import inexact, promote_inexact
 from ofx.numpy.shapes import moveaxis
@@ -61,8 +61,16 @@ def solve(a: ArrayLike, b: ArrayLike) -> Array:
 
 def inv(a: ArrayLike) -> Array:
     """The inverse. To apply it to something, `solve` is quicker and more accurate."""
-    x = m.matrices("inv", inexact(a), square=True)
-    return solve_general(x, m.identity(x, *x.shape[-2:]))
+
+    def body(a: Array) -> list[Array]:
+        both, _, order = lax.linalg.lu(a)
+        return [lu_inverse(both, order)]
+
+    def rule(a: Array, a_dot: Array) -> Any:
+        inverse = inv(a)
+        return [inverse], [-m.product(inverse, a_dot, inverse)]
+
+    return m.with_derivative(body, rule, m.matrices("inv", inexact(a), square=True))[0]
 
 
 def _wide_pinv_tangent(a: Array, p: Array, a_dot: Array) -> Array:

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*has been compiled")
 
 IS_THOROUGH = ofx.default_backend() != "cpu" or os.environ.get("OFX_TEST_EVERYTHING")
 thorough = pytest.mark.skipif(not IS_THOROUGH, reason="a CPU has none of these kernels")
-SIZES = [(n, np.float32) for n in (5, 16, 30, 33, 64, 104, 105)] + [(n, np.float64) for n in (8, 31, 73)]
+SIZES = [(n, np.float32) for n in (5, 16, 30, 33, 64, 104, 105, 250)] + [(n, np.float64) for n in (8, 31, 73, 75)]
 
 
 @pytest.mark.parametrize("name", programs.CASES)
