@@ -30,7 +30,7 @@ class Substitute(Primitive):
         return b
 
 
-class Jacobi(Primitive):
+class Diagonalize(Primitive):
     """As `syevd_p` if the matrices are `symmetric`, and otherwise as `gesvd_p`."""
 
     is_routine = True
@@ -40,7 +40,8 @@ class Jacobi(Primitive):
         return (lapack.syevd_p if symmetric else lapack.gesvd_p).infer(a, vectors=vectors)
 
 
-substitute_p, jacobi_p = Substitute("substitute"), Jacobi("jacobi")
+substitute_p = Substitute("substitute")
+bisection_p, jacobi_p = Diagonalize("bisection"), Diagonalize("jacobi")
 
 
 def lower_routine(target: Target, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
@@ -54,7 +55,7 @@ def lower_routine(target: Target, primitive: Primitive, operands: Sequence[Array
     if primitive is trsm_p and (rows := _block_rows(target, operands[0])):
         return _solve_by_blocks(operands[0], operands[1], rows, **params)
     if isinstance(primitive, lapack.Spectrum):
-        return _by_rotations(target, primitive, *operands, **params)
+        return _lower_spectrum(target, primitive, *operands, **params)
     return None
 
 
@@ -99,10 +100,10 @@ def _solve_by_blocks(a: Array, b: Array, rows: int, *, lower: bool, transpose: b
     return m.joined(parts if is_downward else parts[::-1], -2)
 
 
-def _by_rotations(target: Target, primitive: lapack.Spectrum, a: Array, *, vectors: bool) -> list[Array] | None:
+def _lower_spectrum(target: Target, primitive: lapack.Spectrum, a: Array, *, vectors: bool) -> list[Array] | None:
     symmetric = primitive is lapack.syevd_p
     if not _has_kernel(target, a, 1 + vectors * (1 if symmetric else 2)):
         return None
     if a.shape[-1] <= jacobi.MAX_ROWS:
         return primitive.by_rotations(a, vectors)
-    return jacobi_p.bind(a, symmetric=symmetric, vectors=vectors)
+    return (jacobi_p if vectors else bisection_p).bind(a, symmetric=symmetric, vectors=vectors)

@@ -17,7 +17,7 @@ from ofx.lax.primitives.products import batch_matmul
 
 LAPACK_DTYPES = (dtypes.float32, dtypes.float64, *dtypes.COMPLEX)
 # A triangle of up to this many rows is treated as full, since skipping its zeros saves less than the extra steps cost.
-WHOLE_ROWS = 768
+WHOLE_ROWS = 1024
 
 
 def matrices(name: str, value: ArrayLike, *, square: bool = False) -> Array:

@@ -127,6 +127,8 @@ CASES = {
     "solve_by_rows": lambda: solves(13, 12, 3, np.float32, FOUR_WAYS[:2]),
     "solve_by_columns": lambda: solves(9, 9, 11, np.float64, FOUR_WAYS[2:]),
     "solve_in_chunks": lambda: solves(2, 17, 150, np.float32, FOUR_WAYS[1:2]),
+    "eigenvalues": lambda: spectra(12, np.float32, True, False),
+    "singular_values": lambda: spectra(9, np.float64, False, False),
     "eigenvectors": lambda: spectra(7, np.float32, True, True),
     "singular_vectors": lambda: spectra(6, np.float32, False, True),
 }

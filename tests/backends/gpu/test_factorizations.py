@@ -52,6 +52,13 @@ def test_values_of_tiny_matrices(n, dtype, symmetric):
     check(lambda: programs.spectra(n, dtype, symmetric, False, each=200))
 
 
+@pytest.mark.parametrize("n", [3, 6])
+def test_diagonal_matrices_give_exactly_their_elements(n):
+    elements = np.float32([3, -1e-9, 0, 0.1, -7, 3])[:n]
+    values = ofx.jit(lambda a: (jnp.linalg.eigvalsh(a), jnp.linalg.svdvals(a)))(np.diag(elements))
+    np.testing.assert_array_equal(values, [np.sort(elements), np.sort(abs(elements))[::-1]])
+
+
 @pytest.mark.parametrize(("name", "n", "launches"), [("cholesky", 40, 1), ("inv", 12, 4), ("eigvalsh", 12, 5)])
 def test_small_matrices_need_few_launches_and_no_library(name, n, launches):
     pytest.importorskip("cuda.bindings.nvrtc")

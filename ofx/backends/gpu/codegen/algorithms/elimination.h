@@ -1,4 +1,4 @@
-// Cholesky, LU and triangular solves of small matrices, which docs/algorithms.md describes.
+// Cholesky, LU and triangular solves of small matrices, which docs/linear-algebra.md describes.
 // A block has several MATRICES of N rows. Each has a tile of shared memory, which holds N lines.
 #ifndef OFX_ELIMINATION
 #define OFX_ELIMINATION

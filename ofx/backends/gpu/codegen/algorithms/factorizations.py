@@ -1,4 +1,4 @@
-"""The launches of elimination.h and jacobi.h."""
+"""The launches of elimination.h, bisection.h and jacobi.h."""
 
 import math
 from typing import Any
@@ -52,17 +52,23 @@ def render_substitute(step: Routine, hardware: Hardware, any_size: bool) -> Entr
     return _entry(step, "elimination", call, matrices, threads, chunks, width=width)
 
 
+def render_bisection(step: Routine, hardware: Hardware, any_size: bool) -> Entry:
+    a = step.operands[0].type
+    side = a.shape[-1]
+    matrices = _sharing(side, side * (side + 6) * a.dtype.itemsize, hardware)
+    call = f"values<{_arguments(_element(a), side, matrices, step.params['symmetric'])}>(b0, b1, b2, count)"
+    return _entry(step, "bisection", call, matrices, matrices * side)
+
+
 def render_jacobi(step: Routine, hardware: Hardware, any_size: bool) -> Entry:
-    a, symmetric, bases = step.operands[0].type, step.params["symmetric"], len(step.results) - 2
-    pairs = ceil_div(a.shape[-1], 2)
-    nbytes = ((1 + bases) * 2 * pairs * (2 * pairs + 1) + 5 * pairs) * a.dtype.itemsize
+    a, symmetric = step.operands[0].type, step.params["symmetric"]
+    pairs, bases = ceil_div(a.shape[-1], 2), 1 if symmetric else 2
+    nbytes = ((1 + bases) * (2 * pairs + 1) + 4) * 2 * pairs * a.dtype.itemsize
     # The pairs of all the matrices fill a wavefront, which finds their rotations while the others wait.
     matrices = max(min(hardware.wavefront // pairs, TILE_BYTES // 2 // nbytes), 1)
-    crossings = matrices * pairs * (pairs - 1) // (2 if symmetric else 1)
-    threads = min(round_up(max(crossings // 2, matrices * pairs), hardware.wavefront), hardware.block_threads)
-    left, right = [*(f"b{2 + basis}" for basis in range(bases)), "nullptr", "nullptr"][:2]
-    arguments = _arguments(_element(a), a.shape[-1], matrices, threads, symmetric, bases)
-    call = f"decompose<{arguments}>(b0, b1, {left}, {right}, b{2 + bases}, count)"
+    threads = min(round_up(matrices * pairs * pairs // 2, hardware.wavefront), hardware.block_threads // 2)
+    results = "b1, b2, nullptr, b3" if symmetric else "b1, b2, b3, b4"
+    call = f"decompose<{_arguments(_element(a), a.shape[-1], matrices, threads, symmetric)}>(b0, {results}, count)"
     return _entry(step, "jacobi", call, matrices, threads)
 
 

@@ -1,10 +1,10 @@
-// Eigenvalues and singular values of small matrices by two-sided Jacobi rotations, which docs/algorithms.md describes.
-// The formulas are those of `ofx.lax.linalg.jacobi`. Operands are finite, and all is laid out as LAPACK has it.
+// Eigenvectors and singular vectors of small matrices by two-sided Jacobi rotations, which docs/linear-algebra.md
+// describes. Operands are finite, and all is laid out as LAPACK has it.
 #ifndef OFX_JACOBI
 #define OFX_JACOBI
 namespace jacobi {
 
-const int MOST_SWEEPS = 60;
+const int MOST_SWEEPS = 100;
 
 template <class T> struct Limits;
 template <> struct Limits<float> {
@@ -29,35 +29,52 @@ template <class T> struct alignas(2 * sizeof(T)) Rotation {
   }
 };
 
+template <class T> INLINE Rotation<T> rotation(T half) { return {2 * half / fma(half, half, (T)1), half}; }
+
 // The angle whose tangent is y / x, where x is not negative.
 template <class T> INLINE Rotation<T> towards(T x, T y) {
   const T larger = fmax(fmax(x, fabs(y)), Limits<T>::SMALLEST);
   x = y == 0 ? 1 : ratio(x, larger), y = ratio(y, larger);
-  const T half = ratio(y, x + sqrt(fma(x, x, y * y)));
-  return {2 * half / fma(half, half, (T)1), half};
+  return rotation(ratio(y, x + sqrt(fma(x, x, y * y))));
 }
 
-// The tangent of the smaller angle that makes [[a, b], [b, d]] diagonal.
-template <class T> INLINE T tangent(T a, T b, T d) {
-  const T gap = (d - a) / 2, larger = fmax(fmax(fabs(gap), fabs(b)), Limits<T>::SMALLEST);
+// The tangent of the smaller angle that makes [[-gap, b], [b, gap]] diagonal.
+template <class T> INLINE T tangent(T gap, T b) {
+  const T larger = fmax(fmax(fabs(gap), fabs(b)), Limits<T>::SMALLEST);
   const T x = ratio(gap, larger), y = ratio(b, larger);
   return y == 0 ? 0 : ratio(y, x + copysign(sqrt(fma(x, x, y * y)), x));
 }
 
-// Makes [[a, b], [c, d]] diagonal, and gives the rotations of its rows and of its columns.
-template <bool SYMMETRIC, class T> INLINE void diagonalize(T& a, T b, T c, T& d, Rotation<T>& left, Rotation<T>& right) {
+// An element of the diagonal takes hundreds of small changes, so what rounding loses of one is added to the next.
+template <class T> INLINE void add(T& sum, T& lost, T change) {
+  const T old = sum;
+  change += lost;
+  sum += change;
+  lost = change - (sum - old);
+}
+
+// The rotations of its rows and columns that make [[a, b], [c, d]] diagonal, and what they add to a and d.
+template <bool SYMMETRIC, class T>
+INLINE Pack<T, 2> diagonalize(T a, T& b, T& c, T d, Rotation<T>& left, Rotation<T>& right) {
   // Flipping a row so that both ends of the diagonal have one sign keeps the angles small.
   const T first = SYMMETRIC ? 1 : copysign((T)1, a), second = SYMMETRIC ? 1 : copysign((T)1, d);
   a *= first, b *= first, c *= second, d *= second;
+  const T skew = fabs(b - c) / 2;
+  T to_a = 0, to_d = 0;
   if (!SYMMETRIC) {
     left = towards(a + d, b - c);
-    left.apply(a, c), left.apply(b, d);
+    to_a = -left.sine * fma(left.half, a, c), to_d = left.sine * fma(-left.half, d, b);
+    b = fma(-left.sine, fma(left.half, b, d), b);
   }
-  const T t = tangent(a, b, d), half = ratio(t, 1 + sqrt(fma(t, t, (T)1)));
-  right = {2 * half / fma(half, half, (T)1), half};
-  a = first * fma(-t, b, a), d = second * fma(t, b, d);
-  const T sum = SYMMETRIC ? 0 : first * second * ratio(left.half + half, fma(-left.half, half, (T)1));
-  left = SYMMETRIC ? right : Rotation<T>{2 * sum / fma(sum, sum, (T)1), sum};
+  // Among equal singular values, large turns for small gains would only stir what is left. So those wait a sweep.
+  const T gap = (d - a + (to_d - to_a)) / 2;
+  const bool waits = !SYMMETRIC && fabs(b) < skew / 2 && fabs(gap) < skew;
+  const T t = waits ? 0 : tangent(gap, b), half = ratio(t, 1 + sqrt(fma(t, t, (T)1)));
+  right = rotation(half);
+  left = SYMMETRIC ? right : rotation(first * second * ratio(left.half + half, fma(-left.half, half, (T)1)));
+  const Pack<T, 2> changes = {{first * fma(-t, b, to_a), second * fma(t, b, to_d)}};
+  c = waits ? second * b : 0, b = waits ? first * b : 0;
+  return changes;
 }
 
 // The rows meet in PAIRS, as the players of a tournament do. The last stays put, and may be a row of zeros.
@@ -67,14 +84,15 @@ template <int PAIRS> INLINE void opponents(int pair, int round, int& p, int& q) 
   q = pair == 0 ? ROUNDS : round - pair + (round < pair ? ROUNDS : 0);
 }
 
-// `bases` are BASES of these: none, the eigenvectors, or U and V.
-template <class T, int N, int MATRICES, int THREADS, bool SYMMETRIC, int BASES>
+// A symmetric matrix has only the first basis.
+template <class T, int N, int MATRICES, int THREADS, bool SYMMETRIC>
 INLINE void decompose(const T* input, T* values, T* left_basis, T* right_basis, i32* status, u64 count) {
   const int PAIRS = (N + 1) / 2, SIDE = 2 * PAIRS, ODD = SIDE + 1, SIDES = SYMMETRIC ? 1 : 2;
   const int CROSSINGS = PAIRS * (PAIRS - 1) / 2 * SIDES;
   // The matrix, and then each basis with its vectors as rows.
-  __shared__ T tiles[MATRICES][1 + BASES][SIDE * ODD];
+  __shared__ T tiles[MATRICES][1 + SIDES][SIDE * ODD];
   __shared__ Rotation<T> rotations[MATRICES][PAIRS][SIDES];
+  __shared__ T lost[MATRICES][SIDE];
   __shared__ u32 sizes[MATRICES], busy_until[MATRICES], any_busy_until;
   __shared__ u8 order[MATRICES][N];
   const u64 first = (u64)blockIdx.x * MATRICES;
@@ -91,7 +109,8 @@ INLINE void decompose(const T* input, T* values, T* left_basis, T* right_basis, 
     const u32 m = at / (SIDE * SIDE), i = at / SIDE % SIDE, j = at % SIDE;
     const T x = i < N && j < N && (!SYMMETRIC || j <= i) ? input[(first + m) * N * N + i * N + j] : 0;
     tiles[m][0][i * ODD + j] = x;
-    for (int basis = 1; basis <= BASES; basis++) tiles[m][basis][i * ODD + j] = i == j;
+    for (int basis = 1; basis <= SIDES; basis++) tiles[m][basis][i * ODD + j] = i == j;
+    if (i == 0) lost[m][j] = 0;
     if (fabs(x) >= 1) atomicOr(sizes + m, fabs(x) > Limits<T>::LARGE ? 3u : 1u);
   }
   __syncthreads();
@@ -108,15 +127,16 @@ INLINE void decompose(const T* input, T* values, T* left_basis, T* right_basis, 
       if (threadIdx.x < matrices * PAIRS) {
         const u32 m = threadIdx.x / PAIRS, pair = threadIdx.x % PAIRS;
         opponents<PAIRS>(pair, round, p, q);
-        T a = element(m, p, p), d = element(m, q, q);
-        const T b = element(m, p, q), c = element(m, q, p), off = fmax(fabs(b), fabs(c));
+        T a = element(m, p, p), b = element(m, p, q), c = element(m, q, p), d = element(m, q, q);
+        const T off = fmax(fabs(b), fabs(c));
         Rotation<T> left = {}, right = {};
         // Each is judged beside its own part of the diagonal, so that small values keep their digits too.
         const T negligible = fmax(Limits<T>::EPSILON / 4 * fmin(fabs(a), fabs(d)), Limits<T>::SMALLEST);
         if (busy_until[m] == sweep && off > negligible) {
           has_turned |= off > 4 * negligible;
-          diagonalize<SYMMETRIC>(a, b, c, d, left, right);
-          element(m, p, p) = a, element(m, q, q) = d, element(m, p, q) = element(m, q, p) = 0;
+          const Pack<T, 2> changes = diagonalize<SYMMETRIC>(a, b, c, d, left, right);
+          add(a, lost[m][p], changes.at[0]), add(d, lost[m][q], changes.at[1]);
+          element(m, p, p) = a, element(m, p, q) = b, element(m, q, p) = c, element(m, q, q) = d;
         }
         rotations[m][pair][SIDES - 1] = right, rotations[m][pair][0] = left;
       }
@@ -133,19 +153,17 @@ INLINE void decompose(const T* input, T* values, T* left_basis, T* right_basis, 
         left.apply(a, c), left.apply(b, d), right.apply(a, b), right.apply(c, d);
         element(m, p, r) = a, element(m, p, s) = b, element(m, q, r) = c, element(m, q, s) = d;
       }
-      if constexpr (BASES > 0) {
-        for (u32 at = threadIdx.x; at < matrices * PAIRS * PAIRS; at += THREADS) {
-          const u32 m = at / (PAIRS * PAIRS), pair = at / PAIRS % PAIRS;
-          opponents<PAIRS>(pair, round, p, q);
+      for (u32 at = threadIdx.x; at < matrices * PAIRS * PAIRS; at += THREADS) {
+        const u32 m = at / (PAIRS * PAIRS), pair = at / PAIRS % PAIRS;
+        opponents<PAIRS>(pair, round, p, q);
 #pragma unroll
-          for (int basis = 0; basis < BASES; basis++) {
-            const Rotation<T> rotation = rotations[m][pair][basis];
-            if (rotation.sine == 0) continue;
-            T* const x = tiles[m][1 + basis] + at % PAIRS;
-            T a = x[p * ODD], b = x[p * ODD + PAIRS], c = x[q * ODD], d = x[q * ODD + PAIRS];
-            rotation.apply(a, c), rotation.apply(b, d);
-            x[p * ODD] = a, x[p * ODD + PAIRS] = b, x[q * ODD] = c, x[q * ODD + PAIRS] = d;
-          }
+        for (int basis = 0; basis < SIDES; basis++) {
+          const Rotation<T> turn = rotations[m][pair][basis];
+          if (turn.sine == 0) continue;
+          T* const x = tiles[m][1 + basis] + at % PAIRS;
+          T a = x[p * ODD], b = x[p * ODD + PAIRS], c = x[q * ODD], d = x[q * ODD + PAIRS];
+          turn.apply(a, c), turn.apply(b, d);
+          x[p * ODD] = a, x[p * ODD + PAIRS] = b, x[q * ODD] = c, x[q * ODD + PAIRS] = d;
         }
       }
       __syncthreads();
@@ -163,14 +181,12 @@ INLINE void decompose(const T* input, T* values, T* left_basis, T* right_basis, 
     values[(first + m) * N + place] = (SYMMETRIC ? key(m, i) : -key(m, i)) / scale(m) + 0;
     if (i == 0) status[first + m] = busy_until[m] == MOST_SWEEPS;
   }
-  if constexpr (BASES > 0) {
-    __syncthreads();
-    // Read by rows, the operand was the transpose, so its two bases change places.
-    for (u32 at = threadIdx.x; at < matrices * N * N; at += THREADS) {
-      const u32 m = at / (N * N), i = order[m][at / N % N], from = i * ODD + at % N;
-      left_basis[first * N * N + at] = tiles[m][BASES][from] * (SYMMETRIC || element(m, i, i) >= 0 ? 1 : -1) + 0;
-      if (!SYMMETRIC) right_basis[first * N * N + at] = tiles[m][1][from] + 0;
-    }
+  __syncthreads();
+  // Read by rows, the operand was the transpose, so its two bases change places.
+  for (u32 at = threadIdx.x; at < matrices * N * N; at += THREADS) {
+    const u32 m = at / (N * N), i = order[m][at / N % N], from = i * ODD + at % N;
+    left_basis[first * N * N + at] = tiles[m][SIDES][from] * (SYMMETRIC || element(m, i, i) >= 0 ? 1 : -1) + 0;
+    if (!SYMMETRIC) right_basis[first * N * N + at] = tiles[m][1][from] + 0;
   }
 }
 
