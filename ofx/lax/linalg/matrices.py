@@ -17,7 +17,7 @@ from ofx.lax.primitives.products import batch_matmul
 
 LAPACK_DTYPES = (dtypes.float32, dtypes.float64, *dtypes.COMPLEX)
 # A triangle of up to this many rows is treated as full, since skipping its zeros saves less than the extra steps cost.
-WHOLE_ROWS = 1024
+WHOLE_ROWS = 1536
 
 
 def matrices(name: str, value: ArrayLike, *, square: bool = False) -> Array:
@@ -72,7 +72,7 @@ def joined(parts: Sequence[Array], axis: int) -> Array:
 
 def triangle_times(a: Array, b: Array, *, is_lower: bool, strict: bool = False) -> Array:
     """One triangle of `a`, without its diagonal if `strict`, times `b`. Large blocks of zeros are skipped."""
-    if a.shape[-1] <= WHOLE_ROWS or b.shape[-1] <= WHOLE_ROWS // 4:
+    if a.shape[-1] <= WHOLE_ROWS or b.shape[-1] <= WHOLE_ROWS // 8:
         return product(lower(a, -strict) if is_lower else upper(a, int(strict)), b)
     halves = slice(middle(a.shape[-1])), slice(middle(a.shape[-1]), None)
     parts = [triangle_times(a[..., at, at], b[..., at, :], is_lower=is_lower, strict=strict) for at in halves]

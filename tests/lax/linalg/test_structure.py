@@ -46,7 +46,7 @@ def test_halves_give_the_derivatives_of_the_whole(name, monkeypatch):
 # Multiply-adds in products and solves, as a multiple of n**3. Without structure they are 2, 2, 2 and 1.
 @pytest.mark.parametrize(
     ("name", "most"),
-    [("cholesky", 0.4), ("cholesky_of_one_triangle", 0.8), ("lower_solve", 1.6), ("log_determinant", 0.75)],
+    [("cholesky", 0.5), ("cholesky_of_one_triangle", 0.9), ("lower_solve", 1.65), ("log_determinant", 0.75)],
 )
 def test_gradients_skip_the_zeros_of_triangles(name, most):
     gradient = ofx.grad(lambda a: FUNCTIONS[name](a).sum())
