@@ -109,7 +109,7 @@ def test_small_matrices_fuse_and_large_ones_are_explained():
         return [kernel.source for kernel in report.kernels if kernel.kind == "library"]
 
     assert kinds(3) == []
-    assert kinds(200) == ["potrf(f32[100,200,200]) -> f32[100,200,200], i32[100]"]
+    assert kinds(600) == ["potrf(f32[100,600,600]) -> f32[100,600,600], i32[100]"]
 
 
 @pytest.mark.skipif(not ON_GPU, reason="the CPU has them all")
