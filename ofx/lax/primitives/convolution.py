@@ -102,17 +102,19 @@ class Convolution(Bilinear):
         spread_out = [axis for axis in spread_out if sliding.spacings[axis] > 1]
         if spread_out and x.size and math.prod(shape) * kernel.size >= _WORTH_PHASES:
             return self._by_phases(x, kernel, spread_out[0], sliding, groups, product)
-        rows = _rows(x, tuple(window), sliding, groups)
+        rows, rank = _rows(x, tuple(window), sliding, groups), len(shape)
         columns = reshape(kernel, (rows.shape[-1], groups, outputs // groups))
         if groups == 1:
             columns = movement.squeeze(columns, (1,))
-            result = dot_general_p.bind(rows, columns, contracting=((1,), (0,)), batch=((), ()), **product)
+            result = dot_general_p.bind(rows, columns, contracting=((rank,), (0,)), batch=((), ()), **product)
         elif inputs == 1:
-            spread = movement.expand_dims(rows, (2,)), basics.transpose(columns, (1, 2, 0))
-            result = _sum_of_products(*spread, 3, product["dtype"])
+            spread = movement.expand_dims(rows, (rank + 1,)), basics.transpose(columns, (1, 2, 0))
+            result = _sum_of_products(*spread, (rank + 2,), product["dtype"])
         else:
-            result = dot_general_p.bind(rows, columns, contracting=((2,), (0,)), batch=((1,), (1,)), **product)
-            result = basics.move_axis(result, 0, 1)
+            result = dot_general_p.bind(
+                rows, columns, contracting=((rank + 1,), (0,)), batch=((rank,), (1,)), **product
+            )
+            result = basics.move_axis(result, 0, rank)
         return reshape(result, (*shape, outputs))
 
     def _by_phases(self, x: Array, kernel: Array, axis: int, sliding: Sliding, groups: int, product: Any) -> Array:
@@ -166,15 +168,15 @@ class Convolution(Bilinear):
             result = self._kernel_cotangent(swapped, x, cotangent, sliding=back, groups=groups, **product)
             result = reshape(result, (*window, outputs // groups, groups, inputs))
             return movement.rev(reshape(result, shape, (*range(rank), rank + 2, rank + 1, rank)), range(rank))
-        rows = _rows(x, shape[:-2], sliding, groups)
+        rows, rank = _rows(x, shape[:-2], sliding, groups), x.ndim - 1
+        summed = (tuple(range(rank)),) * 2
         if groups == 1:
-            flat = reshape(cotangent, (len(rows), shape[-1]))
-            return reshape(dot_general_p.bind(rows, flat, contracting=((0,), (0,)), batch=((), ()), **product), shape)
-        flat = reshape(cotangent, (len(rows), groups, shape[-1] // groups))
+            return reshape(dot_general_p.bind(rows, cotangent, contracting=summed, batch=((), ()), **product), shape)
+        grouped = reshape(cotangent, (*cotangent.shape[:-1], groups, shape[-1] // groups))
         if shape[-2] == 1:
-            spread = movement.expand_dims(basics.move_axis(rows, 2, 1), (3,)), movement.expand_dims(flat, (1,))
-            return reshape(_sum_of_products(*spread, 0, product["dtype"]), shape)
-        result = dot_general_p.bind(rows, flat, contracting=((0,), (0,)), batch=((1,), (1,)), **product)
+            spread = movement.expand_dims(rows.mT, (rank + 2,)), movement.expand_dims(grouped, (rank,))
+            return reshape(_sum_of_products(*spread, summed[0], product["dtype"]), shape)
+        result = dot_general_p.bind(rows, grouped, contracting=summed, batch=((rank,), (rank,)), **product)
         return reshape(result, shape, (1, 0, 2))
 
     def batch(self, x: Batched, kernel: Batched, *, groups: int, **params: Any) -> Batched:
@@ -195,18 +197,21 @@ class Convolution(Bilinear):
 
 
 def _rows(x: Array, window: Shape, sliding: Sliding, groups: int) -> Array:
-    """The patches as `[positions, elements]`, or as `[positions, groups, elements]` if there are several groups."""
+    """The patches as `[batch, *positions, elements]`, with an axis of groups before the last if there are several.
+
+    The positions keep their axes, so that any of them may be split across devices.
+    """
     patches = sliding.patches(x, window)
-    count, area, inputs = math.prod(patches.shape[: 1 + len(window)]), math.prod(window), x.shape[-1] // groups
+    lead, area, inputs = patches.shape[: 1 + len(window)], math.prod(window), x.shape[-1] // groups
     if groups == 1:
-        return reshape(patches, (count, area * inputs))
-    return reshape(reshape(patches, (count, area, groups, inputs)), (count, groups, area * inputs), (0, 2, 1, 3))
+        return reshape(patches, (*lead, area * inputs))
+    return movement.collapse(reshape(patches, (*lead, area, groups, inputs)).swapaxes(-3, -2), -2)
 
 
-def _sum_of_products(x: Array, y: Array, axis: int, dtype: DType) -> Array:
+def _sum_of_products(x: Array, y: Array, axes: Axes, dtype: DType) -> Array:
     """The product for one channel to a group, whose matrices would be too thin for a library."""
     terms = lax.mul(*[basics.convert(operand, dtypes.accumulator(dtype)) for operand in (x, y)])
-    return basics.convert(basics.reduce_sum(terms, (axis,)), dtype)
+    return basics.convert(basics.reduce_sum(terms, axes), dtype)
 
 
 conv_general_dilated_p = Convolution("conv_general_dilated")
