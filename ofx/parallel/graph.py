@@ -1,6 +1,6 @@
 """A program as a graph of choices. Each node picks, for each mesh axis, one signature of its factors."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from ofx.compiler.passes.simplify import simplify
@@ -41,9 +41,10 @@ class Node:
         factors: Factors,
         pins: Sequence[Layout] = (),
         only: AxisNames | None = None,
+        is_contraction: bool = False,
     ) -> None:
         self.inputs, self.outputs, self.ports = inputs, outputs, [*inputs, *outputs]
-        self.factors = factors
+        self.factors, self.is_contraction = factors, is_contraction
         self.pins, self.only = pins, only
         self.layouts: list[Layout] = []
         # The extents of the dimensions that have each label.
@@ -103,18 +104,30 @@ def _distinct_copy(program: Program, mesh: AbstractMesh) -> Program:
 
 
 class Graph:
-    """The nodes of a program in order. A layout of None among `inputs` or `outputs` is left to be chosen."""
+    """The nodes of a program in order. A layout of None among `inputs` or `outputs` is left to be chosen.
 
-    def __init__(self, program: Program, inputs: Sequence[Layout | None], outputs: Sequence[Layout | None]) -> None:
+    `tied` has the places of results that share the layout of an argument, and the place of that.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        inputs: Sequence[Layout | None],
+        outputs: Sequence[Layout | None],
+        tied: Mapping[int, int],
+    ) -> None:
         self.nodes: list[Node] = []
         # The node that defines each variable.
         self.source: dict[Value, Node] = {}
-        for var, layout in zip(program.inputs, inputs, strict=True):
-            self._link([], [(var, 1)], pinned=layout, partial=False)
+        updates = {argument: [(program.outputs[result], 1)] for result, argument in tied.items()}
+        self.arguments = [
+            self._link(updates.get(place, []), [(var, 1)], pinned=layout, partial=False)
+            for place, (var, layout) in enumerate(zip(program.inputs, inputs, strict=True))
+        ]
         self._add_equations(program, 1)
         self.results = [
-            self._link([(value, 1)], [], pinned=layout, partial=False)
-            for value, layout in zip(program.outputs, outputs, strict=True)
+            self.arguments[tied[place]] if place in tied else self._link([(value, 1)], [], pinned=layout, partial=False)
+            for place, (value, layout) in enumerate(zip(program.outputs, outputs, strict=True))
         ]
 
     def made_in(self, var: Var) -> Layout:
@@ -164,7 +177,7 @@ class Graph:
         # Several results share their leading labels, and are whole in their other dimensions.
         outputs = [Port(var, (*factors.result, *[None] * var.type.ndim)[: var.type.ndim], times) for var in results]
         pins, only = (params["layouts"], params["only"]) if primitive is constrain_p else ((), None)
-        self._add(Node(inputs, outputs, factors, pins, only))
+        self._add(Node(inputs, outputs, factors, pins, only, primitive.is_contraction))
 
     def _add_loop(self, equation: Equation, times: float) -> None:
         params, body = equation.params, equation.params["body"]

@@ -1,7 +1,7 @@
 """Running a program on a mesh: finding the mesh, partitioning once for each set of layouts, and placing arguments."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -47,7 +47,7 @@ def is_on_mesh(program: Program, operands: Sequence[Any]) -> bool:
     return bool(program.meshes) or any(map(_mesh_of, operands))
 
 
-def _find_mesh(program: Program, operands: Sequence[Any]) -> AbstractMesh:
+def find_mesh(program: Program, operands: Sequence[Any]) -> AbstractMesh:
     meshes: Any = program.meshes - {None} or set(filter(None, map(_mesh_of, operands)))
     meshes = meshes or {current_mesh()}
     if len(meshes) > 1:
@@ -67,17 +67,19 @@ def _layouts(operands: Sequence[Any], types: Sequence[ArrayType], mesh: Abstract
     return list(map(layout, operands, types))
 
 
-def _partition(program: Program, mesh: AbstractMesh, given: Sequence[Layout | None]) -> "Partitioned":
+def _partition(
+    program: Program, mesh: AbstractMesh, given: Sequence[Layout | None], peak_of: Callable[[Program], int]
+) -> "Partitioned":
     from ofx.parallel.partition import partition  # It brings the compiler, which `import ofx` does without.
 
     reached("partitioning")
-    return partition(program, mesh, given)
+    return partition(program, mesh, given, peak_of)
 
 
-def plan_for(program: Program, operands: Sequence[Any]) -> tuple[AbstractMesh, Program]:
-    """The mesh and the per-device program for arrays or `ShapeDtypeStruct`s, with any resharding of them included."""
-    mesh = _find_mesh(program, operands)
-    return mesh, _partition(program, mesh, _layouts(operands, program.input_types, mesh)).program
+def plan_for(program: Program, operands: Sequence[Any], peak_of: Callable[[Program], int]) -> "Partitioned":
+    """The per-device program for arrays or `ShapeDtypeStruct`s, with any resharding of them included."""
+    mesh = find_mesh(program, operands)
+    return _partition(program, mesh, _layouts(operands, program.input_types, mesh), peak_of)
 
 
 class Launcher:
@@ -86,8 +88,9 @@ class Launcher:
     def __init__(self, program: Program, mesh: Mesh, given: Sequence[Layout | None], donated: frozenset[int]) -> None:
         self.mesh, self.donated = mesh, donated
         self.input_types, self.output_types = program.input_types, program.output_types
-        per_device, self.input_layouts, self.output_layouts = _partition(program, mesh, given)
         backend, shifted = mesh.device_list[0].backend, frozenset(place + 1 for place in donated)
+        self.peak_of = lambda per_device: backend.explain(per_device, None, shifted).peak_bytes
+        per_device, self.input_layouts, self.output_layouts, _ = _partition(program, mesh, given, self.peak_of)
         # A process with no device in the mesh runs nothing, and gets arrays of which it holds no part.
         self.execute = backend.compile_for_mesh(per_device, mesh.device_list, shifted) if mesh.local_positions else None
         self.positions = [backend.upload(np.array(i, np.int32), mesh.device_list[i]) for i in mesh.local_positions]
@@ -153,7 +156,7 @@ def _launchers(
 
 def launcher_for(program: Program, operands: Sequence[Any], donated: frozenset[int] = frozenset()) -> Launcher:
     """A launcher that takes `operands` as they lie, except that one with a stated layout is put in it first."""
-    mesh = _find_mesh(program, operands)
+    mesh = find_mesh(program, operands)
     if not isinstance(mesh, Mesh):
         raise ShapeError(f"{mesh} has no devices, so nothing can run on it; ofx.explain plans for it.")
     launchers, stated = _launchers(program, mesh, donated, config.deterministic)

@@ -1,14 +1,17 @@
 """From a program on whole arrays to the one program that every device of a mesh runs on its pieces."""
 
-from collections.abc import Hashable, Mapping, Sequence
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ofx import lax
+from ofx.core.debug.errors import OutOfMemoryError
 from ofx.core.debug.source import at_line
 from ofx.core.ir import dtypes
 from ofx.core.ir.program import Equation, Literal, Program, Value, Var
 from ofx.core.ir.types import ArrayType, Shape
 from ofx.core.runtime.devices import current_device
+from ofx.core.runtime.memory import size_text
 from ofx.core.sharding.layout import Layout
 from ofx.core.sharding.mesh import AbstractMesh, AxisNames, Mesh
 from ofx.core.tracing import basics
@@ -19,10 +22,11 @@ from ofx.lax.control.cond import cond_p
 from ofx.lax.primitives.collectives import all_to_all_p, permute_p
 from ofx.lax.primitives.constraint import constrain_p
 from ofx.lax.primitives.indexing import index_dtype
+from ofx.parallel.automatic import RENTS, memory_limit_of, searches
 from ofx.parallel.graph import Graph, Node, for_mesh
 from ofx.parallel.reshard import Exchanger
 from ofx.parallel.routing import Routes
-from ofx.parallel.search import choose_layouts
+from ofx.parallel.search import Search, choose_layouts
 from ofx.parallel.shifting import Extent, Shift, recut
 from ofx.parallel.state_updates import updated_arguments
 
@@ -40,10 +44,34 @@ class Partitioned(NamedTuple):
     program: Program
     input_layouts: list[Layout]
     output_layouts: list[Layout]
+    is_automatic: bool
 
 
-def partition(program: Program, mesh: AbstractMesh, given: Sequence[Layout | None]) -> Partitioned:
-    """Partitions `program` for arguments in the `given` layouts. Those that are None are chosen."""
+def partition(
+    program: Program, mesh: AbstractMesh, given: Sequence[Layout | None], peak_of: Callable[[Program], int]
+) -> Partitioned:
+    """Partitions `program` for arguments in the `given` layouts. Those that are None are chosen.
+
+    `peak_of` says how many bytes a device needs to run a program.
+    """
+    if (limit := memory_limit_of(for_mesh(program, mesh))) is None:
+        return _partition(program, mesh, given, ())
+    peaks = []
+    for rent in RENTS:
+        found = _partition(program, mesh, given, searches(rent))
+        if limit == math.inf or (peak := peak_of(found.program)) <= limit:
+            return found
+        peaks.append(peak)
+    raise OutOfMemoryError(
+        f"No layout on {mesh} that was tried fits the memory_limit of {size_text(int(limit))} for each device. The "
+        f"smallest peak was {size_text(min(peaks))} ({min(peaks):,} bytes). Donate the arguments that are updated, "
+        "recompute with ofx.checkpoint, or use more devices."
+    )
+
+
+def _partition(
+    program: Program, mesh: AbstractMesh, given: Sequence[Layout | None], free: Sequence[Search]
+) -> Partitioned:
     asked, program = stated_layouts(program, mesh), for_mesh(program, mesh)
     inputs = [stated if layout is None else layout for layout, stated in zip(given, asked)]
     definitions: dict[Value, Equation] = {var: equation for equation in program.equations for var in equation.outputs}
@@ -60,8 +88,9 @@ def partition(program: Program, mesh: AbstractMesh, given: Sequence[Layout | Non
         for result, origin in updates.items():
             layout = asked[origin] or inputs[origin]
             outputs[result] = layout and layout.summed()
-        graph = Graph(program, inputs, outputs)
-        held = choose_layouts(graph, mesh)
+        tied = {result: origin for result, origin in updates.items() if free and not (asked[origin] or inputs[origin])}
+        graph = Graph(program, inputs, outputs, tied)
+        held = choose_layouts(graph, mesh, free)
         unsettled = any(
             graph.results[result].layouts[0] != graph.made_in(program.inputs[origin])
             for result, origin in updates.items()
@@ -72,7 +101,7 @@ def partition(program: Program, mesh: AbstractMesh, given: Sequence[Layout | Non
             break
     chosen = [node.layouts[0] for node in graph.results]
     per_device = _Writer(graph, held, mesh).write(program, chosen, is_outermost=True)
-    return Partitioned(per_device.pruned(), inputs, chosen)  # type: ignore[arg-type]
+    return Partitioned(per_device.pruned(), inputs, chosen, bool(free))  # type: ignore[arg-type]
 
 
 def stated_layouts(program: Program, mesh: AbstractMesh) -> list[Layout | None]:
@@ -300,6 +329,12 @@ class _Shard:
 
     def all_to_all(self, x: Array, label: Hashable) -> Array:
         return self.exchanger.exchange(all_to_all_p, x, self.axes[label])
+
+    def on_whole(self, function: Callable[..., Sequence[Array]], pieces: Sequence[Array], dim: int) -> list[Array]:
+        shape, split = self.whole_shape(0), self.node.layouts[0]
+        whole = split.split(dim, ())
+        results = function(*[self.exchanger.convert(x, shape, split, whole) for x in pieces])
+        return [self.exchanger.convert(x, shape, whole, split) for x in results]
 
     def read_rows(self, table: Array, label: Hashable, index: Array) -> Array:
         return Routes(self.exchanger, self.axes[label], index, len(table)).read(table)

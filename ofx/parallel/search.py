@@ -8,7 +8,7 @@ last sweep forwards commits to the choices.
 
 import operator
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -30,6 +30,7 @@ _TIE = 1e-4
 _ROUNDS = 2
 
 Costs = list[float]
+Search = Callable[[Graph, AbstractMesh, str, dict[Value, Layout]], "AxisSearch"]
 
 
 class Signature(NamedTuple):
@@ -40,13 +41,30 @@ class Signature(NamedTuple):
     cost: float
 
 
-def choose_layouts(graph: Graph, mesh: AbstractMesh) -> dict[Value, Layout]:
-    """Sets the layouts of every node, and returns the one that each variable is held in."""
+class Choice(NamedTuple):
+    """The states along one axis, of each node's ports and of each variable."""
+
+    ports: dict[Node, tuple[int, ...]]
+    held: dict[Value, int]
+    cost: float
+
+
+def choose_layouts(graph: Graph, mesh: AbstractMesh, free: Sequence[Search] = ()) -> dict[Value, Layout]:
+    """Sets the layouts of every node, and returns the one that each variable is held in.
+
+    The best of the `free` searches takes the place of the usual one, and also decides axes that no layout mentions.
+    """
     held = {var: Layout.broadcast(var.type.ndim) for var in graph.source}
     for node in graph.nodes:
         node.layouts = [Layout.broadcast(port.value.type.ndim) for port in node.ports]
-    for name in _axes_in_order(graph, mesh):
-        _AxisSearch(graph, mesh, name, held).run()
+    names = _axes_in_order(graph, mesh)
+    if free:
+        names += [name for name in mesh.axis_names if name not in names and mesh.shape[name] > 1]
+    for name in names:
+        choice = min((search(graph, mesh, name, held).run() for search in free or [AxisSearch]), key=lambda x: x.cost)
+        for node, states in choice.ports.items():
+            node.layouts = [_extended(layout, name, state) for layout, state in zip(node.layouts, states)]
+        held.update({var: _extended(held[var], name, state) for var, state in choice.held.items()})
     for node in graph.nodes:
         # Axes that share a dimension were added in the search's order, and a pin may have another.
         for place, pin in enumerate(node.pins):
@@ -68,7 +86,7 @@ def _axes_in_order(graph: Graph, mesh: AbstractMesh) -> list[str]:
     return [name for name in order if name in mentioned]
 
 
-def _state(layout: Layout, name: str) -> int:
+def state_along(layout: Layout, name: str) -> int:
     placement = layout.along(name)
     return placement.dim if isinstance(placement, Split) else PARTIAL if placement == Partial() else BROADCAST
 
@@ -86,7 +104,7 @@ def _extended(layout: Layout, name: str, state: int) -> Layout:
 
 
 @lru_cache(maxsize=4096)
-def _conversions(nbytes: float, count: int, times: float, aligned: tuple[bool, ...]) -> list[Costs]:
+def conversions(nbytes: float, count: int, times: float, aligned: tuple[bool, ...]) -> list[Costs]:
     """The cost from each state to each other. A dimension is `aligned` if earlier axes split it alike on both sides."""
     gather = nbytes * (count - 1) / count + _LATENCY
 
@@ -115,34 +133,38 @@ class _Edge:
         self.message: Costs = [0.0] * len(prices)
 
 
-class _AxisSearch:
+class AxisSearch:
+    rounds = _ROUNDS
+
     def __init__(self, graph: Graph, mesh: AbstractMesh, name: str, held: dict[Value, Layout]) -> None:
         self.graph, self.mesh, self.name, self.held = graph, mesh, name, held
         self.count = mesh.shape[name]
-        self.inherited, self.wanted = self._follow_splits()
+        self.inherited, self.wanted = self.follow_splits()
         # For each variable, the sum of its edges' messages.
-        self.beliefs = {var: self._holding_costs(var) for var in graph.source}
+        self.beliefs = {var: self.holding_costs(var) for var in graph.source}
         self.signatures = {node: self._signatures(node) for node in graph.nodes}
         self.edges = {node: self._edges(node) for node in graph.nodes}
 
-    def run(self) -> None:
+    def run(self) -> Choice:
         nodes = self.graph.nodes
-        for node in [*nodes, *reversed(nodes)] * _ROUNDS:
+        for node in [*nodes, *reversed(nodes)] * self.rounds:
             self._send_messages(node)
         settled: dict[Value, int] = {}
-        for node in nodes:
-            self._commit(node, settled)
-        for var, state in settled.items():
-            self.held[var] = _extended(self.held[var], self.name, state)
+        chosen = {node: self._commit(node, settled) for node in nodes}
+        cost = sum(signature.cost for signature in chosen.values())
+        # By now a variable's belief is what holding it costs, with the conversions at all its ports.
+        cost += sum(self.beliefs[var][state] for var, state in settled.items())
+        return Choice({node: signature.states for node, signature in chosen.items()}, settled, cost)
 
-    def _follow_splits(self) -> tuple[dict[Node, set[Hashable]], dict[Node, set[Hashable]]]:
+    def follow_splits(self) -> tuple[dict[Node, set[Hashable]], dict[Node, set[Hashable]]]:
         """For each node, the labels that the user's splits flow into, and those as well that flow into such a split.
 
         Only these are split. Any other might move fewer bytes, but would be a scheme that the user did not ask for.
         """
         nodes = self.graph.nodes
-        splittable = {node: {label for label in node.sizes if self._can_split(node, label)} for node in nodes}
+        splittable = {node: {label for label in node.sizes if self.can_split(node, label)} for node in nodes}
         inherited: dict[Node, set[Hashable]] = {}
+        owners: set[Hashable] = set()
         dims: dict[Value, set[int]] = defaultdict(set)
 
         def labels_at(ports: Sequence[Port]) -> set[Hashable]:
@@ -154,10 +176,13 @@ class _AxisSearch:
 
         def mark_pinned(ports: Sequence[Port], pins: Sequence[Layout]) -> None:
             for port, pin in zip(ports, pins):
-                dims[port.value].update({_state(pin, self.name)} - {BROADCAST, PARTIAL})
+                dims[port.value].update({state_along(pin, self.name)} - {BROADCAST, PARTIAL})
 
         for node in nodes * _ROUNDS:  # A loop's carry learns from its body in the second round.
             arriving = labels_at(node.inputs)
+            # The gradients of experts are split as some product's experts are, though no operand says so.
+            owners.update(arriving.intersection(node.factors.route[1:]))
+            arriving |= owners.intersection(node.factors.route[1:]).difference(*node.factors.operands)
             if node.is_pinned(self.name):
                 inherited[node] = set()
                 mark_pinned(node.outputs, node.pins[len(node.inputs) :])
@@ -174,41 +199,45 @@ class _AxisSearch:
             else:
                 wanted[node] = inherited[node] | (labels_at(node.outputs) & splittable[node])
             mark(node.inputs, wanted[node])
-        dims.clear()
-        for node in nodes:  # What a route gathers on its owners may stay with them, as experts' gradients do.
-            if not node.is_pinned(self.name):
-                labels = labels_at(node.inputs)
-                if node.factors.route and node.factors.route[0] in inherited[node]:
-                    labels |= {node.factors.route[1]}.difference(*node.factors.operands)
-                wanted[node] = wanted[node] | (labels & splittable[node])
-                mark(node.outputs, labels & splittable[node])
         return inherited, wanted
 
-    def _bytes(self, value: Value, layout: Layout) -> float:
+    def bytes(self, value: Value, layout: Layout) -> float:
         return value.type.nbytes / self.mesh.count([name for names in layout.splits for name in names])
 
-    def _holding_costs(self, var: Value) -> Costs:
-        tie = 0.1 * _TIE * self._bytes(var, self.held[var])
+    def holding_costs(self, var: Value) -> Costs:
+        tie = 0.1 * _TIE * self.bytes(var, self.held[var])
         counts = [self.count * self.mesh.count(names) for names in self.held[var].splits]
         return [2 * tie if size % count else 0.0 for size, count in zip(var.type.shape, counts)] + [tie, 0.9 * tie]
 
+    def prices(self, node: Node, place: int) -> Sequence[Sequence[float]]:
+        """The cost of converting from each state to each other, in the direction in which a port's value flows."""
+        port, held = node.ports[place], self.held[node.ports[place].value]
+        aligned = tuple(a == b for a, b in zip(held.splits, node.layouts[place].splits))
+        return conversions(self.bytes(port.value, held), self.count, port.times, aligned)
+
     def _edges(self, node: Node) -> list[_Edge]:
         edges = []
-        for place, (port, layout) in enumerate(zip(node.ports, node.layouts)):
+        for place, port in enumerate(node.ports):
             if isinstance(port.value, Var):
-                held = self.held[port.value]
-                aligned = tuple(a == b for a, b in zip(held.splits, layout.splits))
-                prices = _conversions(self._bytes(port.value, held), self.count, port.times, aligned)
+                prices = self.prices(node, place)
                 edges.append(_Edge(port.value, place, list(zip(*prices)) if place < len(node.inputs) else prices))
         return edges
+
+    def work(self, node: Node, touched: float, label: Hashable) -> float:
+        """The cost, without traffic, of a node of `touched` bytes if `label` is split, or if that is None nothing."""
+        inherited = self.inherited[node]
+        whole = touched * (_UNDIVIDING if inherited else _TIE)
+        if label is None:
+            return whole
+        idling = 0.5 * whole if min(node.sizes[label]) < self.count else 0
+        return idling + (0 if label in inherited or not inherited else _TIE * touched)
 
     def _signatures(self, node: Node) -> list[Signature]:
         ports, factors, first_output = node.ports, node.factors, len(node.inputs)
         if node.is_pinned(self.name):
-            return [Signature(tuple(_state(pin, self.name) for pin in node.pins), None, 0)]
-        inherited = self.inherited[node]
-        touched = sum(self._bytes(port.value, layout) * port.times for port, layout in zip(ports, node.layouts))
-        whole = touched * (_UNDIVIDING if inherited else _TIE)
+            return [Signature(tuple(state_along(pin, self.name) for pin in node.pins), None, 0)]
+        touched = sum(self.bytes(port.value, layout) * port.times for port, layout in zip(ports, node.layouts))
+        whole = self.work(node, touched, None)
         signatures = [Signature((BROADCAST,) * len(ports), None, whole)]
         for group in factors.linear if ports[-1].value.type.dtype != dtypes.key else ():
             states = (PARTIAL if place in group or place >= first_output else BROADCAST for place in range(len(ports)))
@@ -219,20 +248,18 @@ class _AxisSearch:
             is_summed = label not in factors.result and factors.combine == "add"
             partial = {*factors.addends, *range(first_output, len(ports))} if is_summed else set()
             states = (_state_at(port, label, place in partial) for place, port in enumerate(ports))
-            cost = 0.0 if label in inherited or not inherited else _TIE * touched
-            if min(node.sizes[label]) < self.count:  # Some devices would idle.
-                cost += 0.5 * whole
+            cost = self.work(node, touched, label)
             if halo := self._halo(node, label):
                 cost += halo * touched / 2 + _LATENCY * ports[-1].times
             if label in factors.traffic:
                 cost += factors.traffic[label](self.count) * touched + _LATENCY * ports[-1].times
             if label not in factors.result and not is_summed:
-                cost += (2 * self._bytes(ports[-1].value, node.layouts[-1]) + _LATENCY) * ports[-1].times
+                cost += (2 * self.bytes(ports[-1].value, node.layouts[-1]) + _LATENCY) * ports[-1].times
             signatures.append(Signature(tuple(states), label, cost))
         if (route := factors.route) and self.wanted[node].issuperset(route) and len({*map(node.splits_of, route)}) == 1:
             states = (max(_state_at(port, label, False) for label in route) for port in ports)
             cost = factors.traffic[route](self.count) * touched + _ROUTE_LATENCY * ports[-1].times
-            signatures.append(Signature(tuple(states), route, cost))
+            signatures.append(Signature(tuple(states), route, cost + self.work(node, touched, route[0])))
         return signatures
 
     def _halo(self, node: Node, label: Hashable) -> float:
@@ -240,7 +267,7 @@ class _AxisSearch:
             return 0
         return halo_share(node.factors, label, sizes, self.count * self.mesh.count(node.splits_of(label)))
 
-    def _can_split(self, node: Node, label: Hashable) -> bool:
+    def can_split(self, node: Node, label: Hashable) -> bool:
         sizes, earlier = node.sizes[label], node.splits_of(label)
         if label in node.factors.one_each:
             return sizes == {self.count} and not earlier
@@ -273,19 +300,19 @@ class _AxisSearch:
             belief[:] = [total - old + new for total, old, new in zip(belief, edge.message, message)]
             edge.message = message
 
-    def _commit(self, node: Node, settled: dict[Value, int]) -> None:
+    def _commit(self, node: Node, settled: dict[Value, int]) -> Signature:
         edges = self.edges[node]
         offers = [
             [prices[settled[edge.var]] for prices in edge.prices] if edge.var in settled else self._offers(edge)
             for edge in edges
         ]
         totals = self._totals(node, offers)
-        states = self.signatures[node][totals.index(min(totals))].states
-        node.layouts = [_extended(layout, self.name, state) for layout, state in zip(node.layouts, states)]
+        signature = self.signatures[node][totals.index(min(totals))]
         for edge in edges:
-            belief, prices = self.beliefs[edge.var], edge.prices[states[edge.place]]
+            belief, prices = self.beliefs[edge.var], edge.prices[signature.states[edge.place]]
             belief[:] = [total - old + new for total, old, new in zip(belief, edge.message, prices)]
             edge.message = list(prices)
             if edge.place >= len(node.inputs):
                 in_order = [*range(edge.var.type.ndim), PARTIAL, BROADCAST]
                 settled[edge.var] = min(in_order, key=belief.__getitem__)
+        return signature

@@ -31,9 +31,17 @@ def reshard(xs: Any, out_shardings: Any) -> Any:
 
 
 def with_layouts(
-    function: Callable[..., Any], mesh: AbstractMesh | None, inputs: Any, outputs: Any, static: Collection[int] = ()
+    function: Callable[..., Any],
+    mesh: AbstractMesh | None,
+    inputs: Any,
+    outputs: Any,
+    static: Collection[int] = (),
+    memory_limit: float | None = None,
 ) -> Callable[..., Any]:
-    """`function`, stating the layouts of its results and of its positional arguments that are not `static`."""
+    """`function`, stating the layouts of its results and of its positional arguments that are not `static`.
+
+    With a `memory_limit`, which may be infinite, the layouts that are not stated are chosen freely.
+    """
 
     @functools.wraps(function)
     @noting_splits()
@@ -43,6 +51,8 @@ def with_layouts(
         placed = dict(zip(places, _lay_out(tuple(args[place] for place in places), specs, mesh, "args")))
         with mesh if isinstance(mesh, Mesh) else nullcontext():
             result = function(*[placed.get(place, arg) for place, arg in enumerate(args)], **kwargs)
+        if memory_limit is not None:  # Every result asks, since any of them may be the only one that is used.
+            result = tree.tree_map(lambda x: _asking_for_layouts(as_array(x), mesh, memory_limit), result)
         leaves, structure = tree.flatten(_lay_out(result, outputs, mesh, "the result"))
         given = set(map(id, tree.leaves(placed)))
         for place, x in enumerate(map(as_array, leaves) if mesh is not None else ()):
@@ -52,6 +62,10 @@ def with_layouts(
         return structure.unflatten(leaves)
 
     return laid_out
+
+
+def _asking_for_layouts(x: Array, mesh: AbstractMesh | None, memory_limit: float) -> Array:
+    return constrain(x, mesh, Layout.broadcast(x.ndim), only=(), memory_limit=memory_limit)
 
 
 def _lay_out(values: Any, specs: Any, mesh: AbstractMesh | None, name: str) -> Any:

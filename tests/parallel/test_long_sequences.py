@@ -38,7 +38,7 @@ def convolution(rng, split):
         steps = (stride, 1), margins, (spacing, 1), (dilation, 1)
         return lax.conv_general_dilated(x, w, *steps, feature_group_count=groups) / 4
 
-    args = normal(rng, 1, 4, length(rng), 3), normal(rng, 4, 4 // groups, size, 2)
+    args = normal(rng, 2, 4, length(rng), 3), normal(rng, 4, 4 // groups, size, 2)
     return with_gradients(function), args, (P(None, None, split), P())
 
 
@@ -142,3 +142,30 @@ def test_ragged_all_to_all_delivers_runs_of_any_length():
     np.testing.assert_array_equal(mapped(*args), want.reshape(96, 3))
     np.testing.assert_array_equal(ofx.grad(lambda *args: mapped(*args).sum())(*args), used.reshape(64, 3))
     assert {collective.kind for collective in ofx.explain(mapped)(*args).collectives} == {"all_to_all"}
+
+
+@pytest.mark.parametrize("seed", seeds(6))
+def test_ragged_products_agree_in_any_layout(seed):
+    rng = random.Random(seed)
+    rows, count = rng.randrange(200, 300), rng.randrange(4, 12)
+    sizes = np.int32([rng.randrange(2 * rows // count) for _ in range(count)])
+    function = with_gradients(lambda x, weights: lax.ragged_dot(x, weights, sizes))
+    args = normal(rng, rows, 48), normal(rng, count, 48, 64) / 8
+    pairs = [(P("a"), P("b")), (P(), P("a")), (P("a"), P()), (P("a"), P("a", None, "b")), (P("b", "a"), P("b", "a"))]
+    sharded = ofx.shard(function, ofx.make_mesh((3, 2), ("a", "b")), pairs[seed % len(pairs)])
+    for got, want in zip(sharded(*args), function(*args), strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-4)
+
+
+def test_split_attention_composes_with_other_transformations():
+    def attend(x):
+        return ofx.nn.dot_product_attention(x, x, jnp.cos(x), is_causal=True)
+
+    def function(x):
+        slope = ofx.grad(lambda x: jnp.sin(ofx.checkpoint(attend)(x)).sum())
+        return *ofx.jvp(slope, (x,), (x,)), ofx.vmap(slope)(jnp.stack([x, -x])), slope(x)
+
+    x = normal(random.Random(0), 515, 1, 4)
+    sharded = ofx.shard(function, ofx.make_mesh((3,), ("a",)), P("a"))
+    for got, want in zip(sharded(x), ofx.jit(function)(x), strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-3)

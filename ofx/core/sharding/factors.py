@@ -128,6 +128,9 @@ class Shard(Protocol):
     def all_to_all(self, x: Array, label: Hashable) -> Array:
         """What each of the devices that `label` is split across has in `x[rank]`, stacked."""
 
+    def on_whole(self, function: Callable[..., Sequence[Array]], pieces: Sequence[Array], dim: int) -> list[Array]:
+        """The pieces of the results of `function` on the operands, gathered along `dim`. All are of one shape."""
+
     def read_rows(self, table: Array, label: Hashable, index: Array) -> Array:
         """The rows at this device's `index`, from a table whose rows `label` are on any of the devices."""
 

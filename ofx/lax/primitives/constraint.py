@@ -21,7 +21,7 @@ class Constrain(LinearPrimitive):
 
     They must put the same elements on each device. They hold along the mesh axes `only`, or along all if that is None.
     A `mesh` of None is whichever one the program runs on. With `mesh_order`, axes that split one dimension do so in
-    the mesh's order, whatever the layouts say.
+    the mesh's order, whatever the layouts say. One with a `memory_limit` asks for all other layouts to be chosen.
     """
 
     role = Role.MOVEMENT
@@ -61,6 +61,14 @@ constrain_p = Constrain("constrain")
 
 
 def constrain(
-    x: Array, mesh: AbstractMesh | None, layout: Layout, *, only: AxisNames | None = None, mesh_order: bool = False
+    x: Array,
+    mesh: AbstractMesh | None,
+    layout: Layout,
+    *,
+    only: AxisNames | None = None,
+    mesh_order: bool = False,
+    **more: float,
 ) -> Array:
-    return constrain_p.bind(x, shape=x.shape, layouts=(layout, layout), mesh=mesh, only=only, mesh_order=mesh_order)
+    return constrain_p.bind(
+        x, shape=x.shape, layouts=(layout, layout), mesh=mesh, only=only, mesh_order=mesh_order, **more
+    )

@@ -32,6 +32,8 @@ _FEW, _SHORT = 4, 2**14
 # for a row that is too long for a block, or for this many elements: more if the choice is already one among groups.
 _NARROWEST_GROUP, _SHORTEST_ROW = 4, 128
 _MANY, _VERY_MANY = 2**16, 2**21
+# A shorter row is whole once it is sorted.
+_SHORTEST_SPLIT = 256
 
 
 class Sort(Primitive):
@@ -58,14 +60,17 @@ class Sort(Primitive):
         return [Batched(x, 0) for x in self.bind(*moved, axis=axis + 1, num_keys=num_keys)]
 
     def factors(self, *operands: ArrayType, axis: int, num_keys: int) -> Factors:
-        if operands[0].shape[axis] <= BLOCK_LENGTH:  # It is more quickly gathered.
+        if operands[0].shape[axis] < _SHORTEST_SPLIT:
             return Factors.aligned(operands, whole=(axis,))
         return Factors.aligned(operands)._replace(traffic={axis: lambda count: (1 + len(stages(count))) / count})
 
     def on_shard(self, shard: Shard, *pieces: Array, axis: int, num_keys: int) -> list[Array]:
-        if shard.count(axis) > 1:
+        if shard.count(axis) == 1:
+            return self.bind(*pieces, axis=axis, num_keys=num_keys)
+        if shard.size(axis) > BLOCK_LENGTH:
             return sort_across(shard, pieces, axis, num_keys, self.bind)
-        return self.bind(*pieces, axis=axis, num_keys=num_keys)
+        # One gather is quicker than the stages of a network. The result stays split, for what it will index.
+        return shard.on_whole(lambda *rows: self.bind(*rows, axis=axis, num_keys=num_keys), pieces, axis)
 
     def expand(self, *operands: Array, axis: int, num_keys: int) -> Any:
         """Leaves the compiler only real numbers, and something to sort."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from ofx.core.debug import errors
@@ -10,10 +11,12 @@ from ofx.core.late import LateModule
 from ofx.core.runtime import devices
 from ofx.core.runtime.backend import Backend, KernelReport, Note
 from ofx.core.runtime.memory import size_text
+from ofx.core.sharding.layout import Layout
 from ofx.core.sharding.mesh import Mesh
-from ofx.parallel.launch import plan_for
+from ofx.parallel.launch import find_mesh, plan_for
 from ofx.transforms.arguments import name_of
 from ofx.transforms.jit.jitted import Jitted, jit
+from ofx.transforms.jit.planned import PlannedCall
 
 _display = LateModule("ofx.display.reports")
 _LINES_SHOWN = 6
@@ -68,6 +71,9 @@ class Report:
     launches: int | None
     peak_bytes: int
     notes: tuple[Note, ...]
+    # The layouts, if `shard` chose them, in the form in which it takes them.
+    in_specs: Any = None
+    out_specs: Any = None
 
     @property
     def summary(self) -> str:
@@ -80,6 +86,8 @@ class Report:
 
     def __repr__(self) -> str:
         lines = [self.summary]
+        if self.in_specs is not None:
+            lines += [f"in_specs={self.in_specs},", f"out_specs={self.out_specs},"]
         for kernel in self.kernels:
             lines.append(f"{kernel.name:.60} ({', '.join(kernel.facts)}, touches {size_text(kernel.bytes)})")
             lines += [errors.quote(line) for line in kernel.lines[:_LINES_SHOWN] if line]
@@ -97,6 +105,11 @@ class Report:
 
 def _count(number: int, noun: str, plural: str) -> str:
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}{plural}"
+
+
+def _specs(call: PlannedCall, inputs: list[Layout], outputs: list[Layout]) -> tuple[Any, Any]:
+    args, _ = call.argument_tree.unflatten([layout.as_spec() for layout in inputs[len(call.staged.captured) :]])
+    return args, call.staged.result_tree.unflatten([layout.as_spec() for layout in outputs])
 
 
 def _backend_for(target: str) -> Backend:
@@ -122,24 +135,28 @@ def explain(f: Callable[..., Any], target: str | None = None) -> Callable[..., R
 
     def report(*args: Any, **kwargs: Any) -> Report:
         call = jitted._plan(args, kwargs)
-        program, donated = call.staged.program, call.donated
-        collectives: tuple[Collective, ...] = ()
         if call.is_on_mesh:
-            mesh, program = plan_for(program, call.operands)
-            collectives, donated = tuple(_collectives(program, 1)), call.donated_on_mesh
+            mesh = find_mesh(call.staged.program, call.operands)
             device = mesh.device_list[0] if isinstance(mesh, Mesh) else devices.current_device()
+            donated = call.donated_on_mesh
         else:
-            device = call.device
+            device, donated = call.device, call.donated
         backend = chosen or device.backend
-        result = backend.explain(program, target, donated)
+        describe = lru_cache(1)(lambda program: backend.explain(program, target, donated))
+        program, specs = call.staged.program, (None, None)
+        if call.is_on_mesh:
+            program, *layouts, is_automatic = plan_for(program, call.operands, lambda each: describe(each).peak_bytes)
+            specs = _specs(call, *layouts) if is_automatic else specs
+        result = describe(program)
         return Report(
             name_of(f),
             target or backend.name,
             result.kernels,
-            collectives,
+            tuple(_collectives(program, 1)),
             result.launches,
             result.peak_bytes,
             result.notes,
+            *specs,
         )
 
     return report

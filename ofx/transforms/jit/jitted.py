@@ -233,7 +233,7 @@ class Jitted:
         leaves, argument_tree = tree.flatten((args, kwargs))
         staged, _ = self._trace(argument_tree, passed_types(self._function, (args, kwargs), leaves, abstract_type))
         donated = frozenset(len(staged.captured) + position for position in self._donated.positions(args, kwargs))
-        return PlannedCall(staged, [*staged.captured, *leaves], donated)
+        return PlannedCall(staged, [*staged.captured, *leaves], donated, argument_tree)
 
     def _compile_ahead(self, call: PlannedCall) -> None:
         if call.is_on_mesh:

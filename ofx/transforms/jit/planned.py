@@ -6,6 +6,7 @@ from ofx.core.runtime.backend import Device
 from ofx.core.sharding.layout import SingleDeviceSharding
 from ofx.core.tracing.array import ConcreteArray, placement
 from ofx.core.tracing.subprograms import Staged
+from ofx.core.tree import PyTreeDef
 from ofx.parallel.launch import is_on_mesh
 from ofx.transforms.arguments import ShapeDtypeStruct
 
@@ -16,6 +17,7 @@ class PlannedCall(NamedTuple):
     staged: Staged
     operands: list[Any]
     donated: frozenset[int]
+    argument_tree: PyTreeDef
 
     @property
     def is_on_mesh(self) -> bool:

@@ -121,7 +121,7 @@ def _on_mesh(program: Program, operands: Sequence[Any]) -> tuple[Program, Sequen
     launcher = launcher_for(program, operands)
     placed = [launcher.place(operand, place).live_memories() for place, operand in enumerate(operands)]
     return (
-        plan_for(program, operands)[1],
+        plan_for(program, operands, launcher.peak_of).program,
         launcher.mesh.device_list,
         [list(own) for own in zip(launcher.positions, *placed)],
     )
