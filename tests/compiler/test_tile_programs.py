@@ -62,3 +62,24 @@ def test_a_cell_too_wide_for_a_block_is_one_launch_a_step_with_no_copy(length):
     loop = next(step for step in plan_of(recurrent_network, *arguments).steps if isinstance(step, Repeat))
     assert (loop.count, [type(step) for step in loop.body]) == (length // 2, [Launch, Launch])
     check(recurrent_network, arguments, card_for(0))
+
+
+@pytest.mark.parametrize("seed", seeds(4))
+def test_ragged_products_and_their_gradients_are_exact(seed, monkeypatch):
+    rng = random.Random(seed)
+    generate_products(monkeypatch.setattr, staged=seed % 2)
+    rows, groups = rng.choice([7, 300]), rng.choice([2, 5])
+    sizes = np.array([rng.choice([0, 1, rows // groups, rows // groups]) for _ in range(groups)], np.int32)
+
+    def with_gradients(x, w, sizes):
+        y, pull_back = ofx.vjp(lambda x, w: ofx.lax.ragged_dot(x, w, sizes), x, w)
+        return y, pull_back(y % 3)
+
+    arguments = small(rng, (rows, 40), np.float32), small(rng, (groups, 40, 33), np.float32), sizes
+    x, w = arguments[:2]
+    owners = np.repeat(np.arange(groups + 1), [*sizes, rows - sizes.sum()])
+    chosen = np.eye(groups + 1, groups, dtype=np.float32)[owners]
+    y = np.einsum("mg,mk,gkn->mn", chosen, x, w)
+    wanted = y, np.einsum("mg,mn,gkn->mk", chosen, y % 3, w), np.einsum("mg,mk,mn->gkn", chosen, x, y % 3)
+    for got, want in zip(ofx.tree.leaves(ofx.jit(with_gradients)(*arguments)), wanted, strict=True):
+        np.testing.assert_array_equal(got, want)

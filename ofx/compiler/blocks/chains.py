@@ -10,16 +10,19 @@ from collections.abc import Callable
 
 from ofx.compiler import estimates
 from ofx.compiler.blocks.chunks import in_chunks
-from ofx.compiler.blocks.dimensions import Dimensions, divisors
+from ofx.compiler.blocks.dimensions import Dimensions, divisors, factors_of
 from ofx.compiler.blocks.pieces import PiecesMeet
 from ofx.compiler.blocks.planning import Unsuited, in_blocks, planned
 from ofx.compiler.blocks.regions import Admits, Chain, grow
 from ofx.compiler.graph import Graph
+from ofx.compiler.passes.simplify import simplify
 from ofx.compiler.target import Target
 from ofx.core.ir import dtypes
 from ofx.core.ir.program import Equation, Program, Value, with_programs
+from ofx.core.tracing.basics import transpose_p
 from ofx.core.tracing.call import call_p
 from ofx.core.tracing.staging import stage_closed
+from ofx.lax.primitives.indexing import gather_p
 
 # A smaller result stays in the cache, or is over before its launch is.
 _WORTH_FUSING_BYTES = 2**22
@@ -57,12 +60,10 @@ def _products(program: Program) -> list[Equation]:
 
 def _bulk(product: Equation, target: Target) -> int:
     """The bytes of its result, or of the copy that the library would need of weights that meet only a few rows."""
-    small, large = sorted((x.type for x in product.inputs), key=lambda type: type.size)
-    result = product.outputs[0].type
-    is_thin = _DWARFS**2 * (small.size + result.size) <= large.size < small.size * result.size
-    if is_thin and not target.generates_products_of(large.dtype):
-        return large.size * dtypes.accumulator(large.dtype).itemsize
-    return result.nbytes
+    if (side := _weights_of(product)) is None or target.generates_products_of(product.inputs[0].type.dtype):
+        return product.outputs[0].type.nbytes
+    weights = product.inputs[side].type
+    return weights.size * dtypes.accumulator(weights.dtype).itemsize
 
 
 def _rewritten(
@@ -74,9 +75,9 @@ def _rewritten(
     graph, taken, tried = Graph(program), set[Value](), set[Value]()
     changed: dict[str, Program | None] = {}
     for seed in seeds:
-        if (result := seed.outputs[0]) in tried:
+        if seed.outputs[0] in tried:
             continue
-        grown = [grow(graph, seed, axis, taken, admits) for axis, size in enumerate(result.type.shape) if size > 1]
+        grown = [grow(graph, seed, axis, taken, admits) for axis in _axes_to_try(seed)]
         if not (chain := max(filter(None, grown), key=_worth, default=None)):
             continue
         tried.update(equation.outputs[0] for equation in chain.products)
@@ -87,6 +88,22 @@ def _rewritten(
             graph.redefine(chain.members, [call])
             taken.update(chain.members)
     return graph.rewritten()
+
+
+def _axes_to_try(product: Equation) -> list[int]:
+    """Those of its result. If one operand dwarfs the other and the result, only the first that cuts that operand."""
+    result, factors = product.outputs[0].type, factors_of(product)
+    axes = [axis for axis, size in enumerate(result.shape) if size > 1]
+    if (side := _weights_of(product)) is None:
+        return axes
+    return [axis for axis in axes if factors.result[axis] in factors.operands[side]][:1]
+
+
+def _weights_of(product: Equation) -> int | None:
+    """The place of an operand that meets only a few rows, though more than one."""
+    sizes, result = [x.type.size for x in product.inputs], product.outputs[0].type.size
+    is_thin = _DWARFS * (min(sizes) + result) <= max(sizes) < min(sizes) * result
+    return sizes.index(max(sizes)) if is_thin else None
 
 
 def _worth(chain: Chain) -> tuple[int, int]:
@@ -114,27 +131,34 @@ def _fused(chain: Chain, target: Target) -> Program | None:
 
 def _chunked(chain: Chain, target: Target) -> Program | None:
     program, largest = chain.program, max(_bulk(x, target) for x in chain.products)
-    ends = (*program.inputs, *program.outputs)
-    if largest > max(x.outputs[0].type.nbytes for x in chain.products):
-        # Weights that are widened a chunk at a time stay in the cache. Others are best read where they lie.
-        is_worth_it = 2 * max(x.type.nbytes for x in ends) <= largest
+    ends, widest = (*program.inputs, *program.outputs), max(chain.products, key=lambda x: _bulk(x, target))
+    weights = max(widest.inputs, key=lambda x: x.type.size)
+    if largest > widest.outputs[0].type.nbytes:
+        # Weights that are widened or gathered a chunk at a time stay in the cache. Others are best read where they lie.
+        is_made = any(x.outputs[0] is weights and x.primitive is not transpose_p for x in program.equations)
+        is_worth_it = is_made or weights.type.nbytes < largest
     else:
         is_worth_it = _DWARFS * sum(x.type.nbytes for x in ends) <= largest
     if not is_worth_it:
         return None
     dimensions, options = Dimensions(program), []
+    tables = {equation.inputs[0] for equation in program.equations if equation.primitive is gather_p}
+    batch = [dimensions.of(widest.inputs[0])[axis] for axis in widest.params.get("batch", [()])[0]]
     for dimension in dimensions.cuttable():
         whole = [x for x in ends if dimension not in dimensions.of(x)]
         if not dimension.is_summed and not set(whole).isdisjoint(program.outputs):
             continue
         # Each chunk reads again the arguments that are not cut, and adds to the sums.
-        most = 2 * largest // max(sum(x.type.nbytes for x in whole), 1)
+        most = 2 * largest // max(sum(x.type.nbytes for x in whole if x not in tables), 1)
         counts = [count for count in divisors(dimension.size) if 1 < count <= most]
         if counts:
             count = next((count for count in counts if largest <= count * target.chunk_bytes), counts[-1])
             is_strided = dimension not in dimensions.of(max(ends, key=lambda x: x.type.nbytes))[:1]
-            options.append(((max(largest // count, target.chunk_bytes), is_strided), count, dimension))
+            rank = dimension not in batch, max(largest // count, target.chunk_bytes), is_strided
+            options.append((rank, count, dimension))
     for _, count, dimension in sorted(options, key=lambda option: option[0]):
         with contextlib.suppress(PiecesMeet):
-            return in_chunks(program, dimensions, dimension, count)
+            chunked = in_chunks(program, dimensions, dimension, count)
+            # One entry of a batch may still be too large.
+            return _chunked_everywhere(simplify(chunked), target) if dimension in batch else chunked
     return None

@@ -6,11 +6,13 @@ from collections.abc import Callable, Container
 from typing import NamedTuple
 
 from ofx.compiler.blocks.dimensions import factors_of
+from ofx.compiler.fusion.materialize import updates_in_place
 from ofx.compiler.graph import Graph
 from ofx.core.ir import dtypes
 from ofx.core.ir.program import Equation, Program, Value, Var
 from ofx.core.tracing.basics import transpose_p
 from ofx.core.tracing.primitive import Role
+from ofx.lax.primitives.indexing import gather_p
 
 _MOST_EQUATIONS, _DEEPEST_SIDE = 600, 12
 
@@ -26,7 +28,7 @@ class Chain(NamedTuple):
         return [equation for equation in self.program.equations if equation.primitive.is_contraction]
 
 
-# Whether a product or a sort can join a chain, given the bytes of its arrays that the chain's axis does not cut.
+# Whether a product, a sort or a gather can join a chain, given the bytes of its arrays that are not cut.
 Admits = Callable[[Equation, float], bool]
 
 
@@ -85,7 +87,7 @@ class _Growth:
             is_plain = not (primitive.holds_programs or primitive.is_barrier or primitive.is_collective)
             joins = is_plain and not (primitive.is_foreign or equation.has_effects) and self.admits(equation, math.inf)
         else:
-            joins = sums or primitive.role is not Role.OTHER
+            joins = (sums or primitive.role is not Role.OTHER) and not updates_in_place(equation)
         if not joins or equation.outputs[0] in self.taken:
             return None
         factors = factors_of(equation)
@@ -125,6 +127,7 @@ class _Growth:
                 continue
             earlier = self._expansion(x, axes[x], depth - 1) if x in axes else None
             is_view = depth == _DEEPEST_SIDE and equation.primitive is transpose_p
+            is_view |= equation.primitive is gather_p and self.admits(equation, math.inf)
             if earlier is None and not is_view and 2 * x.type.nbytes > value.type.nbytes:
                 return None
             found += earlier or []

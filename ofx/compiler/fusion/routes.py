@@ -80,7 +80,15 @@ class _Router:
         best, choice = math.inf, None
         if has_library:
             left, right = map(self._for_library, equation.inputs, readings)
-            best = cost.library_product(machine, problem(left, right)) + left.seconds + right.seconds + saved
+            # A huge copy of a small array, such as an expert's weights for each tile of rows, is never made.
+            swells = any(
+                x.operand.nbytes > max(2 * own[0].operand.nbytes, self.target.largest_intermediate)
+                for x, own in zip((left, right), readings)
+            )
+            if swells and best_staging(machine, problem(left, right))[1]:
+                readings = [own[:1] if x is own[-1] else own for x, own in zip((left, right), readings)]
+            else:
+                best = cost.library_product(machine, problem(left, right)) + left.seconds + right.seconds + saved
         for left, right in itertools.product(*readings):
             for splits, part, extra in self._splits(problem(left, right)):
                 extra += left.seconds + right.seconds

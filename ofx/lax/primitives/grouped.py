@@ -38,7 +38,7 @@ def ragged_dot(
 ) -> Array:
     """The first `group_sizes[0]` rows of `lhs` times `rhs[0]`, the next times `rhs[1]`, and so on. The rest are zero.
 
-    It does about twice the work of one dense product, however many groups there are.
+    It does at most twice the work of one dense product, however many groups there are.
     """
     _refuse_offset(group_offset)
     x, matrices, sizes = as_array(lhs), as_array(rhs), as_array(group_sizes).astype(dtypes.int32)

@@ -21,23 +21,26 @@ from ofx.lax.primitives.movement import iota
 from ofx.lax.primitives.products import Bilinear, dot_general_p
 
 _ROWS, _MATRICES, _RESULTS = ("row", "in"), ("group", "in", "out"), ("row", "out")
+# As many rows as a block of a product takes, so that little is padding.
+_TILE_ROWS = 128
 
 
 class _Tiles:
     """Each group is padded to whole tiles of rows, and each tile meets one matrix."""
 
-    def __init__(self, length: int, sizes: Array) -> None:
-        self.height = height = max(math.ceil(length / len(sizes)), 1)
+    def __init__(self, length: int, sizes: Array, tallest: float = math.inf) -> None:
+        self.height = height = int(min(max(math.ceil(length / len(sizes)), 1), tallest))
         self.count, tiles = len(sizes) + length // height, (sizes + height - 1) // height
         ends, tile_ends, rows = cumsum(sizes), cumsum(tiles), iota(dtypes.int32, length)
-        group = (rows[:, None] >= ends).sum(1)
-        places = rows + ((tile_ends - tiles) * height - (ends - sizes))[group]
-        self.places = lax.select(group < len(sizes), places, self.count * height)
+        # How far padding moves each group's rows.
+        shifts, group = (tile_ends - tiles) * height - (ends - sizes), (rows[:, None] >= ends).sum(1)
+        self.places = lax.select(group < len(sizes), rows + shifts[group], self.count * height)
         self.groups = (iota(dtypes.int32, self.count)[:, None] >= tile_ends).sum(1)
+        sources = iota(dtypes.int32, self.count * height).reshape(self.count, height) - shifts[self.groups][:, None]
+        self.sources = lax.select(sources < ends[self.groups][:, None], sources, length)
 
     def of(self, x: Array) -> Array:
-        padded = basics.zeros(x.type.with_shape((self.count * self.height, x.shape[1]))).at[self.places].add(x)
-        return padded.reshape(self.count, self.height, x.shape[1])
+        return x.at[self.sources].get(mode="fill", fill_value=0)
 
     def rows(self, tiles: Array) -> Array:
         return tiles.reshape(self.count * self.height, tiles.shape[2]).at[self.places].get(mode="fill", fill_value=0)
@@ -94,7 +97,7 @@ class RaggedDot(Ragged):
         return groups.in_place(product, [x], gives_rows=True)
 
     def expand(self, x: Array, matrices: Array, sizes: Array, **params: Any) -> Array:
-        tiles = _Tiles(len(x), sizes)
+        tiles = _Tiles(len(x), sizes, _TILE_ROWS)
         chosen = matrices.at[tiles.groups].get(mode="clip")
         return tiles.rows(
             dot_general_p.bind(tiles.of(x), chosen, contracting=((2,), (1,)), batch=((0,), (0,)), **params)

@@ -28,6 +28,11 @@ CHAINS = {
         [(5, 2002), (2100, 2002)],
         [BF16] * 2,
     ),
+    "experts": (
+        lambda x, w: lax.ragged_dot(x, w, jnp.array([300, 0, 77, 129])),
+        [(520, 1100), (4, 1100, 1030)],
+        [np.float32] * 2,
+    ),
     "gradient of a square": (
         ofx.grad(lambda q, k: (ofx.nn.relu(q @ k.T) @ k).sum(), (0, 1)),
         [(2100, 8), (2002, 8)],
@@ -40,8 +45,8 @@ CHAINS = {
 def test_a_chain_in_chunks_is_exact_and_takes_less_memory(name):
     function, shapes, types = CHAINS[name]
     arguments = [small(random.Random(at), *pair, 1) for at, pair in enumerate(zip(shapes, types))]
-    program, target = staged(function, *arguments)[0], compiled_module.target()
+    (program, given), target = staged(function, *arguments), compiled_module.target()
     whole = compiler.lower(program, dataclasses.replace(target, largest_intermediate=2**60))
     assert 2 * compiler.lower(program, target).arena_bytes < whole.arena_bytes
-    for got, want in zip(ofx.tree.leaves(ofx.jit(function)(*arguments)), program.interpret(*arguments), strict=True):
+    for got, want in zip(ofx.tree.leaves(ofx.jit(function)(*arguments)), program.interpret(*given), strict=True):
         np.testing.assert_array_equal(got, want)
