@@ -128,12 +128,12 @@ if TYPE_CHECKING:
         scipy,
         test_util,
     )
+else:  # A type checker that saw this would accept any misspelt name.
 
-
-def __getattr__(name: str) -> object:
-    if name in _LAZY:
-        return importlib.import_module(f"ofx.{name}")
-    raise AttributeError(f"module 'ofx' has no attribute {name!r}")
+    def __getattr__(name: str) -> object:
+        if name in _LAZY:
+            return importlib.import_module(f"ofx.{name}")
+        raise AttributeError(f"module 'ofx' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

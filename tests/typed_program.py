@@ -22,11 +22,15 @@ def methods_and_operators_give_arrays(x: Array) -> None:
 def functions_give_arrays() -> None:
     assert_type(jnp.zeros(3), Array)
     assert_type(jnp.tanh(jnp.arange(3.0)), Array)
+    assert_type(jnp.where(jnp.ones(3) > 0, 1, 0), Array)
+    assert_type(jnp.maximum(jnp.ones(3), 0), Array)
+    assert_type(jnp.zeros(3, jnp.float8_e4m3fn).astype(jnp.int4), Array)
     assert_type(ofx.random.normal(ofx.random.key(0), (3,)), Array)
 
 
 def mistakes_are_refused(x: Array) -> None:
     x.reshpe(2, 2)  # type: ignore[attr-defined]
+    ofx.jitt(abs)  # type: ignore[attr-defined]
     x.sum(axes=0)  # type: ignore[call-arg]
     x.at[0].sett(1)  # type: ignore[attr-defined]
     x[0] = 1  # type: ignore[index]

@@ -1,5 +1,7 @@
 """NumPy's functions on ofx arrays, with JAX's rules of promotion."""
 
+from typing import TYPE_CHECKING
+
 from numpy import (
     character,
     complexfloating,
@@ -445,8 +447,13 @@ __all__ = [
 
 __array_api_version__ = standard.VERSIONS[-1]
 __array_namespace_info__ = standard.NamespaceInfo
+# Which of the small types exist depends on the version of ml_dtypes. Type checkers are told of them all.
 globals().update(SMALL_TYPES)
 __all__ += SMALL_TYPES
+if TYPE_CHECKING:
+    float4_e2m1fn = float6_e2m3fn = float6_e3m2fn = float8_e3m4 = float8_e4m3 = float8_e4m3b11fnuz = float32
+    float8_e4m3fn = float8_e4m3fnuz = float8_e5m2 = float8_e5m2fnuz = float8_e8m0fnu = float32
+    int1 = int2 = int4 = uint1 = uint2 = uint4 = int32
 
 # Only the public names take the keyword, so that calls within the package do not pay for it.
 arange = with_out_sharding(arange, __name__)

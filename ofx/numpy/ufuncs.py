@@ -37,7 +37,7 @@ class ufunc:
         self._is_associative = False
         self._reduction: Callable[..., Array] | None = None
 
-    def __call__(self, *args: Any, out: None = None, where: None = None) -> Any:
+    def __call__(self, *args: Any, out: None = None, where: None = None) -> Array:
         if out is not None or where is not None:
             raise NotImplementedError(f"Arrays are immutable, so {self} takes neither `out` nor `where`.")
         return self._function(*args)
