@@ -38,7 +38,7 @@ test-soak: .venv/has-test
 
 # These download published weights, about 3 GB in all.
 test-models: .venv/has-test-models
-	$(BIN)/python -m pytest -q tests/models $(ARGS)
+	$(BIN)/python -m pytest -q tests/models/libraries $(ARGS)
 
 test-onnx: .venv/has-test-onnx
 	$(BIN)/python -m tests.onnx.node_cases $(ARGS)

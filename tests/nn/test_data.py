@@ -1,4 +1,4 @@
-"""Batches, prefetching and OFRecord files. tests/models feeds `prefetch` from other libraries."""
+"""Batches, prefetching and OFRecord files. tests/models/libraries feeds `prefetch` from other libraries."""
 
 import collections
 import itertools

@@ -1,4 +1,4 @@
-"""Modules as pytrees. tests/models compares each layer with PyTorch's."""
+"""Modules as pytrees. tests/models/libraries compares each layer with PyTorch's."""
 
 import collections
 import copy

@@ -1,4 +1,4 @@
-"""The optimizers against their definitions in NumPy. tests/models mixes them with Optax's."""
+"""The optimizers against their definitions in NumPy. tests/models/libraries mixes them with Optax's."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Small models of each kind train, alone and on a mesh. tests/models compares them with the transformers library."""
+"""Small models of each kind train, alone and on a mesh. `libraries/` compares them with the transformers library."""
 
 import dataclasses
 

@@ -221,7 +221,7 @@ def test_published_flan_t5_in_float16_is_close_to_float32():
 
 def test_published_gpt2_is_fine_tuned_by_the_example(tmp_path):
     (tmp_path / "text").write_bytes(("Zèbres gather at the quay.\r\n" * 30).encode("utf-16"))
-    script = Path(__file__).parents[2] / "examples" / "finetune_gpt2.py"
+    script = Path(__file__).parents[3] / "examples" / "finetune_gpt2.py"
     command = [sys.executable, script, "text", "--steps", "4", "--batch", "2", "--length", "16"]
     result = subprocess.run(
         command, cwd=tmp_path, capture_output=True, encoding="utf-8", env=os.environ | {"PYTHONUTF8": "1"}

@@ -1,4 +1,4 @@
-"""`generate`. tests/models compares it with that of the transformers library."""
+"""`generate`. `libraries/` compares it with that of the transformers library."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Loading and saving folders, and what is refused. tests/models exchanges them with other libraries."""
+"""Loading and saving folders, and what is refused. `libraries/` exchanges them with other libraries."""
 
 import dataclasses
 import json
