@@ -8,8 +8,8 @@ import ofx
 import ofx.numpy as jnp
 from ofx import lax, nn
 from ofx.onnx.exporting import model as saving
-from tests.onnx.texts import in_runtime
 from tests.models.test_training import TOKENS, ZOO, small
+from tests.onnx.texts import in_runtime
 
 RNG = np.random.default_rng(0)
 X, IMAGES = RNG.standard_normal((4, 6), np.float32), RNG.standard_normal((2, 4, 7, 7), np.float32)
