@@ -1,4 +1,4 @@
-"""The identities that make a softmax between two products cheap."""
+"""The identities that make a softmax between two products cheap: the online softmax."""
 
 import math
 from collections import Counter

@@ -1,4 +1,4 @@
-"""Dealing the uses of a region into sweeps, so that its matrices are recomputed and never stored."""
+"""Flash attention: dealing the uses of a region into sweeps, so that its matrices are recomputed and never stored."""
 
 import math
 from collections import defaultdict

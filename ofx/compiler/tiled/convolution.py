@@ -1,4 +1,4 @@
-"""Turning a product with sliding windows into one that reads them in place, without a copy of the patches."""
+"""Implicit GEMM: a product with sliding windows becomes one that reads them in place, with no copy of the patches."""
 
 import itertools
 import math

@@ -1,4 +1,4 @@
-"""Finding the conditions outside which a softmax has no weight, and the squares in which they hold."""
+"""Finding the conditions outside which a softmax has no weight, and the block mask of where they hold."""
 
 import math
 from collections.abc import Iterator, Sequence
