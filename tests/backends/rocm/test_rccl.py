@@ -32,6 +32,11 @@ def test_every_scheme_matches_the_losses_of_one_device(emulate):
     emulate(train_under_every_scheme, cards=FOUR)
 
 
+def test_long_sequences_and_experts(emulate):
+    cases = "from tests.parallel.test_long_sequences import *\nfor case in CASES: check(case, 2, MESHES[1:3])"
+    emulate(cases, cards=FOUR)
+
+
 def meet_a_fault(fault, message):
     total = ofx.shard(lambda x: x.sum(), ofx.make_mesh((2,), ("x",)), ofx.P("x"))
     if fault != "join":
