@@ -74,10 +74,15 @@ def _rewritten(
         return program
     graph, taken, tried = Graph(program), set[Value](), set[Value]()
     changed: dict[str, Program | None] = {}
-    for seed in seeds:
+    ancestors = graph.ancestors_among([seed.outputs[0] for seed in seeds])
+    for number, seed in enumerate(seeds):
         if seed.outputs[0] in tried:
             continue
-        grown = [grow(graph, seed, axis, taken, admits) for axis in _axes_to_try(seed)]
+
+        def descends(value: Value, bit: int = 1 << number) -> bool:
+            return bool(ancestors[value] & bit)
+
+        grown = [grow(graph, seed, axis, taken, admits, descends) for axis in _axes_to_try(seed)]
         if not (chain := max(filter(None, grown), key=_worth, default=None)):
             continue
         tried.update(equation.outputs[0] for equation in chain.products)

@@ -32,12 +32,14 @@ class Chain(NamedTuple):
 Admits = Callable[[Equation, float], bool]
 
 
-def grow(graph: Graph, seed: Equation, axis: int, taken: Container[Value], admits: Admits) -> Chain | None:
-    """The chain along that axis of the seed's result. It has none of the variables that are `taken`."""
+def grow(
+    graph: Graph, seed: Equation, axis: int, taken: Container[Value], admits: Admits, descends: Callable[[Value], bool]
+) -> Chain | None:
+    """The chain along that axis of the seed's result, from what `descends` from it and is not `taken`."""
     growth = _Growth(graph, taken, admits)
     if not growth.add(seed, {seed.outputs[0]: axis}):
         return None
-    growth.follow(seed.outputs[0])
+    growth.follow(seed.outputs[0], descends)
     return growth.chain()
 
 
@@ -50,19 +52,18 @@ class _Growth:
         self.members: dict[Var, Equation] = {}
         # Copies of equations that may have other users, and whose results are larger than what they are made from.
         self.copies: dict[Var, Equation] = {}
-        # What can be had only once the whole chain is done.
-        self.late: set[Value] = set()
 
-    def follow(self, start: Var) -> None:
+    def follow(self, start: Var, descends: Callable[[Value], bool]) -> None:
         users, equations = self.graph.users, self.graph.program.equations
         waiting = sorted(users[start])
         seen = set(waiting)
         while waiting:
             equation = equations[heapq.heappop(waiting)]
             known = {x: self.axes[x] for x in equation.inputs if x in self.axes}
-            is_ready = self.late.isdisjoint(equation.inputs) and len(self.members) < _MOST_EQUATIONS
-            if not (is_ready and self.add(equation, known) and equation.outputs[0] in self.axes):
-                self.late.update(equation.outputs)
+            # Sums over the axis, and whatever else comes of the chain, can be had only once all of it is done.
+            is_late = any(descends(x) and not (x in self.members and x in self.axes) for x in equation.inputs)
+            if is_late or len(self.members) >= _MOST_EQUATIONS or not self.add(equation, known):
+                continue
             for user in {user for var in equation.outputs for user in users[var]} - seen:
                 seen.add(user)
                 heapq.heappush(waiting, user)
