@@ -104,6 +104,10 @@ def _apply(equation: Equation, operands: list[Array]) -> Any:
     if primitive is hip_kernel_p:  # It would read the wide type's bytes as its own.
         small = next(x.type for x in inputs if _is_small(x.type))
         raise DTypeError(f"The kernel {params['entry']} cannot take {small}. Bitcast or convert it to uint8.")
+    if primitive.is_contraction and _is_small(inputs[0].type):
+        # These hold every small number exactly, and matrix cores are quicker on them than on the wide types.
+        narrow = dtypes.int8 if dtypes.is_integer(inputs[0].type.dtype) else dtypes.bfloat16
+        operands = [*(convert(x, narrow) for x in operands[:2]), *operands[2:]]
     if primitive in _FEEL_THE_WIDTH:
         result = _on_bits(primitive, outputs[0].type.dtype, *operands)
     elif primitive is nextafter_p:
