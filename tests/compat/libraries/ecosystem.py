@@ -327,5 +327,4 @@ def with_chexify():
     with pytest.raises(AssertionError, match="non-finite"):
         logarithm(DATA)
         logarithm.wait_checks()
-    chex.block_until_chexify_assertions_complete()
     return result
