@@ -180,9 +180,13 @@ class AxisSearch:
 
         for node in nodes * _ROUNDS:  # A loop's carry learns from its body in the second round.
             arriving = labels_at(node.inputs)
-            # The gradients of experts are split as some product's experts are, though no operand says so.
-            owners.update(arriving.intersection(node.factors.route[1:]))
-            arriving |= owners.intersection(node.factors.route[1:]).difference(*node.factors.operands)
+            # The gradient of a split table or of experts is split likewise, though no operand says so.
+            for label in node.factors.route[1:]:
+                owner = label, *node.sizes[label]
+                if label in arriving:
+                    owners.add(owner)
+                elif owner in owners and label in node.factors.result:
+                    arriving.add(label)
             if node.is_pinned(self.name):
                 inherited[node] = set()
                 mark_pinned(node.outputs, node.pins[len(node.inputs) :])
@@ -251,6 +255,10 @@ class AxisSearch:
             cost = self.work(node, touched, label)
             if halo := self._halo(node, label):
                 cost += halo * touched / 2 + _LATENCY * ports[-1].times
+            if node.is_contraction and label in factors.route[1:] and factors.route[0] in self.inherited[node]:
+                # With only the experts split, every device works through all the rows.
+                rows = [pair for pair in zip(ports, node.layouts) if factors.route[0] in pair[0].labels]
+                cost += sum(self.bytes(port.value, layout) * port.times for port, layout in rows)
             if label in factors.traffic:
                 cost += factors.traffic[label](self.count) * touched + _LATENCY * ports[-1].times
             if label not in factors.result and not is_summed:

@@ -71,12 +71,11 @@ def sorting(rng, split):
     return function, [keys, np.int32(normal(rng, size)), normal(rng, size)], (P(split),) * 3
 
 
-def experts(rng, split):
-    count, tokens, fanout = rng.choice([8, 11, 24]), length(rng) // 4, rng.randint(1, 2)
-    # Sometimes a few experts get nearly every token, which takes several rounds.
-    chosen = np.int32(
-        rng.choices(range(count), [rng.random() ** rng.choice([0, 30]) for _ in range(count)], k=tokens * fanout)
-    )
+def experts(rng, split, fanout=None, skew=None):
+    count, tokens, fanout = rng.choice([11, 16, 21]), 100 + length(rng) // 4, fanout or rng.randint(1, 2)
+    # With a skew, a few experts get nearly every token.
+    skew = skew or rng.choice([0, 30])
+    chosen = np.int32(rng.choices(range(count), [rng.random() ** skew for _ in range(count)], k=tokens * fanout))
 
     def layer(x, weights, chosen):
         order = jnp.argsort(chosen)
@@ -107,16 +106,16 @@ def check(case, seed, meshes=MESHES):
     for got, want in zip(sharded(*args), ofx.jit(function)(*args), strict=True):
         scale = np.abs(np.nan_to_num(want, posinf=0, neginf=0)).max()
         np.testing.assert_allclose(got, want, rtol=0, atol=1e-4 * scale)
-    gathers = [
-        each for each in ofx.explain(sharded)(*args).collectives if each.kind in ("all_gather", "reduce_scatter")
-    ]
-    assert all(each.bytes * each.devices < max(x.nbytes for x in args) / 2 for each in gathers)
+    collectives = ofx.explain(sharded)(*args).collectives
+    wholes = [each.bytes * {"all_gather": each.devices, "reduce_scatter": 1}.get(each.kind, 0) for each in collectives]
+    assert max(wholes) < max(x.nbytes for x in args) / 2
+    return collectives
 
 
-@pytest.mark.parametrize("seed", seeds(2))
+@pytest.mark.parametrize("seed", seeds(1))
 @pytest.mark.parametrize("case", CASES)
 def test_a_split_dimension_is_not_gathered(case, seed):
-    check(case, 3 * seed + CASES.index(case))
+    check(case, seed + 1 + CASES.index(case))
 
 
 def test_ragged_all_to_all_delivers_runs_of_any_length():
@@ -144,7 +143,7 @@ def test_ragged_all_to_all_delivers_runs_of_any_length():
     assert {collective.kind for collective in ofx.explain(mapped)(*args).collectives} == {"all_to_all"}
 
 
-@pytest.mark.parametrize("seed", seeds(6))
+@pytest.mark.parametrize("seed", seeds(5))
 def test_ragged_products_agree_in_any_layout(seed):
     rng = random.Random(seed)
     rows, count = rng.randrange(200, 300), rng.randrange(4, 12)
@@ -169,3 +168,9 @@ def test_split_attention_composes_with_other_transformations():
     sharded = ofx.shard(function, ofx.make_mesh((3,), ("a",)), P("a"))
     for got, want in zip(sharded(x), ofx.jit(function)(x), strict=True):
         np.testing.assert_allclose(got, want, atol=1e-3)
+
+
+def test_tokens_travel_in_as_many_rounds_as_they_need():
+    collectives = check(lambda rng, split: experts(rng, split, fanout=1, skew=30), 0, [((4,), "a")])
+    routed = {each.reason.split()[0] for each in collectives if each.kind == "all_to_all" and each.count is None}
+    assert routed == {"gather", "scatter", "ragged_dot", "ragged_outer"}

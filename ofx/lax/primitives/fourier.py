@@ -48,6 +48,8 @@ def _halved(lengths: Shape) -> Shape:
 class Fft(Routine):
     """Transforms the last axes, of these `lengths`, without scaling. `is_hermitian` vouches for an IRFFT's operand."""
 
+    expands_after_partitioning = True
+
     def batch_rank(self, x: ArrayType, *, lengths: Shape, **_: Any) -> int:  # type: ignore[override]
         return x.ndim - len(lengths)
 

@@ -234,7 +234,8 @@ def _with_route(factors: Factors, x: ArrayType, indices: Sequence[ArrayType], ax
     """Whole rows that a list of indices picks can travel by all-to-all, as tokens do to their experts."""
     if axes != (0,) or indices[0].ndim != 1 or not x.size:
         return factors
-    share = indices[0].size / (indices[0].size + x.shape[0])
+    tables = sum(0 in labels for labels in (*factors.operands, factors.result))
+    share = indices[0].size / (indices[0].size + tables * x.shape[0])
     return factors.with_route(x.ndim, 0, lambda count: 2 * share / count)
 
 

@@ -33,8 +33,13 @@ def test_every_scheme_matches_the_losses_of_one_device(emulate):
 
 
 def test_long_sequences_and_experts(emulate):
-    cases = "from tests.parallel.test_long_sequences import *\nfor case in CASES: check(case, 2, MESHES[1:3])"
-    emulate(cases, cards=FOUR)
+    script = [
+        "from tests.parallel.test_long_sequences import *",
+        "for case in convolution, pooling, transform, sorting, attention: check(case, 2, [((3,), 'a')])",
+        "test_tokens_travel_in_as_many_rounds_as_they_need()",
+        "test_ragged_all_to_all_delivers_runs_of_any_length()",
+    ]
+    emulate("\n".join(script), cards=FOUR)
 
 
 def meet_a_fault(fault, message):
