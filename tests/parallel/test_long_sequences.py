@@ -72,7 +72,7 @@ def sorting(rng, split):
 
 
 def experts(rng, split, fanout=None, skew=None):
-    count, tokens, fanout = rng.choice([11, 16, 21]), 100 + length(rng) // 4, fanout or rng.randint(1, 2)
+    count, tokens, fanout = rng.choice([24, 29, 35]), 100 + length(rng) // 4, fanout or rng.randint(1, 2)
     # With a skew, a few experts get nearly every token.
     skew = skew or rng.choice([0, 30])
     chosen = np.int32(rng.choices(range(count), [rng.random() ** skew for _ in range(count)], k=tokens * fanout))
