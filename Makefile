@@ -67,7 +67,7 @@ lint: .venv/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/mypy tests/typed_program.py
+	$(BIN)/mypy --module tests.typed_program
 	$(BIN)/lint-imports
 
 bench: .venv/has-test

@@ -146,5 +146,5 @@ def test_each_device_of_a_mesh_fuses_its_own_heads():
     x = ofx.ShapeDtypeStruct((8, 512, 64), BF16)
     with ofx.default_matmul_precision("default"):
         program = ofx.jit(function).lower(x, x, x).jaxpr
-    plan = compiler.lower(plan_for(program, [x] * 3)[1], target_for("sm_80"))
+    plan = compiler.lower(plan_for(program, [x] * 3, lambda _: 0).program, target_for("sm_80"))
     assert [nest.batch.extent for nest in nests(plan)] == [2, 2, 2]

@@ -83,3 +83,16 @@ def test_every_scalar_operation_compiles_with_either_header(architecture, monkey
     assert [log for _, log in answers] == [""]
     monkeypatch.setattr(hiprtc, "_builtins", lambda: "#error")
     assert hiprtc.compile(source, architecture).kernels.keys() == kernels.keys()
+
+
+def test_explain_says_why_a_large_array_is_stored_and_a_loop_is_many_launches():
+    def f(x, w):
+        hidden = ofx.numpy.tanh(x)
+        return ofx.lax.fori_loop(0, 9, lambda _, y: y @ w, (hidden @ w).max(0)[None] * w)
+
+    report = ofx.explain(f, target="gfx942")(*[ofx.ShapeDtypeStruct((n, 2048), "float32") for n in (9000, 2048)])
+    assert "f32[9000,2048]" in report.notes[0].text
+    assert "is stored, because the library's matrix product reads it from memory.\n" in str(report)
+    assert "hidden = ofx.numpy.tanh(x)" in str(report).partition("is stored")[2]
+    assert report.notes[-1].text.startswith("A loop launches its kernels at every step, because ")
+    assert "A loop launches" in report._repr_html_()

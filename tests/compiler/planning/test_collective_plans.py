@@ -28,7 +28,7 @@ def plan(function, specs, *args, mesh=MESH, overlaps=True):
     types = [ArrayType(leaf.shape, np.dtype(leaf.dtype)) for leaf in leaves]
     program = stage_closed(lambda *leaves: ofx.tree.leaves(sharded(*structure.unflatten(leaves))), types)
     target = dataclasses.replace(compiled_module.target(), overlaps_collectives=overlaps)
-    return compiler.lower(plan_for(program, leaves)[1], target, frozenset(range(1, len(leaves) + 1)))
+    return compiler.lower(plan_for(program, leaves, lambda _: 0).program, target, frozenset(range(1, len(leaves) + 1)))
 
 
 def array(*shape):

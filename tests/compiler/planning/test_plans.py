@@ -257,19 +257,6 @@ def test_a_carry_that_cannot_be_overwritten_alternates_while_rows_are_stacked(le
         np.testing.assert_array_equal(got, want)
 
 
-def test_explain_says_why_a_large_array_is_stored_and_a_loop_is_many_launches():
-    def f(x, w):
-        hidden = jnp.tanh(x)
-        return lax.fori_loop(0, 9, lambda _, y: y @ w, (hidden @ w).max(0)[None] * w)
-
-    report = ofx.explain(f, target="sm_90")(*[ofx.ShapeDtypeStruct((n, 2048), "float32") for n in (9000, 2048)])
-    assert "f32[9000,2048]" in report.notes[0].text
-    assert "is stored, because the library's matrix product reads it from memory.\n" in str(report)
-    assert "hidden = jnp.tanh(x)" in str(report).partition("is stored")[2]
-    assert report.notes[-1].text.startswith("A loop launches its kernels at every step, because ")
-    assert "A loop launches" in report._repr_html_()
-
-
 @pytest.mark.parametrize(
     ("function", "count"),
     [

@@ -17,6 +17,7 @@ from ofx.lax.primitives import bits, elementwise
 from ofx.lax.primitives.indexing import gather_p, scatter_p
 from ofx.lax.primitives.order_statistics import order_statistics
 from ofx.lax.primitives.parallel_scan import recurrence_p
+from ofx.lax.primitives.ragged import ragged_outer_p
 from ofx.lax.primitives.windows import sliding_windows
 from ofx.lax.special import functions
 
@@ -75,6 +76,16 @@ CASES = {
     "others": (
         lambda x: [lax.acosh(x + 1), lax.round(x, 1), lax.polygamma(2, -x), functions.softplus_p.bind(x), x**-3, x**0],
         positive(4),
+    ),
+    "ragged": (
+        lambda x, w, y, sizes: [
+            lax.ragged_dot(x, w, sizes, precision="highest"),
+            ragged_outer_p.bind(x, y, sizes, dtype=x.dtype, exact=True),
+        ],
+        real(7, 3),
+        real(3, 3, 2),
+        real(7, 2),
+        np.array([4, 0, 2], np.int32),
     ),
     "hypot": (elementwise.hypot_p.bind, real(2, 3), real(2, 3)),
     "binary": each("add sub mul div rem max min atan2 complex eq ne lt le gt ge nextafter", real(2, 3), real(2, 3)),
