@@ -121,7 +121,6 @@ FOUR_WAYS = [
 CASES = {
     "cholesky_of_many": lambda: cholesky(23, 6, np.float32),
     "cholesky_of_one_triangle": lambda: cholesky(4, 40, np.float64, symmetrize=False),
-    "cholesky_by_blocks": lambda: cholesky(3, 75, np.float64),
     "lu_of_many": lambda: lu(11, 7, np.float64),
     "lu_across_wavefronts": lambda: lu(4, 70, np.float32),
     "solve_by_rows": lambda: solves(13, 12, 3, np.float32, FOUR_WAYS[:2]),

@@ -25,9 +25,14 @@ def test_result_is_numpys(name):
 
 @thorough
 @pytest.mark.parametrize(("n", "dtype"), SIZES)
-def test_triangles_of_every_size(n, dtype):
-    check(lambda: programs.cholesky(3 + 300 // n, n, dtype))
-    check(lambda: programs.lu(3 + 300 // n, n, dtype))
+@pytest.mark.parametrize("factorization", [programs.cholesky, programs.lu])
+def test_factors_of_every_size(factorization, n, dtype):
+    check(lambda: factorization(3 + 300 // n, n, dtype))
+
+
+@thorough
+@pytest.mark.parametrize(("n", "dtype"), SIZES)
+def test_solves_of_every_size(n, dtype):
     for width in (1, n):
         check(lambda width=width: programs.solves(1 + 300 // n, n, width, dtype, programs.FOUR_WAYS))
 

@@ -13,7 +13,8 @@ from ofx import lax
 
 
 def looping(x, w):
-    x = lax.fori_loop(0, 7, lambda i, x: x @ w, x)
+    # Rows meet, or a GPU would run the whole loop in one kernel.
+    x = lax.fori_loop(0, 7, lambda i, x: (x @ w)[::-1], x)
     return lax.while_loop(lambda x: x.max() < 20, lambda x: x * 2, x)
 
 
@@ -22,8 +23,9 @@ def test_loops_are_summed_by_launch_site_against_the_users_lines(tmp_path):
     arguments = jnp.ones((4200, 64)), jnp.eye(64)
     profile = ofx.profile(looping)(*arguments)
     assert [k.lines for k in profile.kernels] == [k.lines for k in ofx.explain(looping)(*arguments).kernels]
-    assert sum(kernel.launches for kernel in profile.kernels if kernel.kind == "library") == 7
-    assert max(kernel.launches for kernel in profile.kernels) == 5
+    products = [k for k in profile.kernels if k.kind == "library" or k.name.startswith(("product", "staged"))]
+    assert sum(kernel.launches for kernel in products) == 7
+    assert max(kernel.launches for kernel in profile.kernels if kernel.lines[0] not in products[0].lines) == 5
     assert all(kernel.seconds > 0 for kernel in profile.kernels)
     assert 1e8 < profile.bandwidth < 2e13
     assert "x @ w" in str(profile)
