@@ -207,6 +207,8 @@ def test_as_in_onnx_runtime_or_else_the_standard(case):
         wanted = [np.pad(wanted[0], [(0, 0), (0, 0), (0, trailing_zeros)])]
     if departs := runtime_departs(*case):
         wanted = ReferenceEvaluator(model).run(None, {each.name: x for each, x in zip(model.graph.input, inputs)})
+    if node == "Gelu":  # Both of them multiply minus infinity by zero, where ofx gives the limit.
+        wanted = [np.where(inputs[0] == -np.inf, np.float32(0), wanted[0])]
     if all(part in node for part in ("count_include_pad=1", "dilations=[2]", "ceil_mode=1")):
         with pytest.raises(ofx.onnx.UnsupportedError, match="onnx and ONNX Runtime differ"):
             ofx.onnx.load(model)
