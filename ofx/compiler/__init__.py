@@ -10,6 +10,7 @@ from ofx.compiler.blocks.chains import fuse_chains
 from ofx.compiler.blocks.loops import plan_loop
 from ofx.compiler.cache import cached
 from ofx.compiler.passes.complex_parts import without_complex
+from ofx.compiler.passes.convolutions import recognise_convolutions
 from ofx.compiler.passes.legalize import legalize
 from ofx.compiler.passes.simplify import simplify
 from ofx.compiler.passes.small_types import without_small_types
@@ -43,7 +44,8 @@ def build(program: Program, target: Target, donated: frozenset[int], finish: Cal
 
 def _plan(simplified: Program, target: Target, donated: frozenset[int]) -> Plan:
     reached(f"fusing {len(simplified.equations):,} operations")
-    program = legalize(fuse_chains(tile(without_complex(simplified), target), target), target, plan_loop)
+    program = recognise_convolutions(without_complex(simplified), target)
+    program = legalize(fuse_chains(tile(program, target), target), target, plan_loop)
     plan = assign_buffers(schedule(program, target), simplified.input_types, simplified.output_types, donated)
     reached("writing the code")
     return plan

@@ -30,7 +30,7 @@ class Graph:
             for value in dict.fromkeys(equation.inputs):
                 self.users[value].append(place)
 
-    def only_user(self, var: Var) -> Equation | None:
+    def only_user(self, var: Value) -> Equation | None:
         users = self.users[var]
         return self.program.equations[users[0]] if len(users) == 1 and var not in self.outputs else None
 

@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ofx.compiler.graph import Graph
+from ofx.compiler.passes.convolutions import reads_windows_in_place
 from ofx.compiler.passes.movement import reshape
 from ofx.compiler.staged_cost import LONGEST_REACH
 from ofx.compiler.target import Target
@@ -38,10 +39,9 @@ _MOST_WASTE = 0.3
 
 def fuse_convolutions(graph: Graph, target: Target) -> None:
     for equation in graph.program.equations:
-        if equation.primitive is dot_general_p and (dtype := equation.inputs[0].type.dtype) in target.tile_dtypes:
-            is_rounded = dtype != dtypes.float32 or not equation.params["exact"]
-            if is_rounded and any(_steps_to_windows(operands.history(x, graph)) for x in equation.inputs):
-                _fuse(equation, graph, target)
+        is_suited = equation.primitive is dot_general_p and reads_windows_in_place(equation, target)
+        if is_suited and any(_steps_to_windows(operands.history(x, graph)) for x in equation.inputs):
+            _fuse(equation, graph, target)
 
 
 def _steps_to_windows(chain: list[Equation]) -> int:

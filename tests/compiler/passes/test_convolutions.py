@@ -1,0 +1,131 @@
+"""A convolution that is written with shifted slices gives the same numbers, in the kernels of `lax.conv`."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+
+import ofx
+import ofx.numpy as jnp
+from ofx import lax
+from ofx.compiler.passes import convolutions
+from ofx.compiler.passes.simplify import simplify
+from ofx.compiler.planning.plan import bytes_touched, launch_sites
+from tests.compiler.interpreted import check, plan_of, staged, target_for
+from tests.compiler.random_programs import seeds
+from tests.compiler.tile_programs import BF16, small
+
+
+def shifted(x, axes, offsets, counts, strides, way):
+    """`x[i * stride + offset]` along `axes`, with zeros outside. The last way loses an element that it need not."""
+    for axis, offset, count, stride in zip(axes, offsets, counts, strides):
+        low, stop = max(-offset, 0), offset + (count - 1) * stride + 1
+        high = max(stop - x.shape[axis], 0)
+        if way == "lossy" and x.shape[axis] > 1:
+            x, high = lax.slice_in_dim(x, 0, -1, axis=axis), high + 1
+        if way == "concatenate":
+            before, after = (jnp.zeros((*x.shape[:axis], n, *x.shape[axis + 1 :]), x.dtype) for n in (low, high))
+            x = jnp.concatenate([part for part in (before, x, after) if part.size], axis)
+        else:
+            x = jnp.pad(x, [(low, high) if at == axis else (0, 0) for at in range(x.ndim)])
+        x = lax.slice_in_dim(x, offset + low, stop + low, stride, axis)
+    return x
+
+
+def random_convolution(seed):
+    rng = random.Random(seed)
+    space = "xyz"[: rng.choice([1, 1, 2, 2, 3])]
+    group = rng.choice(["", "", "g"])
+    layout, result = ("".join(rng.sample(each := f"b{space}{group}{last}", len(each))) for last in "co")
+    layout = f"b{space}{group}c" if rng.random() < 0.4 else layout
+    sizes = {name: rng.choice([1, 3, 4, 6] if name in space else [1, 2, 3]) for name in f"b{space}gc"} | {"o": 3}
+    lines = [range(start := rng.randint(-3, 1), start + rng.randint(2, 4), rng.choice([1, 1, 2])) for _ in space[:2]]
+    taps = list(itertools.product(*lines, *[[0]] * len(space[2:])))
+    taps = rng.choice([taps, taps, taps[::-1], rng.sample(taps, len(taps)), taps[1:] + taps[-1:]])
+    counts, strides = [rng.randint(1, 5) for _ in space], [rng.choice([1, 1, 2]) for _ in space]
+    ways = [rng.choice(["pad"] * 20 + ["concatenate"] * 10 + ["lossy"]) for _ in taps]
+    form, is_swapped, place = rng.choice(["sum", "stack", "concatenate", "rows"]), rng.random() < 0.3, rng.randrange(3)
+
+    def einsum(x_labels, x, w_labels, w):
+        operands = [(x_labels, x), (w_labels, w)][:: -1 if is_swapped else 1]
+        return jnp.einsum(f"{operands[0][0]},{operands[1][0]}->{result}", operands[0][1], operands[1][1])
+
+    def convolve(x, w):
+        axes = [layout.index(name) for name in space]
+        copies = [shifted(x, axes, tap, counts, strides, way).astype(w.dtype) for tap, way in zip(taps, ways)]
+        if form == "sum":
+            return sum((einsum(layout, copy, f"c{group}o", w[k]) for k, copy in enumerate(copies)), w.max())
+        if form == "stack":
+            return einsum(f"{layout[:place]}k{layout[place:]}", jnp.stack(copies, place), f"kc{group}o", w)
+        if form == "rows" and layout[-1] == "c" and not group:
+            rows = jnp.stack(copies, -1).reshape(-1, sizes["c"] * len(taps))
+            return rows @ w.swapaxes(0, 1).reshape(-1, 3)
+        return einsum(layout, jnp.concatenate(copies, layout.index("c")), f"c{group}o", w.reshape(-1, *w.shape[2:]))
+
+    def function(x, w):
+        y, pull = ofx.vjp(convolve, x, w)
+        return y, pull(jnp.arange(y.size, dtype=y.dtype).reshape(y.shape) % 3 - 1)
+
+    x = small(rng, [sizes[name] for name in layout], rng.choice([np.float32, np.float32, np.float16]))
+    w = small(rng, [len(taps), *[sizes[name] for name in f"c{group}o"]], np.float32)
+    if rng.random() < 0.4:
+        (spoilt := rng.choice([x, w])).flat[rng.randrange(spoilt.size)] = rng.choice([np.inf, np.nan])
+    return function, x, w
+
+
+def test_random_convolutions_and_their_gradients_keep_their_results_and_their_nans(monkeypatch):
+    monkeypatch.setattr(convolutions, "_FEWEST_MULTIPLICATIONS", 1)
+    changed = 0
+    for seed in seeds(60):
+        program, given = staged(*random_convolution(seed))
+        rewritten = convolutions.recognise_convolutions(simple := simplify(program), target_for("sm_90"))
+        changed += rewritten is not simple
+        for got, want in zip(rewritten.interpret(*given), program.interpret(*given), strict=True):
+            np.testing.assert_array_equal(got, want, strict=True, err_msg=f"seed {seed}")
+    assert changed >= 25
+
+
+def copies(x):
+    padded = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
+    return [padded[:, i : i + x.shape[1], j : j + x.shape[2]] for i in range(3) for j in range(3)]
+
+
+def library(x, w):
+    return lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+
+
+def concatenated(x, w):
+    return jnp.concatenate(copies(x), -1) @ w.reshape(-1, w.shape[-1])
+
+
+def stacked(x, w):
+    return jnp.einsum("bhwck,kco->bhwo", jnp.stack(copies(x)[::-1], -1), w.reshape(9, *w.shape[2:])[::-1])
+
+
+def summed(x, w):
+    return sum(copy @ w[k // 3, k % 3] for k, copy in enumerate(copies(x)))
+
+
+def in_a_loop(convolve):
+    return lambda x, w: lax.fori_loop(0, 3, lambda _, x: jnp.tanh(convolve(x, w)), x)
+
+
+def gradient(convolve):
+    return ofx.grad(lambda x, w: (convolve(x, w) ** 2).sum(), (0, 1))
+
+
+@pytest.mark.parametrize("spelling", [concatenated, stacked, summed])
+def test_shifted_slices_move_no_more_bytes_than_the_library_convolution(spelling):
+    arguments = np.empty((8, 40, 48, 64), BF16), np.empty((3, 3, 64, 64), BF16)
+    for transform in (lambda f: f, in_a_loop):
+        own, best = (launch_sites(plan_of(transform(f), *arguments)) for f in (spelling, library))
+        assert sum(map(bytes_touched, own)) <= 1.1 * sum(map(bytes_touched, best))
+    own, best = (plan_of(gradient(f), *arguments) for f in (spelling, library))
+    assert len(list(launch_sites(own))) <= len(list(launch_sites(best))) + 2
+
+
+@pytest.mark.parametrize("card", ["sm_90", None])
+def test_the_compiled_gradient_of_a_sum_of_shifted_products_is_exact(card):
+    rng = random.Random(0)
+    check(gradient(summed), [small(rng, shape, np.float32, 1) for shape in ((2, 12, 12, 32), (3, 3, 32, 32))], card)
