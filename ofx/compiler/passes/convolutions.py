@@ -275,11 +275,13 @@ def _runs(labels: Labels, sizes: Mapping[Hashable, int], shape: Shape) -> list[l
     runs: list[list[Hashable]] = []
     rest = list(labels)
     for size in shape:
-        runs.append(run := [])
-        while rest and math.prod(sizes[label] for label in run) < size:
+        run, extent = list[Hashable](), 1
+        while rest and extent < size:
             run.append(rest.pop(0))
-        if math.prod(sizes[label] for label in run) != size:
+            extent *= sizes[run[-1]]
+        if extent != size:
             return None
+        runs.append(run)
     runs[-1] += rest
     return runs
 

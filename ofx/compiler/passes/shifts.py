@@ -91,7 +91,8 @@ class Grid(NamedTuple):
         """The copies as `[*other axes, copy, *channels]`, cut just as a convolution cuts them."""
         positions = other_axes(source.ndim, channels)
         order = positions + channels
-        shape, strides, lines = ([each[axis] for axis in order] for each in (*self.first[1:3], self.lines))
+        shape, strides = ([each[axis] for axis in order] for each in (self.first.shape, self.first.strides))
+        lines = [self.lines[axis] for axis in order]
         x = basics.transpose(source, order)
         x = x if x.dtype == self.first.dtype else basics.convert(x, self.first.dtype)
         ends = [line[-1] + dilated(count, stride) for line, count, stride in zip(lines, shape, strides)]
