@@ -287,8 +287,11 @@ def cross_entropy_gradient(lib, jnp, big):
     def log_of_softmax(logits, labels):
         return -jnp.log(jnp.where(labels[:, None] == jnp.arange(classes), lib.nn.softmax(logits), 0).sum(-1)).mean()
 
+    def log_of_probability(logits, labels):
+        return -jnp.log(lib.nn.softmax(logits)[jnp.arange(rows), labels]).mean()
+
     args = normal(rows, classes), rng.integers(0, classes, rows, np.int32)
-    losses = one_hot, take_along_axis, indexing, vmap_over_rows, log_of_softmax
+    losses = one_hot, take_along_axis, indexing, vmap_over_rows, log_of_softmax, log_of_probability
     return {loss.__name__: Spelling(lib.grad(loss), args) for loss in losses}
 
 

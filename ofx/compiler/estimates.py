@@ -13,7 +13,7 @@ from ofx.compiler.tiled.nests import SQUARE, Sweep, feature_of
 from ofx.core.ir import dtypes
 from ofx.core.ir.interning import Node, in_order
 from ofx.core.ir.scalar import Load
-from ofx.kernel.loop_ir import Kernel, Loop, Nest, Store
+from ofx.kernel.loop_ir import Kernel, Loop, Nest, Reduce, Store
 from ofx.kernel.sizes import ceil_div
 from ofx.kernel.tile_ir import BLOCK_THREADS, VECTOR_BYTES, Barrier, BlockProgram, Contraction, For, If, While
 from ofx.kernel.tiling import Staging, Tiling
@@ -131,7 +131,8 @@ def of_nest(machine: Machine, nest: Nest) -> float:
     assert isinstance(nest, Kernel)
     loops = [node for node in nest.nodes if isinstance(node, Loop)]
     serial = sum(loop.counter.extent * _work(in_order([loop])) for loop in loops)
-    operations = nest.row_count * (serial or nest.column_count * _work(nest.nodes))
+    once = [node for node in nest.nodes if node.axes.isdisjoint(nest.columns) and not isinstance(node, Reduce)]
+    operations = nest.row_count * (serial or nest.column_count * (_work(nest.nodes) - _work(once)) + _work(once))
     streaming = cost.streaming(machine, bytes_moved(nest.nodes), operations)
     atomics = sum(_atomics(node) for node in nest.nodes if isinstance(node, Store) and node.combine)
     cycles = max(serial * _LOOP_CYCLES, atomics * _ATOMIC_CYCLES / machine.processors)

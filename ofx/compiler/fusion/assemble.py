@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ofx.compiler.fusion.expressions import Expressions, Slots
 from ofx.compiler.fusion.fuse import Task
 from ofx.compiler.fusion.materialize import Storage
+from ofx.compiler.fusion.picks import sum_as_pick, with_choices_last
 from ofx.compiler.fusion.roots import Kind, Root
 from ofx.compiler.tile_search import tiled
 from ofx.core.ir import dtypes
@@ -103,8 +104,10 @@ def _write(
         per_column = bool(columns) and root.points == task.points
         value, offset, guard = root.contribution(expressions, position(rows + columns if per_column else rows))
         turn = max([known_from.get(var, 0) for var in root.reads], default=0)
-        if root.kind is Kind.REDUCE:
-            operation = root.equation.primitive.operation  # type: ignore[attr-defined]
+        operation = getattr(root.equation.primitive, "operation", "") if root.kind is Kind.REDUCE else ""
+        if operation == "add" and (picked := sum_as_pick(value, columns)):
+            value, per_column = picked, False
+        elif operation:
             operation = ON_BOOLEANS.get(operation, operation) if value.dtype == dtypes.bool_ else operation
             value = Reduce(value.dtype, operation, value, columns)
             if value not in passes[turn].reductions:
@@ -123,7 +126,9 @@ def _write(
     ordered = tuple(
         Pass(tuple(each.reductions), tuple(each.stores), tuple(each.totals)) for _, each in sorted(passes.items())
     )
-    return Kernel(rows, columns, ordered, (), tuple(row_stores), splits)
+    if not ordered:
+        return Kernel(rows, (), (), (), tuple(row_stores), splits)
+    return with_choices_last(Kernel(rows, columns, ordered, (), tuple(row_stores), splits))
 
 
 def _axes(prefix: str, size: int, cuts: Iterable[int]) -> tuple[Axis, ...]:
