@@ -142,9 +142,9 @@ class _LaneLoop:
         updated = tuple(element(self.updated[var], offset) for var, offset in registers)
         stores = []
         for stack, value, start in self.stacks:
-            row = scalar.to_index(element(start, ZERO), self.counter.extent)
+            row = scalar.to_index(element(start, ZERO), stack.type.shape[0])
             for offset, goal, guard in share(value, _MAX_STATE):
-                place = flatten([row, goal], (self.counter.extent, value.type.size))
+                place = flatten([row, goal], (stack.type.shape[0], value.type.size))
                 stores.append(Store(slots[stack], place, element(value, offset), guard, None))
         if len(state) > _MAX_STATE or len(stores) > _MAX_WRITTEN:
             raise _LanesMeet

@@ -12,6 +12,7 @@ from ofx.compiler.passes.in_place import keep_in_place
 from ofx.compiler.passes.scan_motion import move_work
 from ofx.compiler.passes.simplify import Simplifier
 from ofx.compiler.passes.small_types import widened_dot
+from ofx.compiler.passes.stack_margins import with_margins_in_stacks
 from ofx.compiler.primitives import coded_dot_p, spill_p, uninitialized_p
 from ofx.compiler.target import Target
 from ofx.core.ir import dtypes
@@ -62,7 +63,7 @@ class Legalizer(Simplifier):
         with self:
             inputs = [self.new_input(type) for type in types]
             program, captured = self.finish(inputs, self.in_memory(function(*inputs)))
-        program = program.pruned()
+        program = program.pruned() if self.target.is_block else with_margins_in_stacks(program.pruned())
         used = program.used_inputs[: len(captured)]
         variables = [var for var, keep in zip(program.inputs, (*used, *[True] * len(types))) if keep]
         return Program(variables, program.equations, program.outputs), [x for x, keep in zip(captured, used) if keep]

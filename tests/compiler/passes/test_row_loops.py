@@ -9,10 +9,13 @@ import pytest
 import ofx
 import ofx.numpy as jnp
 from ofx import lax
+from ofx.compiler.passes import stack_margins
+from ofx.compiler.passes.counters import counters_of
 from ofx.compiler.passes.row_loops import with_rows_stacked
 from ofx.compiler.passes.simplify import simplify
 from ofx.compiler.planning.plan import count_launches
-from tests.compiler.interpreted import check, plan_of, staged
+from ofx.kernel.tile_ir import BlockProgram
+from tests.compiler.interpreted import check, nests, plan_of, staged
 
 
 def random_loop(rng, extent):
@@ -44,7 +47,8 @@ def random_loop(rng, extent):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_random_loops_agree_with_the_interpreter(seed):
+def test_random_loops_agree_with_the_interpreter(seed, monkeypatch):
+    monkeypatch.setattr(stack_margins, "_FEWEST_BYTES", 1)
     rng = np.random.default_rng(seed)
     check(random_loop(rng, 14), [rng.integers(-9, 9, (14, 5), np.int32)], "small" if seed % 4 == 0 else None)
 
@@ -66,15 +70,75 @@ def test_such_a_loop_is_one_kernel(loop):
     check(loop, [np.random.default_rng(0).standard_normal((30, 7), np.float32)], tolerance=1e-5)
 
 
-def test_only_indices_are_worked_out_for_every_step():
+def trajectory(x):
+    states = lax.scan(lambda state, force: (state * 2 % 5 + force,) * 2, x[0], x)[1]
+    return jnp.concatenate([x[:1], states, x[-1:]])
+
+
+def upwards(x):
+    return lax.fori_loop(0, len(x) - 1, lambda t, x: x.at[len(x) - 2 - t].add(x[len(x) - 1 - t] / 2), x)
+
+
+@pytest.mark.parametrize("loop", [recurrence, upwards, trajectory])
+def test_rows_that_are_joined_to_a_stack_cost_no_copy_of_it(loop, monkeypatch):
+    plan = plan_of(loop, ofx.ShapeDtypeStruct((300, 100_000), np.float32))
+    assert plan.arena_bytes < 10 * 100_000 * 4
+    monkeypatch.setattr(stack_margins, "_FEWEST_BYTES", 1)
+    for card in ("sm_90", None):
+        check(loop, [np.random.default_rng(0).integers(-9, 9, (12, 7)).astype(np.float32)], card)
+
+
+def test_a_loop_that_runs_in_blocks_leaves_room_too(monkeypatch):
+    def rollout(x, w):
+        return jnp.concatenate([x[None], lax.scan(lambda h, _: (h @ w % 3,) * 2, x, length=9)[1]])
+
+    monkeypatch.setattr(stack_margins, "_FEWEST_BYTES", 1)
+    rng = np.random.default_rng(0)
+    arguments = [rng.integers(0, 3, shape).astype(np.float32) for shape in ((6, 32), (32, 32))]
+    plan = plan_of(rollout, *arguments)
+    assert nests(plan, BlockProgram)
+    assert plan.arena_bytes < 9 * arguments[0].nbytes
+    check(rollout, arguments, "sm_90")
+
+
+def test_counters_are_what_the_steps_compute():
+    operations = [jnp.add, jnp.subtract, jnp.multiply, jnp.maximum, jnp.minimum, lambda a, b: -a]
+    operations += [lambda a, b, test=test: jnp.where(test(a, b), a, b + 1) for test in (lax.lt, lax.ge, lax.eq, lax.ne)]
+    found = 0
+    for seed in range(30):
+        rng = np.random.default_rng(seed)
+
+        def step(i, j, rng=rng):
+            values = [i, j, *rng.integers(-9, 9, 2, np.int8)]
+            for _ in range(8):
+                values.append(operations[rng.integers(10)](*[values[at] for at in rng.integers(len(values), size=2)]))
+            return i + np.int8(rng.integers(-30, 30)), values
+
+        def loop(rng=rng, step=step):
+            steps = (jnp.arange(20, dtype=np.int8) * np.int8(rng.integers(-8, 8)))[::-1][rng.integers(3) :: 3]
+            return lax.scan(step, np.int8(rng.integers(-9, 9)), steps, reverse=bool(rng.integers(2)))[1]
+
+        program = simplify(staged(loop)[0])
+        (scan,) = (equation for equation in program.equations if equation.primitive.name == "scan")
+        counters = counters_of(scan, {x.outputs[0]: x for x in program.equations})
+        stacks, outputs = dict(zip(program.outputs, program.interpret())), scan.params["body"].outputs
+        for stack, y in zip(scan.outputs, outputs):
+            if stack in stacks and (counter := counters.get(y)):
+                values = stacks[stack][:: -1 if scan.params["reverse"] else 1]
+                assert values.tolist() == [counter.first + counter.step * i for i in range(counter.length)]
+                found += 1
+    assert found > 100
+
+
+def test_planning_does_not_visit_every_step():
     def step(i, x):
         return x.at[i].set(x[i - 1] + functools.reduce(lambda h, k: (h ^ h >> 15) * k, range(3, 40), i))
 
     tracemalloc.start()
-    plan_of(lambda x: lax.fori_loop(1, len(x), step, x), ofx.ShapeDtypeStruct((2**20,), np.int32))
+    plan_of(lambda x: lax.fori_loop(1, len(x), step, x), ofx.ShapeDtypeStruct((2**25,), np.int32))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 2**27
+    assert peak < 2**24
 
 
 def test_a_counter_of_64_bits_serves_too():
