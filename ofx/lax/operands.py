@@ -15,11 +15,12 @@ from ofx.core.debug.source import is_called_by_user
 from ofx.core.ir import dtypes
 from ofx.core.ir.dtypes import DType
 from ofx.core.ir.sizes import SymbolicSize, as_size
-from ofx.core.ir.types import Axes, Shape
+from ofx.core.ir.types import ArrayType, Axes, Shape
 from ofx.core.runtime.config import config
 from ofx.core.tracing import basics
-from ofx.core.tracing.array import Array, as_array, constant, on_host, type_of
+from ofx.core.tracing.array import Array, ConcreteArray, as_array, constant, on_host, type_of
 from ofx.core.tracing.float0 import is_float0
+from ofx.core.tracing.primitive import EAGER, Primitive, current_trace
 
 PASSES_CALLS_ON = True  # See `is_called_by_user`.
 # Kinds of dtype in the order in which a weak value gives way.
@@ -36,7 +37,7 @@ def dtype(x: Any) -> DType:
     return dtypes.named(x) if isinstance(x, np.dtype | type) else type_of(x).dtype
 
 
-def number(value: Any, dtype: DType) -> Array:
+def number(value: Any, dtype: DType) -> ConcreteArray:
     """A Python number as a weakly typed constant of `dtype`. A small integer wraps, as a converted array would."""
     try:
         return constant(value, dtype, dtype != dtypes.bool_)
@@ -54,7 +55,7 @@ def cast(value: Any, dtype: DType, weak_type: bool = False) -> Array:
     if type(value) is int and dtype in dtypes.KEYS:  # As in JAX, it fills every word.
         return constant(np.full(dtype.itemsize // 4, value, np.uint32).view(dtype)[0], dtype)
     if type(value) is int and dtypes.is_integer(dtype):
-        value = number(value, dtype).__array__()
+        return constant(number(value, dtype).memory, dtype, weak_type)
     host = np.asarray(value, float if type(value) is int and abs(value) >= 2**63 else None)
     if host.dtype != dtype:
         with np.errstate(all="ignore"):
@@ -107,8 +108,39 @@ def aligned(name: str, x: Any, y: Any) -> Sequence[Array]:
 def same_shape(name: str, *operands: Array, any_rank: bool = False) -> Sequence[Array]:
     """Broadcasts all of `operands` that are not 0-d against each other, with `any_rank` whatever the config says."""
     shapes = tuple([x.type.shape for x in operands if x.type.shape])
-    if len(shapes) < 2:
-        return operands
+    return operands if len(shapes) < 2 else _broadcast(operands, _allowed_shape(name, shapes, any_rank))
+
+
+def bind_broadcasting(name: str, operation: Primitive, x: Array, y: Array) -> Array:
+    """`operation` on arrays of two shapes. Outside `jit` on a GPU that is one kernel, which stores no broadcast."""
+    shape = _allowed_shape(name, (x.type.shape, y.type.shape))
+    is_on_gpu = type(x) is type(y) is ConcreteArray and x.device.platform == "gpu"
+    if is_on_gpu and current_trace() is EAGER and not config.checks_calls and x.type.dtype not in dtypes.SMALL:
+        return _broadcasting_p.bind(x, y, operation=operation, shape=shape)
+    return operation.bind(*_broadcast((x, y), shape))
+
+
+class _Broadcasting(Primitive):
+    """An elementwise `operation` on operands that it first broadcasts to `shape`. No transformation meets it."""
+
+    def infer(self, *operands: ArrayType, operation: Primitive, shape: Shape) -> ArrayType:
+        return operation.infer(*[x.with_shape(shape) for x in operands])
+
+    def evaluate(self, *operands: np.ndarray, operation: Primitive, shape: Shape) -> np.ndarray:
+        return operation.evaluate(*[np.broadcast_to(x, shape) for x in operands])
+
+    def expand(self, *operands: Array, operation: Primitive, shape: Shape) -> Array:
+        return operation.bind(*_broadcast(operands, shape))
+
+
+_broadcasting_p = _Broadcasting("broadcasting")
+
+
+def _broadcast(operands: Sequence[Array], shape: Shape) -> list[Array]:
+    return [basics.broadcast_to(x, shape) if x.type.shape else x for x in operands]
+
+
+def _allowed_shape(name: str, shapes: tuple[Shape, ...], any_rank: bool = False) -> Shape:
     shape = common_shape(name, shapes)
     if (
         config.numpy_rank_promotion != "allow"
@@ -119,8 +151,8 @@ def same_shape(name: str, *operands: Array, any_rank: bool = False) -> Sequence[
         message = f"{name} got shapes of different ranks, {', '.join(map(str, shapes))}; see numpy_rank_promotion."
         if config.numpy_rank_promotion == "raise":
             raise ShapeError(message)
-        warnings.warn(message, stacklevel=3)
-    return [basics.broadcast_to(x, shape) if x.type.shape else x for x in operands]
+        warnings.warn(message, stacklevel=4)
+    return shape
 
 
 @lru_cache(maxsize=4096)

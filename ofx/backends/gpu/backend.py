@@ -98,8 +98,8 @@ class GpuBackend(Backend[Program]):
         with self.context(device) as context:
             return context.upload(packed(np.asarray(value)))
 
-    def upload_operand(self, value: np.ndarray, device: Device) -> Memory:
-        return self.upload(value, device) if value.ndim else self.context(device).scalar(value)
+    def upload_scalar(self, value: np.ndarray, device: Device) -> Memory:
+        return self.context(device).scalar(value)
 
     def download(self, memory: Memory, type: ArrayType) -> np.ndarray:
         shape, dtype, _ = stored(type)

@@ -172,8 +172,8 @@ class Backend(ABC, Generic[Code]):
     def upload(self, value: np.ndarray, device: Device) -> Memory:
         """A copy of `value`, which may have any strides and may change as soon as this returns."""
 
-    def upload_operand(self, value: np.ndarray, device: Device) -> Memory:
-        """As `upload`, for a value that one computation will only read. The memory may be shared."""
+    def upload_scalar(self, value: np.ndarray, device: Device) -> Memory:
+        """As `upload`, for a 0-d value that one computation will only read. The memory may be shared."""
         return self.upload(value, device)
 
     @abstractmethod

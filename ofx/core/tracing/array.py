@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -256,8 +257,9 @@ class ConcreteArray(StoredArray):
         if device is self.device:
             return self.memory
         note_transfer(self.type, self.device, device)
-        upload = device.backend.upload_operand if only_to_read else device.backend.upload
-        return upload(self.device.backend.download(self.memory, self.type), device)
+        if only_to_read and type(self.memory) is np.ndarray and not self.type.shape:
+            return device.backend.upload_scalar(self.memory, device)
+        return device.backend.upload(self.device.backend.download(self.memory, self.type), device)
 
     def to_numpy(self) -> np.ndarray:
         note_transfer(self.type, self.device, None)
@@ -306,6 +308,8 @@ def type_of(value: Any) -> ArrayType:
     """The type that `value` has as an array."""
     if isinstance(value, Array):
         return value.type
+    if type(value) is int or type(value) is float:
+        return _scalar_type(dtypes.named(type(value)), True)
     if isinstance(value, np.ndarray | np.generic):
         if hasattr(value, "filled"):
             raise errors.DTypeError("A masked array would lose its mask. Pass x.filled(value), or x.data and x.mask.")
@@ -339,7 +343,14 @@ def constant(value: Any, dtype: DType, weak_type: bool = False) -> ConcreteArray
             memory = np.array(value, dtype)
     else:
         memory = np.array(value, dtype, order="C")
-    return ConcreteArray(ArrayType(memory.shape, dtype, weak_type), packed(memory), devices.host())
+    if memory.shape:
+        return ConcreteArray(ArrayType(memory.shape, dtype, weak_type), packed(memory), devices.host())
+    return ConcreteArray(_scalar_type(dtype, weak_type), memory, devices.host())
+
+
+@cache
+def _scalar_type(dtype: DType, weak_type: bool) -> ArrayType:
+    return ArrayType((), dtype, weak_type)
 
 
 def as_array(value: Any) -> Array:

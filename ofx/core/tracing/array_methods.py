@@ -67,18 +67,21 @@ class At(Protocol):
         """`x[index] = func(x[index])`, once for each time that an element is indexed."""
 
 
+def _is_other_operand(value: Any) -> bool:
+    """Lists and tuples are let in so that they meet a clear error. A named tuple may define the operator itself."""
+    return (isinstance(value, list | tuple) and not hasattr(value, "_fields")) or hasattr(value, "__jax_array__")
+
+
 def _operator(name: str, module: LateModule = _arithmetic, reflected: bool = False) -> Callable[[Any, Any], "Array"]:
     function: Any = None
 
     def method(self: Any, other: Any) -> Any:
         nonlocal function
-        # A named tuple may define the operator itself.
-        is_operand = type(other) is type(self) or (isinstance(other, _OPERANDS) and not hasattr(other, "_fields"))
-        if is_operand or hasattr(other, "__jax_array__"):
+        if isinstance(other, _OPERANDS) or _is_other_operand(other):
             if function is None:
                 function = getattr(module, name)
-            operands = (other, self) if reflected else (self, other)
-            return function(*operands) if self.type.shape else _python_floats.keeping_digits(function, *operands)
+            x, y = (other, self) if reflected else (self, other)
+            return function(x, y) if self.type.shape else _python_floats.keeping_digits(function, x, y)
         return NotImplemented
 
     return method
@@ -433,5 +436,4 @@ class ArrayMethods:
         return _numpy.searchsorted(self, v, side, sorter, method=method)
 
 
-# Lists and tuples are let in so that they meet a clear error, instead of comparing as unequal.
-_OPERANDS = (ArrayMethods, float, int, np.ndarray, np.generic, complex, list, tuple, SymbolicSize)
+_OPERANDS = (ArrayMethods, float, int, np.ndarray, np.generic, complex, SymbolicSize)

@@ -9,13 +9,14 @@ import numpy as np
 
 from ofx.core.debug import errors
 from ofx.core.debug.source import user_line
+from ofx.core.debug.tracebacks import fold_interrupt
 from ofx.core.ir import dtypes
 from ofx.core.ir.packing import is_packed, packed, unpacked
 from ofx.core.ir.program import Equation, Program, Var, programs_among
 from ofx.core.ir.types import ArrayType
 from ofx.core.late import LateModule
 from ofx.core.runtime import limits
-from ofx.core.runtime.backend import Device, Executable
+from ofx.core.runtime.backend import Device, Executable, Memory
 from ofx.core.runtime.config import config
 from ofx.core.runtime.devices import current_device
 from ofx.core.runtime.memory import out_of_memory
@@ -43,31 +44,46 @@ def require_stored(operands: Sequence[Any]) -> Sequence[Any]:
 
 
 def run(primitive: "Primitive", operands: Sequence[Any], params: "Params", is_checked: bool = False) -> Any:
-    if config.checks_calls and not (is_checked or primitive.role.name == "MOVEMENT"):
-        return _run_checked(primitive, require_stored(operands), params)
-    # One plain loop, since every call of a function shows in the time of a small operation.
-    inputs, memories, device, is_uniform = [], [], current_device(), True
-    for operand in operands:
-        if type(operand) is ConcreteArray:
-            inputs.append(operand.type)
-            memories.append(operand.memory)
-            if operand.device is not device or operand.committed or operand.memory is None:
-                is_uniform = False
-    if len(inputs) < len(operands) or "mesh" in params or (primitive.holds_programs and _states_layouts(params)):
-        program = _as_program(primitive, tuple([operand.type for operand in operands]), tuple(params.items()))
-        results = _on_mesh.launcher_for(program, require_stored(operands))(operands)
-        return results if primitive.multiple_results else results[0]
-    committed = False
-    if not is_uniform:
-        device, committed = placement(operands)
-    prepare = _prepare_large if primitive.holds_programs or primitive.is_foreign else _prepare_small
-    types, execute = prepare(primitive, tuple(inputs), tuple(params.items()), device, config.deterministic)
-    if not is_uniform:
-        memories = [operand.memory_on(device, not primitive.keeps_bytes) for operand in operands]
-    made = execute(*memories)
+    # This is one function, since every call shows in the time of a small operation.
+    try:
+        if config.checks_calls and not (is_checked or primitive.role.name == "MOVEMENT"):
+            return _run_checked(primitive, require_stored(operands), params)
+        items = tuple(params.items()) if params else ()
+        if params and ("mesh" in params or (primitive.holds_programs and _states_layouts(params))):
+            return _run_on_mesh(primitive, operands, items)
+        inputs: tuple[ArrayType, ...] = ()
+        device, committed = current_device(), False
+        for operand in operands:
+            if type(operand) is not ConcreteArray:
+                return _run_on_mesh(primitive, operands, items)
+            inputs += (operand.type,)
+            if operand.committed:
+                committed = True
+        if committed:
+            device, _ = placement(operands)
+        prepare = _prepare_large if primitive.holds_programs or primitive.is_foreign else _prepare_small
+        types, execute = prepare(primitive, inputs, items, device, config.deterministic)
+        memories = []
+        for operand in operands:
+            is_here = operand.device is device and operand.memory is not None
+            memories.append(operand.memory if is_here else operand.memory_on(device, not primitive.keeps_bytes))
+        made = execute(*memories)
+    except KeyboardInterrupt as interrupt:
+        fold_interrupt(interrupt)
+        raise
     if primitive.multiple_results:
-        return [ConcreteArray(type, memory, device, committed) for type, memory in zip(types, made, strict=True)]
+        return _arrays(types, made, device, committed)
     return ConcreteArray(types[0], made[0], device, committed)
+
+
+def _arrays(types: Sequence[ArrayType], memories: Sequence[Memory], device: Device, committed: bool) -> list[Array]:
+    return [ConcreteArray(type, memory, device, committed) for type, memory in zip(types, memories, strict=True)]
+
+
+def _run_on_mesh(primitive: "Primitive", operands: Sequence[Any], items: tuple[tuple[str, Any], ...]) -> Any:
+    program = _as_program(primitive, tuple([operand.type for operand in operands]), items)
+    results = _on_mesh.launcher_for(program, require_stored(operands))(operands)
+    return results if primitive.multiple_results else results[0]
 
 
 def _run_checked(primitive: "Primitive", operands: Sequence[Any], params: "Params") -> Any:

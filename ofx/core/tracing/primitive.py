@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ofx.core.debug import errors
-from ofx.core.debug.tracebacks import fold_interrupt
 from ofx.core.ir.types import ArrayType, Axes, Shape
 from ofx.core.runtime import limits
 from ofx.core.sharding.factors import Factors
@@ -300,12 +299,7 @@ class EagerTrace(Trace):
     def __init__(self) -> None:
         self.parent, self.depth = self, 0
 
-    def process(self, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
-        try:
-            return eager.run(primitive, operands, params)
-        except KeyboardInterrupt as interrupt:
-            fold_interrupt(interrupt)
-            raise
+    process = staticmethod(eager.run)
 
 
 EAGER = EagerTrace()

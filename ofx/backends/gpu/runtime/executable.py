@@ -4,8 +4,6 @@ import ctypes
 import struct
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import partial
-from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
@@ -27,7 +25,6 @@ _FIXED = -1
 _GRAPH_LAUNCHES = 256
 # A call that uses this much memory keeps the card busy for much longer than it takes to queue.
 _HEAVY_BYTES = 2**28
-_address_of = attrgetter("address")
 # Wraps the work of a step that computes.
 Wrapper = Callable[[Any, list[Work]], list[Work]]
 
@@ -122,22 +119,23 @@ def executable_for(compiled: CompiledModule, context: Context) -> Executable:
     is_light = not (plan.arena_bytes or plan.donations) and plan.peak_bytes < _HEAVY_BYTES
     if not (is_light and isinstance(launch, KernelLaunch)) or launch.takes_table or launch.tensor_maps:
         return GpuExecutable(compiled, context)
-    if CANCEL_FLAG in launch.buffers or len(launch.buffers) < 2:
+    if CANCEL_FLAG in launch.buffers or len(plan.result_bytes) != 1:
         return GpuExecutable(compiled, context)
     with context:
         launcher = _Launcher(context, launch, compiled.binaries[launch.name].code)
-    pools, count = list(map(context.pool, plan.result_bytes)), len(plan.argument_bytes)
-    in_slots = itemgetter(*[buffer.place + count * (buffer.space == "result") for buffer in launch.buffers])
-    fill, start, ordinal = partial(launcher.fill, launcher.words, 0), launcher.start, context.ordinal
+    pool, words, start = context.pool(plan.result_bytes[0]), launcher.words, launcher.start
+    reads = [(slot, buffer.place) for slot, buffer in enumerate(launch.buffers) if buffer.space == "argument"]
+    [written] = [slot for slot, buffer in enumerate(launch.buffers) if buffer.space == "result"]
 
     def execute(*arguments: Memory) -> list[Memory]:
         with context.lock:
-            context.driver.activate(ordinal)
-            results = take_each(pools)
-            fill(*map(_address_of, in_slots((*arguments, *results))))
-            context.busy = True
+            context.driver.activate(context.ordinal)
+            for slot, place in reads:
+                words[slot] = arguments[place].address
+            result = pool.take()
+            words[written], context.busy = result.address, True
             start(context.stream)
-        return results
+        return [result]
 
     return execute
 

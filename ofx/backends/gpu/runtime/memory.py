@@ -48,7 +48,10 @@ class Pool:
         self.free: list[int] = []
 
     def take(self) -> Memory:
-        return take_each((self,))[0]
+        address = heappop(self.free) if self.free else self.context.allocate(self.nbytes)
+        memory = Memory()
+        memory.address, memory.pool, memory.viewed = address, self, False
+        return memory
 
 
 def take_each(pools: Iterable[Pool]) -> list[Memory]:
@@ -61,9 +64,7 @@ def take_each(pools: Iterable[Pool]) -> list[Memory]:
             memory = taken = None  # type: ignore[assignment]  # A notebook keeps the traceback, and with it this frame.
             raise
         memory = Memory()
-        memory.address = address
-        memory.pool = pool
-        memory.viewed = False
+        memory.address, memory.pool, memory.viewed = address, pool, False
         taken.append(memory)
     return taken
 
