@@ -19,7 +19,7 @@ from ofx.kernel.tile_ir import BLOCK_THREADS, VECTOR_BYTES, Barrier, BlockProgra
 from ofx.kernel.tiling import Staging, Tiling
 
 # The iterations that a loop of unknown length is taken to run, and the seconds for the host to read a flag.
-TYPICAL_ITERATIONS, _ROUND_TRIP = 64, 12e-6
+TYPICAL_ITERATIONS, ROUND_TRIP = 64, 18e-6
 # In cycles: the least that a stage takes, a fold across a team, and a thread's operation while it waits for each.
 _STAGE_CYCLES, _FOLD_CYCLES, _SERIAL_CYCLES = 70.0, 100.0, 3.0
 # The same in a thread's loop, which has fewer others beside it.
@@ -34,12 +34,11 @@ _FACTORIZATIONS = {"potrf": 1 / 6, "getrf": 1 / 3, "geqrf": 2 / 3, "trsm": 1 / 2
 _ALGEBRA_RATE, _ROW_SECONDS = 45, 0.35e-6
 
 
-def of_steps(machine: Machine, steps: Sequence[plan.Step], chunk: int = 1) -> float:
-    """A loop of unknown length runs `chunk` of its iterations in each of the plan's."""
-    return sum(of_step(machine, step, chunk) for step in steps)
+def of_steps(machine: Machine, steps: Sequence[plan.Step]) -> float:
+    return sum(of_step(machine, step) for step in steps)
 
 
-def of_step(machine: Machine, step: plan.Step, chunk: int = 1) -> float:
+def of_step(machine: Machine, step: plan.Step) -> float:
     match step:
         case plan.Launch():
             start = machine.launch + cost.FIRST_LOAD
@@ -54,10 +53,11 @@ def of_step(machine: Machine, step: plan.Step, chunk: int = 1) -> float:
         case plan.Repeat():
             return step.count * of_steps(machine, step.body)
         case plan.While():
-            is_chunked = any(isinstance(inner, plan.Repeat) and inner.count == chunk for inner in step.body)
-            return TYPICAL_ITERATIONS / (chunk if is_chunked else 1) * (of_steps(machine, step.body) + _ROUND_TRIP)
+            is_doubled = any(isinstance(inner, plan.Branch) and inner.index == step.flag for inner in step.body)
+            iterations = TYPICAL_ITERATIONS / (2 if is_doubled else 1)
+            return ROUND_TRIP + iterations * (machine.launch + of_steps(machine, step.body))
         case plan.Branch():
-            return _ROUND_TRIP + max(of_steps(machine, branch) for branch in step.branches)
+            return machine.launch + max(of_steps(machine, branch) for branch in step.branches)
     return 0.0
 
 

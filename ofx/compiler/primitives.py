@@ -122,7 +122,7 @@ class Repeat(Primitive):
     """A loop, on operands `(*consts, *carries)`, that gives the last carries.
 
     With a `count`, `body` takes `(*consts, iteration, *carries)`, and its last `stacked` carries are only
-    written, a slice each iteration. Without, it takes the operands, and runs while the first carry is true.
+    written, a slice each iteration. Without, it takes the operands, and runs while the first carry, an int32, is 1.
     `reason` says why it does not run in blocks, if the target has them.
     """
 

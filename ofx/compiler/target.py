@@ -67,8 +67,6 @@ class Target:
     transposes_before_windows: bool = False
     # For eager operations: keep sizes out of a kernel's structure, so that one binary can serve many shapes.
     any_size: bool = False
-    # Where reading a loop's flag means waiting for the device: the iterations to run, predicated, for each read.
-    while_chunk: int = 1
     # Whether collectives run beside the steps that follow them, until an `Await`.
     overlaps_collectives: bool = False
     # Whether updates that meet in a scatter must be combined in a fixed order, which atomic instructions lack.

@@ -49,7 +49,9 @@ def outline(steps: Sequence[Step], cuts: tuple[type, ...]) -> tuple[Outline, lis
     def of_step(step: Step) -> Step:
         if isinstance(step, Repeat | While):
             return dataclasses.replace(step, body=of_list(step.body))
-        return dataclasses.replace(step, branches=tuple(map(of_list, step.branches))) if type(step) is Branch else step
+        if isinstance(step, Branch):
+            return dataclasses.replace(step, branches=tuple(map(of_list, step.branches)))
+        return step
 
     return of_list(steps), parts
 

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 from ofx.backends.gpu.codegen.algorithms import RENDERERS
 from ofx.backends.gpu.codegen.entry import Entry, module_source, render_launch
+from ofx.backends.gpu.codegen.gates import render_control, with_gate
 from ofx.backends.gpu.codegen.matrix_cores import MatrixCores, matrix_cores
 from ofx.backends.gpu.codegen.row_layout import THREADS
 from ofx.backends.gpu.codegen.staged import render_staged
 from ofx.backends.gpu.codegen.sweep import render_sweep
 from ofx.backends.gpu.driver import Binary, Driver, Hardware
+from ofx.backends.gpu.gating import GatedBranch, GatedCopy, GatedWhile, Gating, batch_size
 from ofx.backends.gpu.machines import machine_of
 from ofx.backends.gpu.occupancy import occupancy
 from ofx.backends.host import usable_cores
@@ -21,6 +23,7 @@ from ofx.compiler.cache import cached
 from ofx.compiler.planning.plan import (
     Branch,
     Buffer,
+    Copy,
     Launch,
     Plan,
     Product,
@@ -33,7 +36,7 @@ from ofx.compiler.planning.plan import (
 )
 from ofx.compiler.planning.reports import Arithmetic, compilation
 from ofx.compiler.planning.routines import report
-from ofx.compiler.target import Target
+from ofx.compiler.target import Machine, Target
 from ofx.compiler.tiled.equations import tiled_p
 from ofx.compiler.tiled.nests import Sweep
 from ofx.core.ir import dtypes
@@ -86,7 +89,6 @@ class Toolchain:
             max_total_columns=8192,
             recompute_budget=48,
             any_size=any_size,
-            while_chunk=8,
             overlaps_collectives=True,
             has_algorithms=True,
             orders_scatters=config.deterministic,
@@ -103,7 +105,7 @@ class Toolchain:
             if any_size or estimates.of_step(machine, step) < _SHORT_SECONDS:
                 launch, source = entries[id(step)]
                 entries[id(step)] = Entry(launch._replace(starts_early=True), source)
-        steps = tuple(_replace_kernels(plan.steps, entries))
+        steps = _replace_kernels(plan.steps, entries, machine)
         return CompiledModule(dataclasses.replace(plan, steps=steps), binaries, matrix_paths(plan))
 
     def describe(self, plan: Plan) -> Compilation:
@@ -139,7 +141,12 @@ class Toolchain:
         """
         entries: dict[int, Entry] = {}
         binaries: dict[str, Binary] = {}
-        waiting = {id(step): self._render(step, any_size) for step in walk(plan.steps)}
+        machine = machine_of(self.hardware, matrix_cores=True)
+        gating = Gating(plan.steps, machine, lambda step: next(self._render(step, any_size), None))
+        waiting = {
+            id(step): (self._render_gated if step in gating else self._render)(step, any_size)
+            for step in walk(plan.steps)
+        }
 
         def spills(entry: Entry) -> int:
             return binaries[entry.launch.name].kernels[entry.launch.name].spills
@@ -166,6 +173,11 @@ class Toolchain:
             yield from self._render_tiled(step.params["nest"], buffers)
         elif isinstance(step, Routine) and step.name in RENDERERS:
             yield RENDERERS[step.name](step, self.hardware, any_size)
+
+    def _render_gated(self, step: Step, any_size: bool) -> Iterator[Entry]:
+        if isinstance(step, While | Branch | Copy):
+            return iter([render_control(step, self.hardware)])
+        return map(with_gate, self._render(step, any_size))
 
     def _render_tiled(self, nest: Any, buffers: tuple[Buffer, ...]) -> Iterator[Entry]:
         for choice in itertools.count():
@@ -212,11 +224,20 @@ def _tiled_kernel(nest: Sweep | Contraction, hardware: Hardware, cores: MatrixCo
     return next(itertools.islice(kernels, choice, None), None)
 
 
-def _replace_kernels(steps: Sequence[Step], entries: dict[int, Entry]) -> Iterator[Any]:
-    for step in steps:
-        if isinstance(step, Repeat | While):
-            yield dataclasses.replace(step, body=tuple(_replace_kernels(step.body, entries)))
-        elif isinstance(step, Branch):
-            yield Branch(step.index, tuple(tuple(_replace_kernels(branch, entries)) for branch in step.branches))
-        else:
-            yield entries[id(step)].launch if id(step) in entries else step
+def _replace_kernels(steps: Sequence[Step], entries: dict[int, Entry], machine: Machine) -> tuple[Any, ...]:
+    def replaced(step: Step) -> Any:
+        launch = entries[id(step)].launch if id(step) in entries else None
+        match step:
+            case Repeat() | While():
+                body = tuple(map(replaced, step.body))
+                if launch and isinstance(step, While):
+                    return GatedWhile(step.flag, body, step.carries, launch, batch_size(machine, step))
+                return dataclasses.replace(step, body=body)
+            case Branch():
+                fields = step.index, tuple(tuple(map(replaced, branch)) for branch in step.branches), step.results
+                return GatedBranch(*fields, launch) if launch else Branch(*fields)
+            case Copy() if launch:
+                return GatedCopy(step.destination, step.source, launch)
+        return launch or step
+
+    return tuple(map(replaced, steps))

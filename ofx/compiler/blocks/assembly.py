@@ -62,7 +62,8 @@ class _Assembler:
                     yield For(counter, tuple(self.statements(step.body)))
                     del self.counters[step.counter]
                 case steps.While():
-                    yield While(self._read(step.flag, dtypes.bool_), tuple(self.statements(step.body)))
+                    flag = scalar.apply("ne", self._read(step.flag, dtypes.int32), scalar.zero(dtypes.int32))
+                    yield While(flag, tuple(self.statements(step.body)))
                 case steps.Branch():
                     index = self._read(step.index, dtypes.int32)
                     *earlier, rest = (tuple(self.statements(branch)) for branch in step.branches)

@@ -35,6 +35,6 @@ def plan_loop(trace: Legalizer, primitive: Primitive, operands: Sequence[Array],
         kernel = in_blocks(program, target, machine)
     except Unsuited as reason:
         return str(reason)
-    if kernel.seconds >= estimates.of_steps(machine, planned(program, target).steps, target.while_chunk):
+    if kernel.seconds >= estimates.of_steps(machine, planned(program, target).steps):
         return "that is estimated to be quicker than running it in blocks"
     return kernel.emit(arguments, program.output_types)

@@ -178,7 +178,7 @@ class _Attempt:
     def _plan(self, piece: Program) -> int:
         waves = BLOCK_THREADS // self.target.machine.wavefront  # type: ignore[union-attr]
         options = {"busy_rows": waves, "short_row": 1024, "max_total_columns": 0, "recompute_budget": 16}
-        one_block = replace(self.target, product_dtypes=frozenset(), product_alignment=1, while_chunk=1, is_block=True)
+        one_block = replace(self.target, product_dtypes=frozenset(), product_alignment=1, is_block=True)
         self.plan = planned(piece, replace(one_block, **options))  # type: ignore[arg-type]
         return padded_bytes(self.plan.arena_bytes)
 

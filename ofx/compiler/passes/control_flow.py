@@ -9,18 +9,13 @@ from ofx.core.ir import dtypes
 from ofx.core.ir.program import Program, Var
 from ofx.core.ir.types import ArrayType
 from ofx.core.tracing.array import Array, constant
-from ofx.core.tracing.basics import select
-from ofx.lax.control.scan import scan_tree
+from ofx.core.tracing.basics import convert
 from ofx.lax.primitives.elementwise import max_p, min_p, sub_p
 from ofx.lax.primitives.indexing import dynamic_slice_p, dynamic_update_slice_p
 from ofx.lax.primitives.movement import iota_p
 
 if TYPE_CHECKING:
     from ofx.compiler.passes.legalize import Legalizer
-
-# The longest body, and its largest array, for which a loop of unknown length runs in chunks.
-_CHUNKED_EQUATIONS = 200
-_CHUNKED_BYTES = 2**20
 
 
 def lower_scan(
@@ -56,31 +51,15 @@ def lower_while(
     consts = operands[:num_consts]
 
     def flagged(carry: Sequence[Array]) -> list[Array]:
-        return [*condition(*consts, *carry), *carry]
+        return [convert(condition(*consts, *carry)[0], dtypes.int32), *carry]
 
     def step(_: Array, *carry: Array) -> list[Array]:
         return flagged(body(*consts, *carry))
 
-    def step_if_flagged(_: None, state: list[Array], __: None) -> tuple[list[Array], None]:
-        return [select(state[0], new, old) for new, old in zip(step(*state), state)], None
-
-    def chunk(*state: Array) -> list[Array]:
-        return scan_tree(step_if_flagged, None, list(state), None, trace.target.while_chunk, False)[0]
-
     state = flagged(operands[num_consts:])
-    is_chunked = trace.target.while_chunk > 1 and _is_cheap_to_overrun(condition) and _is_cheap_to_overrun(body)
-    program, captured = trace.nested(in_loop=True).stage(chunk if is_chunked else step, [x.type for x in state])
+    program, captured = trace.nested(in_loop=True).stage(step, [x.type for x in state])
     params = {"body": program, "count": None, "num_consts": len(captured), "stacked": 0, "reason": reason}
     return trace.record(repeat_p, trace.in_memory([*captured, *state]), params)[1:]
-
-
-def _is_cheap_to_overrun(program: Program) -> bool:
-    """Whether running it a few times too often, and dropping the results, is harmless and quicker than a wait."""
-    equations = program.equations
-    if any(equation.primitive.is_opaque for equation in equations):
-        return False
-    arrays = (*program.inputs, *(equation.outputs[0] for equation in equations))
-    return len(equations) <= _CHUNKED_EQUATIONS and max((x.type.nbytes for x in arrays), default=0) <= _CHUNKED_BYTES
 
 
 def lower_cond(trace: "Legalizer", operands: Sequence[Array], *, branches: tuple[Program, ...]) -> list[Array]:

@@ -26,7 +26,8 @@ def keep_in_place(program: Program, target: Target, is_loop: bool = False) -> Pr
     equations = [_with_inner(equation, target) for equation in access.reads_first(program.equations)]
     outlasted = _outlasted_arrays(equations)
     # A loop might otherwise run in one kernel, where every step visits every element of the carry.
-    carries = _sparse_carries(program, _ELEMENTS_IN_A_LAUNCH if target.while_chunk > 1 else 0) if is_loop else set()
+    is_launched = target.machine is not None and not target.is_block
+    carries = _sparse_carries(program, _ELEMENTS_IN_A_LAUNCH if is_launched else 0) if is_loop else set()
     arranged: list[Equation] = []
     renamed: dict[Value, Value] = {}
     sliced = {equation.inputs[0] for equation in equations if _is_large_slice(equation)}

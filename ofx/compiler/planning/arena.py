@@ -143,8 +143,9 @@ def _with_buffers(steps: Sequence[Step], find: Callable[[Any], Any]) -> tuple[St
             case Repeat():
                 return Repeat(step.count, find(step.counter), _with_buffers(step.body, find))
             case While():
-                return While(find(step.flag), _with_buffers(step.body, find))
+                return While(find(step.flag), _with_buffers(step.body, find), tuple(map(find, step.carries)))
             case Branch():
-                return Branch(find(step.index), tuple(_with_buffers(branch, find) for branch in step.branches))
+                branches = tuple(_with_buffers(branch, find) for branch in step.branches)
+                return Branch(find(step.index), branches, tuple(map(find, step.results)))
 
     return tuple(convert(step) for step in steps if not isinstance(step, Reserve))

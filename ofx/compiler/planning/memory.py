@@ -210,23 +210,28 @@ class _Frame:
             results.append(self._define(var, bases[var] if is_in_place else None))
         taken = [block for block in results if block in operands]
         branches = tuple(_Frame(region, operands[1:], taken, self.numbers).finish(results) for region in step.regions)
-        self.steps.append(Branch(operands[0], branches))  # type: ignore[arg-type]
+        self.steps.append(Branch(operands[0], branches, tuple(results)))  # type: ignore[arg-type]
 
     def _loop(self, body: Region, consts: list[Any], carries: list[Any], count: int | None) -> None:
         self.steps.append(Reserve(carries))
-        if count is None:
-            self.steps.append(While(carries[0], _Frame(body, consts + carries, carries, self.numbers).finish(carries)))
-            return
         counter: Any = Block(4)
+        fixed = consts if count is None else [*consts, counter]
 
         def iteration(source: list[Any], destination: list[Any], region: Region = body) -> tuple[Step, ...]:
-            return _Frame(region, [*consts, counter, *source], source, self.numbers).finish(destination)
+            return _Frame(region, fixed + source, source, self.numbers).finish(destination)
 
         steps = iteration(carries, carries)
         copied = {step.destination for step in steps if isinstance(step, Copy)}
         others = [
             Block(block.nbytes) if block in copied and block.nbytes >= _ALTERNATE_BYTES else block for block in carries
         ]
+        if count is None:
+            if others != carries:
+                back = tuple(Copy(carry, other) for carry, other in zip(carries, others) if carry is not other)
+                there, second = iteration(carries, others), iteration(others, carries)
+                steps = (*there, Branch(carries[0], (back, second), tuple(carries)))
+            self.steps.append(While(carries[0], steps, tuple(carries)))
+            return
         number = body.inputs[len(consts)]
         readers = [step for step in body.steps if number in reads(step)]
         may_alternate = not readers or (count >= _ALTERNATE_COUNT and all(isinstance(step, list) for step in readers))

@@ -155,18 +155,23 @@ class Repeat:
 
 @dataclass(frozen=True)
 class While:
-    """Runs `body` for as long as the bool in `flag` is true. Earlier steps set it first, and the body sets it anew."""
+    """Runs `body` for as long as the first byte of `flag` is set. Earlier steps set it first, and the body anew.
+
+    The flag is an int32, 0 or 1. Of what the body writes, only `carries` outlast an iteration.
+    """
 
     flag: Buffer
     body: tuple["Step", ...]
+    carries: tuple[Buffer, ...]
 
 
 @dataclass(frozen=True)
 class Branch:
-    """Runs the branch that the int32 in `index` names. It is in range."""
+    """Runs the branch that the int32 in `index` names, which is in range. Of what it writes, only `results` last."""
 
     index: Buffer
     branches: tuple[tuple["Step", ...], ...]
+    results: tuple[Buffer, ...]
 
 
 Step = Launch | Product | Routine | Copy | Collective | Await | Repeat | While | Branch

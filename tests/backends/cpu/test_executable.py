@@ -54,14 +54,14 @@ def test_while_and_branch():
     first = load(0, ZERO, I32)
     stores = store(1, ZERO, apply("lt", first, const(20, I32))), store(2, ZERO, apply("rem", first, const(3, I32)))
     decide = launch(kernel([], *stores), RESULT, FLAG, NUMBER)
-    branch = Branch(NUMBER, tuple((add(const(amount, I32), RESULT, RESULT), decide) for amount in (1, 4, 7)))
-    run = program(Copy(RESULT, ARGUMENT), decide, While(FLAG, (branch,)))
+    branch = Branch(NUMBER, tuple((add(const(amount, I32), RESULT, RESULT), decide) for amount in (1, 4, 7)), ())
+    run = program(Copy(RESULT, ARGUMENT), decide, While(FLAG, (branch,), ()))
     assert_array_equal(run(X)[0], X + 24)  # 0, 1, 5, 12, 13, 17, 24
     assert_array_equal(run(X + 20)[0], X + 20)
 
 
 def test_an_endless_loop_can_be_cancelled():
-    run = program(launch(kernel([], store(0, ZERO, const(True, np.dtype(bool)))), FLAG), While(FLAG, ()))
+    run = program(launch(kernel([], store(0, ZERO, const(True, np.dtype(bool)))), FLAG), While(FLAG, (), ()))
     threading.Timer(0.05, _thread.interrupt_main).start()
     with pytest.raises(KeyboardInterrupt):
         run(X)

@@ -1,10 +1,13 @@
 """Interrupts, memory, profiles and forks on emulated cards."""
 
+import itertools
+
 import pytest
 
 import ofx
 import ofx.numpy as jnp
 from ofx import lax
+from tests.backends.gpu import control_programs
 
 
 def test_the_general_tests_pass(emulate):
@@ -48,3 +51,30 @@ def factorise():
 
 def test_the_solver_is_asked_for_results_that_repeat(emulate):
     emulate(factorise)
+
+
+@pytest.mark.parametrize(("cards", "graphs"), [("gfx942", "1"), ("gfx1100", "0")])
+def test_gated_loops_and_branches_agree_with_python(emulate, cards, graphs):
+    command = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "tests/backends/gpu/test_gating.py"]
+    emulate([*command, "-k", "stops"], cards=cards, variables={"OFX_GRAPHS": graphs})
+
+
+def interrupt_a_loop_that_never_ends():
+    def interrupt(event):
+        if next(looks) == 20:
+            del driver.has_passed
+            raise KeyboardInterrupt
+        return has_passed(event)
+
+    run, x = ofx.jit(control_programs.shifting), jnp.asarray(control_programs.X)
+    driver, looks = ofx.devices()[0].backend.driver, itertools.count()
+    # The loop must not read its flag by a copy, which would wait for the stream.
+    has_passed, driver.has_passed, driver.copy_to_host = driver.has_passed, interrupt, None
+    with pytest.raises(KeyboardInterrupt):
+        run(x, 2**31 - 1)
+    del driver.copy_to_host
+    control_programs.check(control_programs.shifting, [3])
+
+
+def test_a_loop_that_is_queued_ahead_can_be_interrupted(emulate):
+    assert "emulator:" not in emulate(interrupt_a_loop_that_never_ends).stderr

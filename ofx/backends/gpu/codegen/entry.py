@@ -28,6 +28,7 @@ _MARKED = re.compile(f"{MARK}([0-9]+){MARK}")
 _ALIKE = 3
 # Stands among the buffers of a launch for the byte that cancels its long loops.
 CANCEL_FLAG = Buffer("arena", -1, 1)
+PROLOGUE = "AWAIT_EARLIER_LAUNCHES;"
 
 
 class KernelLaunch(NamedTuple):
@@ -195,7 +196,7 @@ def _fill(body: str, numbers: Sequence[str]) -> str:
 def kernel_source(threads: int, parameters: Sequence[str], lines: Sequence[str], residents: int = 1) -> str:
     # Asking for only one block on a processor stops the compiler from spilling in order to fit more.
     head = f'extern "C" __global__ void __launch_bounds__({threads}, {residents}) KERNEL'
-    return _function(head, parameters, ["AWAIT_EARLIER_LAUNCHES;", *lines])
+    return _function(head, parameters, [PROLOGUE, *lines])
 
 
 def _function(head: str, parameters: Sequence[str], lines: Sequence[str]) -> str:

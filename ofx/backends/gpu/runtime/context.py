@@ -95,6 +95,8 @@ class Context:
         self.cancel_address = driver.allocate_pinned(1)
         self._is_cancelled = ctypes.c_bool.from_address(self.cancel_address)
         self._is_cancelled.value = False
+        # Where a gated loop says whether it goes on.
+        self.report_address = driver.allocate_pinned(1)
 
     def __enter__(self) -> "Context":
         self.lock.acquire()
@@ -183,6 +185,19 @@ class Context:
         _wait_until(self.driver.has_passed, self._milestones[0])
         self.driver.record_event(self._milestones[0], self.stream)
         self._milestones.rotate(-1)
+
+    @cached_property
+    def batch_ends(self) -> tuple[Event, Event]:
+        return self.driver.create_event(), self.driver.create_event()
+
+    def read_report(self, batch_end: Event) -> bool:
+        _wait_until(self.driver.has_passed, batch_end)
+        self.check()
+        return ctypes.c_bool.from_address(self.report_address).value
+
+    @cached_property
+    def open_gate(self) -> Memory:
+        return self.upload(np.ones((), np.uint8))
 
     def cancel(self) -> None:
         """Makes queued kernels with long loops give up. Their call must raise, since its results are then wrong."""

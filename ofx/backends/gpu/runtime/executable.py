@@ -9,17 +9,18 @@ from typing import Any
 import numpy as np
 
 from ofx.backends.gpu.codegen.entry import CANCEL_FLAG, KernelLaunch
+from ofx.backends.gpu.codegen.gates import GATE, INNER_GATES, REPORT
 from ofx.backends.gpu.compiled_module import CompiledModule
 from ofx.backends.gpu.driver import TENSOR_MAP_BYTES, Grid, Stream
+from ofx.backends.gpu.gating import GatedBranch, GatedCopy, GatedWhile
 from ofx.backends.gpu.runtime.context import Context
+from ofx.backends.gpu.runtime.control_flow import CountedLoop, GatedLoop, Pace, WaitingBranch, WaitingLoop
 from ofx.backends.gpu.runtime.memory import Memory, take_each
-from ofx.backends.gpu.runtime.replay import Addresses, Work, with_graphs
+from ofx.backends.gpu.runtime.replay import Addresses, Pointer, Work, with_graphs
 from ofx.compiler.planning.plan import Branch, Buffer, Copy, Product, Repeat, Routine, While, walk
 from ofx.core.runtime.backend import Executable
 from ofx.core.runtime.memory import note_started, out_of_memory
 
-# A position in `Addresses`, and a distance in bytes from that address.
-Pointer = tuple[int, int]
 _FIXED = -1
 # A counted loop is unrolled into graphs of about this many launches.
 _GRAPH_LAUNCHES = 256
@@ -27,6 +28,8 @@ _GRAPH_LAUNCHES = 256
 _HEAVY_BYTES = 2**28
 # Wraps the work of a step that computes.
 Wrapper = Callable[[Any, list[Work]], list[Work]]
+# Buffers that lie at some offset in memory of the linker's own: the counters of enclosing loops, and gates.
+Placed = dict[Buffer, tuple[Memory, int]]
 
 
 class LoadedModule:
@@ -60,6 +63,10 @@ class LoadedModule:
         arguments, results = len(self.compiled.plan.argument_bytes), len(self.compiled.plan.result_bytes)
         if buffer == CANCEL_FLAG:
             return _FIXED, self.context.cancel_address
+        if buffer == GATE:  # Where the host does the waiting after all.
+            return _FIXED, self.context.open_gate.address
+        if buffer == REPORT:
+            return _FIXED, self.context.report_address
         if buffer.space == "arena":
             return arguments + results, buffer.place + offset
         return buffer.place + arguments * (buffer.space == "result"), offset
@@ -93,7 +100,7 @@ class GpuExecutable(LoadedModule):
         super().__init__(compiled, context)
         [self._works] = self.link([compiled.plan.steps])
         if compiled.plan.peak_bytes >= _HEAVY_BYTES:
-            self._works.append(_Pace(context))
+            self._works.append(Pace(context))
 
     def __call__(self, *arguments: Memory) -> list[Memory]:
         context = self.context
@@ -141,28 +148,22 @@ def executable_for(compiled: CompiledModule, context: Context) -> Executable:
 
 
 class _Linker:
-    """Turns steps into work. `counters` says where the iteration of each enclosing loop is."""
+    """Turns steps into work. Work that is wrapped, to be timed, runs only if it is needed."""
 
     def __init__(self, loaded: LoadedModule, wrap: Wrapper | None) -> None:
         self._alone, self._wrap = loaded.alone, wrap
         self.compiled, self.context, self._locate = loaded.compiled, loaded.context, loaded.locate
         self._launchers: dict[tuple[Any, ...], _Launcher] = {}
+        self._gates: dict[int, Memory] = {}
 
-    def link(self, steps: Sequence[Any], counters: dict[Buffer, tuple[Memory, int]]) -> list[Work]:
+    def link(self, steps: Sequence[Any], placed: Placed) -> list[Work]:
         context = self.context
         works: list[Work] = []
         for step in steps:
             first = len(works)
             match step:
                 case KernelLaunch():
-                    held = [counters[buffer][0] for buffer in step.buffers if buffer in counters]
-                    pointers = [
-                        (_FIXED, counters[buffer][0].address + counters[buffer][1])
-                        if buffer in counters
-                        else self._locate(buffer)
-                        for buffer in step.buffers
-                    ]
-                    kernel = _Kernel(self._launcher(step), pointers, held)
+                    kernel = self._kernel(step, placed)
                     works.append(_Long(context, kernel, self._alone) if CANCEL_FLAG in step.buffers else kernel)
                 case Product():
                     operands = [
@@ -174,20 +175,51 @@ class _Linker:
                     from ofx.backends.gpu.runtime import routines
 
                     works += routines.link(step, context, self._locate)
+                case GatedCopy() if GATE in placed:
+                    works.append(self._kernel(step.launch, placed))
                 case Copy():
                     ends = [self._locate(step.destination), self._locate(step.source)]
                     works.append(_Call(context.driver.copy_on_device, ends, step.source.nbytes))
                 case Repeat():
-                    works += self._link_repeat(step, counters)
+                    works += self._link_repeat(step, placed)
+                case GatedWhile() if not self._wrap:
+                    works.append(self._link_gated_loop(step, placed))
+                case GatedBranch() if not self._wrap:
+                    gates = self._gates_of(step, len(step.branches))
+                    works.append(self._kernel(step.latch, {**placed, INNER_GATES: (gates, 0)}))
+                    for number, branch in enumerate(step.branches):
+                        works += self.link(branch, {**placed, GATE: (gates, number)})
                 case While():
-                    body = with_graphs(context, self.link(step.body, counters))
-                    works.append(_While(context, self._locate(step.flag), body))
+                    body = with_graphs(context, self.link(step.body, placed))
+                    works.append(WaitingLoop(context, self._locate(step.flag), body))
                 case Branch():
-                    branches = [with_graphs(context, self.link(branch, counters)) for branch in step.branches]
-                    works.append(_Branch(context, self._locate(step.index), branches))
+                    branches = [with_graphs(context, self.link(branch, placed)) for branch in step.branches]
+                    works.append(WaitingBranch(context, self._locate(step.index), branches))
             if self._wrap and isinstance(step, KernelLaunch | Product | Routine):
                 works[first:] = self._wrap(step, works[first:])
         return works
+
+    def _kernel(self, launch: KernelLaunch, placed: Placed) -> "_Kernel":
+        held = [placed[buffer][0] for buffer in launch.buffers if buffer in placed]
+        pointers = [
+            (_FIXED, placed[buffer][0].address + placed[buffer][1]) if buffer in placed else self._locate(buffer)
+            for buffer in launch.buffers
+        ]
+        return _Kernel(self._launcher(launch), pointers, held)
+
+    def _gates_of(self, step: GatedWhile | GatedBranch, count: int) -> Memory:
+        """The copies of a step in an unrolled loop share theirs."""
+        if id(step) not in self._gates:
+            self._gates[id(step)] = self.context.pool(count).take()
+        return self._gates[id(step)]
+
+    def _link_gated_loop(self, loop: GatedWhile, placed: Placed) -> Work:
+        gate = self._gates_of(loop, 1), 0
+        body = self.link(loop.body, {**placed, GATE: gate})
+        # A write to the host's memory is slow, so only a batch's last latch makes it.
+        latch = self._kernel(loop.latch, {INNER_GATES: gate, REPORT: gate})
+        last = self._kernel(loop.latch, {INNER_GATES: gate})
+        return GatedLoop(self.context, latch, [*[*body, latch] * (loop.batch - 1), *body, last])
 
     def _launcher(self, launch: KernelLaunch) -> "_Launcher":
         key = launch.name, launch.blocks, launch.numbers, launch.tensor_maps, launch.starts_early
@@ -195,20 +227,20 @@ class _Linker:
             self._launchers[key] = _Launcher(self.context, launch, self.compiled.binaries[launch.name].code)
         return self._launchers[key]
 
-    def _link_repeat(self, loop: Repeat, counters: dict[Buffer, tuple[Memory, int]]) -> list[Work]:
+    def _link_repeat(self, loop: Repeat, placed: Placed) -> list[Work]:
         """Unrolls the loop. Each copy of its body reads its own element of a table of iteration numbers."""
         table = self.context.upload(np.arange(_GRAPH_LAUNCHES, dtype=np.int32))
-        first = self.link(loop.body, {**counters, loop.counter: (table, 0)})
+        first = self.link(loop.body, {**placed, loop.counter: (table, 0)})
         if not first or loop.count <= 0:
             return []
         capturable = all(work.capturable for work in first)
         copies = min(max(_GRAPH_LAUNCHES // len(first), 1), loop.count) if capturable else 1
         works = list(first)
         for copy in range(1, copies):
-            works += self.link(loop.body, {**counters, loop.counter: (table, 4 * copy)})
+            works += self.link(loop.body, {**placed, loop.counter: (table, 4 * copy)})
         if copies == loop.count:
             return works
-        return [_Repeat(self.context, loop.count, copies, table, works, self._alone)]
+        return [CountedLoop(self.context, loop.count, copies, table, works, self._alone)]
 
 
 class _Launcher:
@@ -262,16 +294,6 @@ class _Long(Work):
             self._context.wait()
 
 
-class _Pace(Work):
-    capturable = False
-
-    def __init__(self, context: Context) -> None:
-        self._context = context
-
-    def run(self, addresses: Addresses, stream: Stream) -> None:
-        self._context.pace()
-
-
 class _Call(Work):
     """A driver function that takes addresses, then `extras` and a stream."""
 
@@ -281,48 +303,3 @@ class _Call(Work):
 
     def run(self, addresses: Addresses, stream: Stream) -> None:
         self._function(*[addresses[place] + offset for place, offset in self._pointers], *self._extras, stream)
-
-
-class _Repeat(Work):
-    """A long counted loop, of which `works` are `copies` iterations."""
-
-    capturable = False
-
-    def __init__(
-        self, context: Context, count: int, copies: int, table: Memory, works: Sequence[Work], paced: bool
-    ) -> None:
-        self._context, self._count, self._copies, self._table = context, count, copies, table
-        self._whole = with_graphs(context, works) + [_Pace(context)] * paced
-        self._rest = with_graphs(context, works[: count % copies * len(works) // copies])
-
-    def run(self, addresses: Addresses, stream: Stream) -> None:
-        for start in range(0, self._count, self._copies):
-            stop = min(start + self._copies, self._count)
-            self._context.write(self._table.address, np.arange(start, stop, dtype=np.int32))
-            for work in self._whole if stop - start == self._copies else self._rest:
-                work.run(addresses, stream)
-
-
-class _While(Work):
-    capturable = False
-
-    def __init__(self, context: Context, flag: Pointer, body: Sequence[Work]) -> None:
-        self._context, self._flag, self._body = context, flag, body
-
-    def run(self, addresses: Addresses, stream: Stream) -> None:
-        (place, offset), flag = self._flag, np.empty((), np.uint8)
-        while self._context.read(addresses[place] + offset, flag):
-            for work in self._body:
-                work.run(addresses, stream)
-
-
-class _Branch(Work):
-    capturable = False
-
-    def __init__(self, context: Context, index: Pointer, branches: Sequence[Sequence[Work]]) -> None:
-        self._context, self._index, self._branches = context, index, branches
-
-    def run(self, addresses: Addresses, stream: Stream) -> None:
-        place, offset = self._index
-        for work in self._branches[int(self._context.read(addresses[place] + offset, np.empty((), np.int32)))]:
-            work.run(addresses, stream)

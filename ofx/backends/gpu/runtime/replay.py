@@ -16,6 +16,8 @@ from ofx.backends.gpu.runtime.memory import Memory
 
 # The address of each argument, each result and the arena, and then 0 for memory that never moves.
 Addresses = list[int]
+# A position in `Addresses`, and a distance in bytes from that address.
+Pointer = tuple[int, int]
 
 _WORTH_A_GRAPH = 3
 _MAX_GRAPHS = 16
