@@ -222,7 +222,7 @@ class _Frame:
 
         steps = iteration(carries, carries)
         copied = {step.destination for step in steps if isinstance(step, Copy)}
-        others = [
+        others: list[Any] = [
             Block(block.nbytes) if block in copied and block.nbytes >= _ALTERNATE_BYTES else block for block in carries
         ]
         if count is None:
