@@ -16,7 +16,7 @@ from ofx.core.tracing.primitive import Tracer
 from ofx.lax.operands import canonical_axes, cast_input, fitting, integers, known, replaced
 from ofx.lax.primitives.bounds_check import check_index
 from ofx.lax.primitives.gather_scatter import GatherScatterMode, filler
-from ofx.lax.primitives.indexing import Places, clamped, widened, wrapped
+from ofx.lax.primitives.indexing import Places, as_index, clamped, widened, wrapped
 from ofx.numpy.arithmetic import where
 from ofx.numpy.creation import arange, asarray, eye, meshgrid, zeros
 from ofx.numpy.datatypes import result_type
@@ -29,7 +29,7 @@ PASSES_INDICES_ON = ("take", "put", "_", "<")
 
 
 def _positions(name: str, indices: Any) -> Array:
-    index = asarray(indices)
+    index = as_index(asarray(indices))
     if not dtypes.is_integer(index.dtype):
         raise DTypeError(f"{name} needs integer indices, but got {index.type}.")
     return index

@@ -48,6 +48,8 @@ def _classified(item: Any) -> Any:
         item = np.asarray(item)
     elif hasattr(item, "__index__"):
         return as_size(item)
+    if isinstance(item, Array | np.ndarray) and item.dtype in dtypes.SMALL_INTEGERS:
+        return item.astype(dtypes.int32)
     if not isinstance(item, Array | np.ndarray) or item.dtype.kind not in "biu":
         described = item.dtype if hasattr(item, "dtype") else type(item).__name__
         raise errors.DTypeError(f"An index is made of integers, slices, masks, None and `...`, but got {described}.")

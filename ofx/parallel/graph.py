@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ofx.compiler.passes.simplify import simplify
-from ofx.compiler.passes.small_types import wide_inside
+from ofx.compiler.passes.small_types import with_wide_arithmetic
 from ofx.core.debug.source import at_line
 from ofx.core.ir import dtypes
 from ofx.core.ir.program import Equation, Program, Value, Var, with_programs
@@ -75,7 +75,7 @@ class Node:
 @cached
 def for_mesh(program: Program, mesh: AbstractMesh) -> Program:
     """`program` simplified, with its layouts checked against `mesh`, ready to be partitioned."""
-    return _distinct_copy(simplify(wide_inside(program), before_partitioning=True), mesh)
+    return _distinct_copy(simplify(with_wide_arithmetic(program), before_partitioning=True), mesh)
 
 
 def _on_mesh(layout: Layout, mesh: AbstractMesh, mesh_order: bool) -> Layout:

@@ -3,7 +3,7 @@
 Each is held as its code, in a byte. Arithmetic decodes it to a float32 or int32, and encodes its result.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from ofx import lax
 from ofx.compiler.passes.codes import decoded, encoded, packed, unpacked
+from ofx.compiler.passes.packed_blocks import read_block, with_update
 from ofx.compiler.passes.products import suits_coded_dot
 from ofx.compiler.primitives import coded_dot_p
 from ofx.core.debug.errors import DTypeError
@@ -23,7 +24,7 @@ from ofx.core.ir.types import ArrayType
 from ofx.core.tracing.array import Array, constant
 from ofx.core.tracing.basics import Reduction, broadcast_to, convert, convert_p
 from ofx.core.tracing.call import Inlined
-from ofx.core.tracing.primitive import Primitive, Role
+from ofx.core.tracing.primitive import Params, Primitive, Role
 from ofx.core.tracing.staging import stage_closed
 from ofx.lax.control.checkpoint import barrier_p
 from ofx.lax.control.cond import cond_p
@@ -31,6 +32,7 @@ from ofx.lax.control.loops import while_p
 from ofx.lax.control.scan import scan_p
 from ofx.lax.primitives.bits import bitcast
 from ofx.lax.primitives.callback import Callback, HostFunction, hip_kernel_p
+from ofx.lax.primitives.collectives import all_gather_p, all_to_all_p, permute_p
 from ofx.lax.primitives.elementwise import (
     bitcast_p,
     clz_p,
@@ -40,6 +42,7 @@ from ofx.lax.primitives.elementwise import (
     shift_right_logical_p,
 )
 from ofx.lax.primitives.indexing import dynamic_slice_p, dynamic_update_slice_p, gather_p, scatter_p
+from ofx.lax.primitives.movement import reshape_p
 from ofx.lax.primitives.products import dot_general_p
 
 _FEEL_THE_WIDTH = (clz_p, population_count_p, shift_right_arithmetic_p, shift_right_logical_p)
@@ -55,29 +58,59 @@ def without_small_types(program: Program, multiplied: Collection[DType] = ()) ->
 
     Large products of the 8-bit floats that the library has `multiplied` take their bytes.
     """
-    return _coded(program, multiplied, [True] * len(program.inputs), stores=True)
+    return _coded(program, multiplied, [True] * len(program.inputs), [True] * len(program.outputs))
 
 
-def wide_inside(program: Program) -> Program:
-    """The same program, with small types only at its two ends."""
-    return _widened_program(program, lambda type: type)
+def with_wide_arithmetic(program: Program) -> Program:
+    """The same program, in which small types are only moved and converted, so that no sum of them is left partial."""
+    return _widened_locally(program, lambda type: type)
 
 
-def _widened_program(program: Program, at_ends: Callable[[ArrayType], ArrayType]) -> Program:
-    """Within it, a small number is held as a float32 or int32, and rounded after every operation."""
+def _widened_locally(program: Program, at_ends: Callable[[ArrayType], ArrayType]) -> Program:
     if not _has_small(program):
         return program
 
+    def held(x: Array) -> Array:
+        return bitcast(x, _held(x.type).dtype)
+
+    def apply(equation: Equation, operands: list[Array]) -> Any:
+        primitive, inputs, params, outputs, _ = equation
+        if not _involves_small(equation) or _only_copies(equation):
+            return primitive.bind(*operands, **params)
+        if _runs_programs(primitive):
+            return primitive.bind(*operands, **_with_bodies(params, partial(_widened_locally, at_ends=_held)))
+        wide = [
+            convert(bitcast(x, given.type.dtype), _wide(given.type).dtype) if _is_small(given.type) else x
+            for x, given in zip(operands, inputs)
+        ]
+        made = zip(_unrounded(equation, wide), outputs)
+        results = [held(convert(x, var.type.dtype)) if _is_small(var.type) else x for x, var in made]
+        return results if primitive.multiple_results else results[0]
+
     def run(*arguments: Array) -> list[Array]:
-        wide = [convert(x, _wide(x.type).dtype) if _is_small(x.type) else x for x in arguments]
-        results = zip(program.run(wide, _rounded, _literal), program.output_types)
-        return [convert(x, at_ends(type).dtype) if _is_small(type) else x for x, type in results]
+        results = program.run(list(map(held, arguments)), apply, lambda literal: held(literal.as_array()))
+        return [bitcast(x, at_ends(type).dtype) for x, type in zip(results, program.output_types)]
 
-    return stage_closed(run, [at_ends(type) if _is_small(type) else type for type in program.input_types])
+    return stage_closed(run, list(map(at_ends, program.input_types)))
 
 
-def _coded(program: Program, multiplied: Collection[DType], as_stored: Sequence[bool], stores: bool = False) -> Program:
-    """It takes codes, or the memory of the inputs that come `as_stored`. If it `stores`, it returns memory too."""
+def _held(type: ArrayType) -> ArrayType:
+    """A device that lacks an element gives zero for it, so a dtype that has no zero is moved as its codes."""
+    return type.with_dtype(dtypes.uint8) if _is_small(type) and np.float32(0).astype(type.dtype) != 0 else type
+
+
+def _widened_program(program: Program) -> Program:
+    """The same program on float32 and int32, in which a small number is rounded after every operation."""
+    if not _has_small(program):
+        return program
+    types = [_wide(type) if _is_small(type) else type for type in program.input_types]
+    return stage_closed(lambda *arguments: program.run(arguments, _rounded, _literal), types)
+
+
+def _coded(
+    program: Program, multiplied: Collection[DType], as_stored: Sequence[bool], stores: Sequence[bool]
+) -> Program:
+    """It takes codes, or the memory of the inputs that come `as_stored`. It gives memory where it `stores`."""
     if not _has_small(program):
         return program
 
@@ -85,17 +118,17 @@ def _coded(program: Program, multiplied: Collection[DType], as_stored: Sequence[
         inputs = list(zip(program.inputs, arguments, as_stored))
         coder = _Coder(multiplied, {var: x for var, x, is_memory in inputs if is_memory and is_packed(var.type)})
         codes = [unpacked(x, var.type) if is_memory else x for var, x, is_memory in inputs]
-        results = program.run(codes, coder.apply, _literal_code)
-        return list(map(packed, results, program.output_types)) if stores else results
+        results = zip(program.outputs, program.run(codes, coder.apply, _literal_code), stores)
+        return [coder.memory_of(x, codes) if is_memory else codes for x, codes, is_memory in results]
 
     held = [stored(type) if is_memory else type for type, is_memory in zip(program.input_types, as_stored)]
     return stage_closed(run, [ArrayType(type.shape, dtypes.uint8) if _is_small(type) else type for type in held])
 
 
 class _Coder:
-    """Applies equations to codes. Loops and calls read the packed `memory` of an input where it lies."""
+    """Applies equations to codes. Loops, calls and updates use the packed `memory` of an input where it lies."""
 
-    def __init__(self, multiplied: Collection[DType], memory: Mapping[Value, Array]) -> None:
+    def __init__(self, multiplied: Collection[DType], memory: dict[Value, Array]) -> None:
         self.multiplied, self.memory = multiplied, memory
         # The codes from which wider floats were made, for the products that can take them.
         self.sources: dict[Value, _Source] = {}
@@ -112,9 +145,14 @@ class _Coder:
                 self.sources[outputs[0]] = dtype, primitive.bind(codes, **params)
             elif primitive is convert_p and params["dtype"] in dtypes.FLOATS:
                 self.sources[outputs[0]] = dtype, codes
-        if not _involves_small(equation) or _only_copies(equation):
+        if not _involves_small(equation):
             return primitive.bind(*operands, **params)
-        if isinstance(primitive, Inlined) or primitive in (scan_p, while_p, cond_p):
+        if _only_copies(equation):
+            result = self._on_memory(equation, operands) if inputs[0] in self.memory else None
+            return primitive.bind(*operands, **params) if result is None else result
+        if primitive is bitcast_p:
+            return bitcast(operands[0], dtypes.uint8 if _is_small(outputs[0].type) else params["dtype"])
+        if _runs_programs(primitive):
             return self._control_flow(equation, operands)
         wide = [_wide_operand(x, codes) for x, codes in zip(inputs, operands)]
         made = zip(_unrounded(equation, wide), outputs)
@@ -125,34 +163,64 @@ class _Coder:
         is_coded = _is_small(x.type) and x.type.dtype in self.multiplied
         return (x.type.dtype, operand) if is_coded else self.sources.get(x)
 
+    def memory_of(self, x: Value, codes: Array) -> Array:
+        return self.memory[x] if x in self.memory else packed(codes, x.type)
+
+    def _codes_of(self, x: Value, memory: Array) -> Array:
+        self.memory[x] = memory
+        return unpacked(memory, x.type)
+
+    def _on_memory(self, equation: Equation, operands: list[Array]) -> Array | None:
+        """The result of a movement that can be done on the packed memory of its first operand."""
+        primitive, memory, result = equation.primitive, self.memory[equation.inputs[0]], equation.outputs[0]
+        if primitive is dynamic_slice_p:
+            return read_block(equation, memory, operands[1:])
+        if primitive is reshape_p and is_packed(result.type):
+            self.memory[result] = lax.reshape(memory, stored(result.type).shape)
+        if primitive in (dynamic_update_slice_p, scatter_p):
+            updated = with_update(equation, memory, operands[1], operands[2:])
+            return None if updated is None else self._codes_of(result, updated)
+        return None
+
     def _control_flow(self, equation: Equation, operands: list[Array]) -> list[Array]:
-        primitive, inputs, params, _, _ = equation
-        as_stored = [x in self.memory and _may_stay_packed(equation, place) for place, x in enumerate(inputs)]
-        given = [self.memory[x] if is_memory else codes for x, codes, is_memory in zip(inputs, operands, as_stored)]
+        """A carry or a result is packed if it is like an operand that came so, as a cache that is updated is."""
+        primitive, inputs, params, outputs, _ = equation
+        consts = params["num_consts"] if primitive in (scan_p, while_p) else 0
+        carried = params["num_carry"] if primitive is scan_p else len(inputs)
+        kinds = {x.type[:2] for x in inputs[consts:] if x in self.memory}
+
+        def is_stored(x: Value, place: int) -> bool:
+            has_whole_rows = x.type.ndim > 1 and x.type.shape[-1] % 2 == 0
+            return x.type[:2] in kinds and (primitive is not scan_p or place < carried or has_whole_rows)
+
+        as_stored = [x in self.memory if at < 0 else is_stored(x, at) for at, x in enumerate(inputs, -consts)]
+        stores = [is_stored(x, place) for place, x in enumerate(outputs)]
+        given = [self.memory_of(x, codes) if flag else codes for x, codes, flag in zip(inputs, operands, as_stored)]
 
         def coded(program: Program) -> Program:
-            return _coded(program, self.multiplied, as_stored[primitive is cond_p :])
+            is_test = program is params.get("condition")
+            return _coded(program, self.multiplied, as_stored[primitive is cond_p :], [False] if is_test else stores)
 
-        run = {name: value for name, value in params.items() if name in ("body", "condition", "branches")}
-        return primitive.bind(*given, **params | with_programs(run, coded))
+        results = zip(outputs, primitive.bind(*given, **_with_bodies(params, coded)), stores)
+        return [self._codes_of(var, x) if is_memory else x for var, x, is_memory in results]
+
+
+def _runs_programs(primitive: Primitive) -> bool:
+    return isinstance(primitive, Inlined) or primitive in (scan_p, while_p, cond_p)
+
+
+def _with_bodies(params: Params, change: Callable[[Program], Program]) -> Params:
+    run = {name: value for name, value in params.items() if name in ("body", "condition", "branches")}
+    return params | with_programs(run, change)
 
 
 def _only_copies(equation: Equation) -> bool:
     """Whether it makes its small results by copying small operands."""
     primitive, inputs, params, _, _ = equation
-    copies = primitive.role is Role.MOVEMENT or primitive is barrier_p
+    copies = primitive.role is Role.MOVEMENT or primitive in (barrier_p, all_gather_p, all_to_all_p, permute_p)
     copies |= primitive is scatter_p and params["combine"] == "set"
     indices = inputs[_ARRAYS.get(primitive, len(inputs)) :]
     return copies and bool(inputs) and not any(_is_small(x.type) for x in indices)
-
-
-def _may_stay_packed(equation: Equation, place: int) -> bool:
-    """A carry may not, nor a stack whose rows share bytes."""
-    primitive, inputs, params, _, _ = equation
-    if primitive not in (scan_p, while_p) or place < params["num_consts"]:
-        return True
-    is_stack, type = primitive is scan_p and place >= params["num_consts"] + params["num_carry"], inputs[place].type
-    return is_stack and type.ndim > 1 and type.shape[-1] % 2 == 0
 
 
 def _coded_product(equation: Equation, left: _Source, right: _Source) -> Array | None:
@@ -249,7 +317,7 @@ def _unrounded(equation: Equation, operands: list[Array]) -> list[Array]:
     elif isinstance(primitive, Reduction) and not operands[0].size:
         result = _empty_reduction(primitive.operation, outputs[0].type)
     else:
-        params = with_programs(params, partial(_widened_program, at_ends=_wide))
+        params = with_programs(params, _widened_program)
         result = primitive.bind(*operands, **{name: _widened(value) for name, value in params.items()})
     if primitive is convert_p and params["dtype"] in dtypes.SMALL_INTEGERS and dtypes.is_inexact(inputs[0].type.dtype):
         limits = ml_dtypes.iinfo(params["dtype"])

@@ -15,7 +15,7 @@ from ofx.core.tracing.array import Array, ArrayLike, as_array, constant
 from ofx.lax.operands import cast_input, index_dtype, integers, other_axes, same_dtype
 from ofx.lax.primitives import elementwise as lax
 from ofx.lax.primitives import movement
-from ofx.lax.primitives.indexing import Places, clamped, in_bounds
+from ofx.lax.primitives.indexing import Places, as_index, clamped, in_bounds
 from ofx.lax.primitives.operation import named
 
 
@@ -133,7 +133,7 @@ def gather(
     fill_value: Any = None,
 ) -> Array:
     """Blocks of shape `slice_sizes`, each from the corner that a vector of `start_indices` gives."""
-    x, indices, sizes = as_array(operand), as_array(start_indices), integers(slice_sizes)
+    x, indices, sizes = as_array(operand), as_index(start_indices), integers(slice_sizes)
     _require_fitting("gather", x, indices, dimension_numbers)
     clip = mode is None or GatherScatterMode.from_any(mode) is not GatherScatterMode.FILL_OR_DROP
     places, order = _blocks(x.shape, indices, dimension_numbers, sizes, clip)
@@ -156,7 +156,7 @@ def _scatter(name: str, combine: str, doc: str) -> Callable[..., Array]:
         unique_indices: bool = False,
         mode: str | GatherScatterMode | None = None,
     ) -> Array:
-        (x, blocks), indices = same_dtype(operand, updates), as_array(scatter_indices)
+        (x, blocks), indices = same_dtype(operand, updates), as_index(scatter_indices)
         _require_fitting(name, x, indices, dimension_numbers, blocks.ndim)
         block_axes, left_out, _, shared, _ = dimension_numbers
         lengths = dict(zip(other_axes(x.ndim, (*left_out, *shared)), block_axes, strict=True))

@@ -30,8 +30,15 @@ PASSES_INDICES_ON = ("",)  # See `check_index`.
 COMBINERS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
+def as_index(x: ArrayLike) -> Array:
+    """`x`, as int32 if it has integers of less than a byte, such as the codes of quantised weights."""
+    index = as_array(x)
+    return basics.convert(index, dtypes.int32) if index.dtype in dtypes.SMALL_INTEGERS else index
+
+
 def widened(index: Array, size: int) -> Array:
     """`index` in a dtype that also holds `size`."""
+    index = as_index(index)
     return index if np.iinfo(index.dtype).max >= size else basics.convert(index, index_dtype(size))
 
 
@@ -506,7 +513,7 @@ def _starts(x: Array, sizes: Shape, start_indices: Any, allow_negative: bool | S
     def position(start: Any, size: int, wrap: bool) -> Array:
         if isinstance(start, int | np.integer):
             return constant(smaller(larger(int(start) + size * (wrap and int(start) < 0), 0), size), index_dtype(size))
-        return wrapped(as_array(start), size) if wrap else as_array(start)
+        return wrapped(as_index(start), size) if wrap else as_index(start)
 
     positions = list(map(position, starts, x.shape, wraps))
     for axis, (start, size, taken) in enumerate(zip(positions, x.shape, sizes)):

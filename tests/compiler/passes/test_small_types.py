@@ -6,10 +6,12 @@ import pytest
 
 import ofx
 import ofx.numpy as jnp
-from ofx import lax
+from ofx import compiler, lax
+from ofx.compiler.planning import plan as steps
 from ofx.core.ir import dtypes
 from ofx.sharding import Mesh, NamedSharding, PartitionSpec
-from tests.compiler.interpreted import check, plan_of
+from tests.compiler.interpreted import check, plan_of, staged, target_for
+from tests.compiler.random_programs import seeds
 
 
 def assert_same(got, want):
@@ -146,6 +148,71 @@ def test_loops_read_small_weights_where_they_lie(dtype):
 def test_small_indices_are_not_read_as_codes():
     x = np.arange(7).astype(ml_dtypes.int4)
     assert_same(ofx.jit(lambda x, i: lax.dynamic_slice(x, [i], [2], allow_negative_indices=False))(x, -x[1]), x[:2])
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.uint2])
+def test_small_integers_serve_as_indices(dtype):
+    def uses(x, i):
+        numbers = lax.GatherDimensionNumbers((), (0,), (0,))
+        slices = lax.dynamic_slice(x, [i[0]], [2]), lax.dynamic_update_slice(x, -x[:2], [i[1]]), jnp.roll(x, i[0])
+        picks = x[i], jnp.take(x, i), jnp.take_along_axis(x, i, 0), lax.gather(x, i[:, None], numbers, (1,))
+        return *slices, *picks, x.at[i].add(1)
+
+    x, i = jnp.arange(40), np.array([-1, 2, 3]).astype(dtype)
+    for run in (uses, ofx.jit(uses)):
+        for got, want in zip(run(x, jnp.asarray(i)), uses(x, i.astype(np.int32)), strict=True):
+            np.testing.assert_array_equal(got, want)
+
+
+def test_random_blocks_of_packed_arrays_are_read_and_updated():
+    for seed in seeds(25):
+        rng = np.random.default_rng(seed)
+        shape = tuple(rng.integers(1, 7, rng.integers(1, 4)))
+        sizes = [rng.choice([1, size, rng.integers(1, size + 1)]) for size in shape]
+
+        def step(x, starts, sizes=sizes):
+            block = lax.dynamic_slice(x, starts[::-1], sizes)
+            x = lax.cond(starts[0] > 0, lax.dynamic_update_slice, lambda x, *_: x, x, block + 1, starts)
+            return x.at[starts[:1]].set(x[:1]), block
+
+        def steps_of(x, starts, step=step):
+            return lax.scan(step, x.reshape(-1).reshape(x.shape), starts)
+
+        x = rng.integers(-8, 8, shape).astype(ml_dtypes.int4)
+        check(steps_of, [x, rng.integers(-2, 7, (4, len(shape)), np.int32)])
+
+
+def row_by_row(cache, row, i):
+    return lax.fori_loop(0, i, lambda t, x: x.at[t].set(row + x[t // 2]), cache)
+
+
+@pytest.mark.parametrize("width", [256, 255])
+@pytest.mark.parametrize(
+    "update", [lambda x, row, i: x.at[i].set(row), lambda x, row, i: x.at[i, 3].set(1), row_by_row]
+)
+def test_updating_a_row_of_a_packed_array_touches_only_that(update, width):
+    cache, row = (ofx.ShapeDtypeStruct(shape, jnp.int4) for shape in ((2**16, width), (width,)))
+    plan = compiler.lower(staged(update, cache, row, np.int32(0))[0], target_for("sm_90"), frozenset([0]))
+    kernels = [call.kernel for step in steps.launch_sites(plan) for call in step.calls]
+    assert max(kernel.counted_points for kernel in kernels) <= 2 * width
+    assert plan.arena_bytes < 2**14
+    assert all(step.source.nbytes < 2**14 for step in steps.walk(plan.steps) if isinstance(step, steps.Copy))
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.float4_e2m1fn, ml_dtypes.float8_e8m0fnu])
+def test_a_stack_of_small_weights_stays_small_on_a_mesh(dtype):
+    def network(x, layers, rows):
+        x = lax.scan(lambda x, w: (x @ w.astype(x.dtype) % 5, None), x, layers)[0]
+        return x, layers[0][rows], layers[0].astype(x.dtype)[rows]
+
+    rng, mesh = np.random.default_rng(0), Mesh(ofx.devices("cpu")[:2], "x")
+    x, layers = np.ones((2, 64), np.float32), rng.choice([1, 2, 4], (64, 64, 64)).astype(np.float32).astype(dtype)
+    split = ofx.device_put(layers, NamedSharding(mesh, PartitionSpec(None, "x")))
+    rows = np.int32([3, 60])
+    for got, want in zip(ofx.jit(network)(x, split, rows), network(x, jnp.asarray(layers), rows), strict=True):
+        assert_same(got, np.asarray(want))
+    memory = ofx.jit(network).lower(x, split, rows).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < layers.size // 4
 
 
 def test_the_rows_of_a_packed_array_are_read_without_compiling(monkeypatch):
