@@ -82,7 +82,8 @@ class Target:
     # A chain of products that would make an array of the first size runs in chunks of about the second.
     largest_intermediate: int = 2**30
     chunk_bytes: int = 2**27
-    # Where there is no `machine`, the most rows of a product that is generated all the same.
+    # A CPU has no `machine`, but generates products too: the bytes of its vectors, and the most rows of a thin product.
+    vector_bytes: int = 0
     thin_rows: int = 0
     # A target that generates products and block programs has these facts.
     machine: Machine | None = None

@@ -8,17 +8,18 @@ from functools import cache
 
 import numpy as np
 
-from ofx.backends.cpu.codegen import lapack, llvm, products
-from ofx.backends.cpu.codegen.blocking import choose_blocking
+from ofx.backends.cpu.codegen import gemm, lapack, llvm, panel_blocking, products, thin_blocking
 from ofx.backends.cpu.codegen.builder import Function, module
-from ofx.backends.cpu.codegen.contraction import render_contraction
 from ofx.backends.cpu.codegen.objects import compile_functions
+from ofx.backends.cpu.codegen.panels import render_panels
 from ofx.backends.cpu.codegen.pieces import pieces
 from ofx.backends.cpu.codegen.render import render
 from ofx.backends.cpu.codegen.schedule import schedule
 from ofx.backends.cpu.codegen.steps import CANCEL_FLAG, PYTHON, WORKSPACE, Encoder, Job, Word, Work
+from ofx.backends.cpu.codegen.thin import render_thin
 from ofx.backends.cpu.runtime.memory import POOLED_BYTES
 from ofx.backends.cpu.runtime.pool import thread_count
+from ofx.compiler.passes.products import is_thin
 from ofx.compiler.planning.plan import (
     ALIGNMENT,
     Branch,
@@ -63,6 +64,7 @@ def target() -> Target:
         largest_intermediate=2**24,
         chunk_bytes=2**21,
         thin_rows=32,
+        vector_bytes=llvm.host().vector_bytes,
     )
 
 
@@ -96,6 +98,7 @@ class _Kernels:
 
     def __init__(self, plan: Plan) -> None:
         self.code: dict[str, Function] = {}
+        self.helpers: dict[str, gemm.Helper] = {}
         self._works: dict[Nest, list[Work]] = {}
         calls: dict[Nest, list[Call]] = defaultdict(list)
         runs: Counter[Nest] = Counter()
@@ -106,9 +109,7 @@ class _Kernels:
         for kernel in calls:
             in_place = _any_in_place(kernel, calls[kernel])
             if isinstance(kernel, Contraction):
-                name, blocking = f"kernel{len(self.code)}", choose_blocking(kernel)
-                self.code[name] = render_contraction(kernel, blocking, in_place=in_place)
-                self._works[kernel] = [Work(name, (), blocking.units, blocking.cost)]
+                self._works[kernel] = [self._contraction(kernel, in_place)]
                 continue
             assert isinstance(kernel, Kernel)
             streamed = frozenset.intersection(*[streams.get(call, frozenset()) for call in calls[kernel]])
@@ -117,6 +118,17 @@ class _Kernels:
                 name = f"kernel{len(self.code)}"
                 self.code[name] = render(planned, in_place=in_place, streamed=streamed)
                 self._works[kernel].append(Work(name, (), planned.units, planned.cost, not planned.serial_first))
+
+    def _contraction(self, product: Contraction, in_place: bool) -> Work:
+        name, m, n = f"kernel{len(self.code)}", product.row.extent, product.column.extent
+        if m <= n and is_thin(target(), m, n, product.dots[0].depth.extent):
+            thin = thin_blocking.choose_blocking(product)
+            self.code[name] = render_thin(product, thin, in_place=in_place)
+            return Work(name, (), thin.units, thin.cost)
+        blocking = panel_blocking.choose_blocking(product)
+        self.code[name], helpers = render_panels(product, blocking, in_place=in_place)
+        self.helpers |= {helper.name: helper for helper in helpers}
+        return Work(name, (), blocking.units, blocking.cost)
 
     def works(self, call: Call) -> list[Work]:
         return [work._replace(frame=(*call.buffers, Word(CANCEL_FLAG, 0))) for work in self._works[call.kernel]]
@@ -186,8 +198,9 @@ def assemble(plan: Plan, stretches: Sequence[Sequence[Step]] | None = None, *, t
         frames = np.array(table.frames, np.int64).reshape(-1, 2)
         frames[frames[:, 0] == WORKSPACE, 1] += arena_start
         parts.append(Part(frames, np.array(table.steps, np.int64), table.functions))
+    objects = *compile_functions(kernels.code), *gemm.objects_of(kernels.helpers.values())
     return CompiledModule(
-        objects=compile_functions(kernels.code) + ((llvm.compile_module(lapack.module(natives)),) if natives else ()),
+        objects=objects + ((llvm.compile_module(lapack.module(natives)),) if natives else ()),
         parts=tuple(parts),
         symbols=frozenset(symbol for native in natives for symbol in native.symbols),
         routines=tuple(routines),

@@ -153,8 +153,16 @@ def _fit_an_epilogue(products: list[Root], roots: list[Root]) -> bool:
 def _follows_product(root: Root, product: Root) -> bool:
     """Whether `root` runs over the same points. A staged product can also sum its columns, in splits of its rows."""
     if root.kind is not Kind.TOTAL:
-        return root.rows is None and root.points == product.points
+        return root.rows is None and root.points == product.points and _fills_vectors(root, product)
     return product.equation.params["staged"] and root.var.type.shape == product.frame.shape_of_totals
+
+
+def _fills_vectors(root: Root, product: Root) -> bool:
+    """On a CPU, an epilogue has its `lanes` along the columns. In a kernel of its own, `root` would have a choice."""
+    lanes, n = product.equation.params.get("lanes"), product.var.type.shape[-1]
+    if not lanes or root is product:
+        return True
+    return 2 * n > lanes and all(cut % n == 0 or cut % lanes == n % lanes == 0 for cut in root.cuts - {1})
 
 
 def _may_follow(reader: Task, writer: Task) -> bool:

@@ -18,7 +18,6 @@ from ofx.kernel.tile_ir import VECTOR_BYTES
 from ofx.lax.primitives.elementwise import mul_p
 from ofx.lax.primitives.movement import pad_p, reshape_p, slice_p
 from ofx.lax.primitives.products import Pairs, dot_general_p
-from ofx.lax.primitives.windows import windows_p
 
 # Up to these, a library call costs more than it saves: multiplications in one product, and its depth.
 _TINY_PRODUCT = 256
@@ -61,22 +60,23 @@ def lower_product(
         return basics.zeros(ArrayType(shape, dtype))
     m, n, k = _extent(left, free[0]), _extent(right, free[1]), _extent(left, contracting[0])
     wide = dtypes.accumulator(dtypes.promote((left.dtype, False), (dtype, False))[0])
-    can_be_thin = is_thin(target, m, n, k) and wide == cost.sum_dtype(left.dtype)
-    can_be_thin &= dtypes.kind(wide) == "f" or left.dtype == dtypes.int8
-    # The patches of a convolution are stored for the library, which is quicker with them on the left.
-    can_be_thin &= m <= n or not _is_patches(trace, left)
-    # With one row and nothing to widen, a sum is as quick, and can share its pass over the matrix with other work.
-    if can_be_thin and (min(m, n) > 1 or _is_stored_narrow(trace, right if m <= n else left)):
-        matrices = list(map(_as_matrices, (left, right), batch, free, contracting))
-        few, many = matrices if m <= n else matrices[::-1]
-        product = matmul_p.bind(few, basics.transpose(many, (0, 2, 1)), dtype=wide, exact=exact)
-        return basics.convert(reshape(product if m <= n else basics.transpose(product, (0, 2, 1)), shape), dtype)
+    is_on_vectors = bool(target.vector_bytes) and wide == cost.sum_dtype(left.dtype)
+    is_on_vectors &= dtypes.kind(wide) == "f" or left.dtype == dtypes.int8
+    is_small = k <= _SHALLOW or m * n * k <= _TINY_PRODUCT or (in_loop and min(m, n) * k <= _LANE_MATRIX)
+    if is_on_vectors and is_thin(target, m, n, k):
+        # With one row and nothing to widen, a sum is as quick, and can share its pass over the matrix with other work.
+        is_on_vectors = min(m, n) > 1 or _is_stored_narrow(trace, right if m <= n else left)
+    else:
+        is_on_vectors &= min(m, n) > 1 and not is_small
+    if is_on_vectors:
+        return basics.convert(
+            _matmul(left, right, contracting, batch, (0, 0, 0), {"dtype": wide, "exact": exact}), dtype
+        )
     has_library = bool(target.product_dtypes) and (left.dtype.name, wide.name) not in target.library_lacks
     is_generated = target.generates_products_of(left.dtype) and not (target.any_size and has_library)
     if is_generated and left.dtype == dtypes.int8 and wide.itemsize < 4:  # Narrower sums are the low bits of these.
         wide = dtypes.int32
     is_generated &= cost.sum_dtype(left.dtype) == wide
-    is_small = k <= _SHALLOW or m * n * k <= _TINY_PRODUCT or (in_loop and min(m, n) * k <= _LANE_MATRIX)
     # A product with a vector is bound by memory, so float32 factors gain nothing from being rounded.
     has_vector = 1 in (m, n) and not (is_generated and left.dtype.itemsize < 4 and max(m, n) >= _FEW_LINES)
     has_vector |= left.dtype == dtypes.int8 and max(m, n) < _FEW_LINES // 2
@@ -128,14 +128,6 @@ def _matmul(left: Array, right: Array, contracting: Pairs, batch: Pairs, zeros: 
         limits = len(product), left.shape[1] - more_m, right.shape[2] - more_n
         product = slice_p.bind(product, starts=(0, 0, 0), limits=limits, strides=(1, 1, 1))
     return reshape(product, shape)
-
-
-def _is_patches(trace: Simplifier, x: Array) -> bool:
-    while (equation := trace.producer(x)) and equation.primitive.role is Role.MOVEMENT and equation.inputs:
-        if equation.primitive is windows_p:
-            return True
-        x = trace.operands_of(equation)[0]
-    return False
 
 
 def _is_stored_narrow(trace: Simplifier, x: Array) -> bool:

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from ofx.compiler.fusion.assemble import Fused, assemble
 from ofx.compiler.fusion.fuse import Task, fuse, opaque_operands
+from ofx.compiler.fusion.host_routes import route_host_products
 from ofx.compiler.fusion.materialize import Storage
 from ofx.compiler.fusion.roots import Kind
 from ofx.compiler.fusion.routes import route_products
-from ofx.compiler.fusion.thin_products import route_thin_products
 from ofx.compiler.fusion.thread_loops import as_one_kernel
 from ofx.compiler.passes import collectives, matrices
 from ofx.compiler.passes.collectives import Access, Arrival, Exchange
@@ -50,7 +50,7 @@ class Region(NamedTuple):
 
 
 def schedule(program: Program, target: Target) -> Region:
-    program = route_thin_products(route_products(program, target), target)
+    program = route_host_products(route_products(program, target), target)
     storage = Storage(program, target)
     outputs = [storage.holder(output) for output in program.outputs]
     tasks, needed = _live(fuse(program, storage), outputs)

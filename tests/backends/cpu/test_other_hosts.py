@@ -2,31 +2,34 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 from llvmlite import binding
 
-from ofx.backends.cpu.codegen import builder, gemm, llvm, products, render, schedule
+from ofx.backends.cpu import compiled_module
+from ofx.backends.cpu.codegen import builder, gemm, llvm, render, schedule
 from ofx.backends.cpu.runtime import pool
-from ofx.core.ir import dtypes
-from tests.backends.cpu import test_contraction, test_kernels, test_products
+from tests.backends.cpu import test_contraction, test_kernels, test_panels
 
 
 def pretend(monkeypatch, **changes):
     pool.runtime()
     other = dataclasses.replace(llvm.host(), **changes)
     monkeypatch.setattr(llvm, "host", lambda: other)
-    monkeypatch.setattr(products, "cached", lambda key, build: build())
-    monkeypatch.setattr(products, "function_address", products.cache(products.function_address.__wrapped__))
+    monkeypatch.setattr(compiled_module, "target", compiled_module.target.__wrapped__)
 
 
-@pytest.mark.parametrize("features", [(), ("fma",), ("fma", "avx512bw")], ids=["plain", "128-bit", "512-bit"])
+@pytest.mark.parametrize(
+    "features", [(), ("fma",), ("fma", "avx2"), ("fma", "avx512bw")], ids=["plain", "128", "256", "512"]
+)
 def test_other_vector_widths(features, monkeypatch):
     pretend(monkeypatch, features=frozenset(features))
     test_kernels.test_softmax(301, 259, False)
     test_kernels.test_totals(5, 17, 5)
     test_kernels.test_guarded_loads_pad(5, 17, 1)
     test_kernels.test_gather_and_scatter_with_duplicates(301, 259, "add")
-    test_products.test_products_of_every_layout(dtypes.float32, not features, monkeypatch)
+    test_panels.test_every_layout(2, 101, 401, 53)
+    test_panels.test_narrow_operands_are_not_copied(np.int8, "km,nk")
     test_contraction.test_every_layout(13, 131, 517)
     test_contraction.test_four_bit_weights_are_unpacked_as_they_are_read(3, 16, bool(features))
 
@@ -42,5 +45,6 @@ def test_arm_code_generation(triple, monkeypatch):
     pretend(monkeypatch, triple=triple, cpu="generic", features=frozenset(), feature_text="")
     planned = schedule.schedule(test_kernels.softmax_kernel(301, 259, False))
     kernel = render.render(planned, in_place=False, streamed=frozenset({1}))
-    assert b"pack_transposed" in llvm.compile_module(builder.module({"kernel": kernel, **gemm.functions("float")}))
+    assert b"kernel" in llvm.compile_module(builder.module({"kernel": kernel}))
+    assert b"transpose" in gemm.objects_of([gemm.microkernel("float", 6, 4, True), gemm.Packing("float", True)])[0]
     assert b"ofx_run" in llvm.compile_module(pool.source())

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from ofx.backends.cpu.codegen import products
 from ofx.compiler.planning.plan import Matrices, Product
 from ofx.core.ir.types import ArrayType
 from tests.backends.cpu.harness import buffers, call_fenced, compiled
@@ -25,10 +24,8 @@ def operand(rng, batch, rows, columns, transposed, dtype):
     return padded, layout, matrices.swapaxes(1, 2) if transposed else matrices
 
 
-@pytest.mark.parametrize("by_blas", [False, True])
 @pytest.mark.parametrize("dtype", [np.dtype("f4"), np.dtype("f8")], ids=str)
-def test_products_of_every_layout(dtype, by_blas, monkeypatch):
-    monkeypatch.setattr(products, "uses_blas", lambda product: by_blas)
+def test_library_products_of_every_layout(dtype):
     rng = np.random.default_rng(0)
     for (batch, m, n, k), flips in itertools.product(SIZES, itertools.product([False, True], repeat=2)):
         arguments, layouts, values = zip(

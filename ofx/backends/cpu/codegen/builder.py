@@ -4,6 +4,7 @@ No optimisation pass runs on the result, so the builder does the two that matter
 instruction is placed in the outermost loop that knows all its operands, and is never written twice.
 """
 
+import hashlib
 import itertools
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -202,6 +203,8 @@ class Function:
             return b
         if a.number == 0 and instruction in ("mul", "udiv", "urem"):
             return a
+        if (instruction, b.number) == ("urem", 1):
+            return self.constant(0, a.element, a.lanes)
         return self.pure("i1" if "cmp" in instruction else a.element, a.lanes, f"{instruction} {a}, {b.text}", a, b)
 
     def select(self, condition: Value, if_true: Value | float, if_false: Value | float) -> Value:
@@ -257,6 +260,13 @@ class Function:
         pointer = Value(self, f"%v{next(self._names)}", "ptr", 1, self.entry)
         self._stack_slots.append(f"  {pointer.text} = alloca [{nbytes} x i8], align 64")
         return pointer
+
+    def table(self, numbers: Sequence[int]) -> Value:
+        """The address of constant 64-bit words."""
+        words = ", ".join([f"i64 {number}" for number in numbers])
+        name = f"table.{hashlib.sha1(words.encode()).hexdigest()[:16]}"
+        self.needs[name] = f"@{name} = private constant [{len(numbers)} x i64] [{words}], align 64"
+        return Value(self, f"@{name}", "ptr", 1, self.entry)
 
     @contextmanager
     def within(self, scope: Scope) -> Iterator[None]:

@@ -1,64 +1,92 @@
-"""A product with few rows as an LLVM function, which reads the large operand once, through its prologue.
+"""What the kernels of all products share: reading a factor through its prologue, and running the epilogue on sums."""
 
-    for each block of columns:
-        for each block of the depth:
-            pack that part of the few rows
-            for each tile: sum in registers, and add that to the block's sums
-        run the epilogue on the sums
-
-The function is called as those of render.py are.
-"""
-
+import itertools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from ofx.backends.cpu.codegen import llvm, operations
-from ofx.backends.cpu.codegen.blocking import Blocking, factors, lanes_of
+from ofx.backends.cpu.codegen import operations
 from ofx.backends.cpu.codegen.builder import Function, Value
 from ofx.backends.cpu.codegen.evaluation import Evaluator
-from ofx.backends.cpu.codegen.lanes import Lanes
+from ofx.backends.cpu.codegen.lanes import Lanes, register_lanes
 from ofx.backends.cpu.codegen.substitution import substituting
-from ofx.core.ir.index import ZERO, Axis, Index
+from ofx.core.ir import scalar
+from ofx.core.ir.index import Axis, Digit, Index
 from ofx.core.ir.interning import Node, in_order
 from ofx.core.ir.scalar import Load, Scalar
-from ofx.kernel.loop_ir import Kernel
-from ofx.kernel.sizes import ceil_div, round_up
-from ofx.kernel.tile_ir import Contraction
+from ofx.kernel.loop_ir import Kernel, Store
+from ofx.kernel.sizes import ceil_div
+from ofx.kernel.tile_ir import Contraction, Dot
 
 
-def render_contraction(product: Contraction, blocking: Blocking, *, in_place: bool) -> Function:
-    renderer = _Renderer(product, blocking)
-    code, n = renderer.code, product.column.extent
-    _, begin, end = code.parameters
-    with code.loop(begin, end) as units:
-        blocks = ceil_div(n, blocking.width)
-        renderer.axes[product.batch] = units.counter // blocks
-        wanted = units.counter % blocks * blocking.width
-        start = code.intrinsic("smin", wanted, n - blocking.width)
-        renderer.sum_block(start)
-        renderer.epilogue(start, wanted if in_place else None)
-    return code
+class Vectors(NamedTuple):
+    """A run of `lanes * period` elements along the depth, or else across it, as `period` vectors.
+
+    Neighbours go to different vectors, so that a lane takes all of those that share a byte.
+    """
+
+    along_depth: bool
+    lanes: int
+    period: int
+
+    @property
+    def run(self) -> int:
+        return self.lanes * self.period
 
 
-class _Renderer:
-    def __init__(self, product: Contraction, blocking: Blocking) -> None:
-        self.product, self.blocking, self.vectors = product, blocking, blocking.vectors
-        self.code = Function(frame="ptr", begin="i64", end="i64")
+def factors(dot: Dot) -> tuple[Scalar, Scalar]:
+    return scalar.convert(scalar.convert(dot.left, dot.right.dtype), dot.dtype), scalar.convert(dot.right, dot.dtype)
+
+
+def lanes_of(values: Sequence[Scalar], lane: Axis) -> Lanes:
+    stores = tuple(Store(0, lane.as_index(), value, None, None) for value in values)
+    return Lanes(Kernel((lane,), (), (), (), stores, 1), lane, lane.extent)
+
+
+def cheapest_reading(factor: Scalar, line: Axis, depth: Axis) -> tuple[float, Vectors]:
+    """The vectors in which a factor is best read, and the instructions that each then takes."""
+    for axis in depth, line:
+        if isinstance(factor, Load) and factor.guard is None and factor.offset.stride(axis) == 1:
+            return 1, Vectors(axis is depth, register_lanes(factor.dtype.itemsize), 1)
+    return min(_readings(factor, line, depth), key=lambda way: way[0] / way[1].lanes)
+
+
+def _readings(factor: Scalar, line: Axis, depth: Axis) -> Iterator[tuple[float, Vectors]]:
+    whole = register_lanes(factor.dtype.itemsize)
+    for axis in depth, line:
+        has_digits = any(isinstance(node, Digit) and axis in node.axes for node in in_order([factor]))
+        for lanes, period in itertools.product((whole, whole // 2), (1, 2, 4)) if has_digits else [(whole, 1)]:
+            vectors, lane = Vectors(axis is depth, lanes, period), Axis("lane", lanes)
+            if lanes > 1 and axis.extent % period == 0 and (period == 1 or vectors.run <= axis.extent):
+                start = Axis("run", max(axis.extent // vectors.run, 1)).as_index() * vectors.run
+                places = [start + lane.as_index() * period + part for part in range(period)]
+                values = [substituting({axis: place})(factor) for place in places]
+                yield _instructions(lanes_of(values, lane), values) / period, vectors
+
+
+def _instructions(lanes: Lanes, values: Sequence[Scalar]) -> float:
+    """A load of every other element is charged by the lane, which is how narrow ones are done."""
+    nodes = [node for node in in_order(values) if node.axes]
+    strided = sum(isinstance(node, Load) and lanes.stride(node.offset) not in (0, 1) for node in nodes)
+    return sum(map(lanes.cost, nodes)) + strided * lanes.width
+
+
+def interleaved(vectors: Sequence[Value]) -> Value:
+    if len(vectors) == 1:
+        return vectors[0]
+    even, odd = interleaved(vectors[::2]), interleaved(vectors[1::2])
+    return even.shuffled([place + side for place in range(even.lanes) for side in (0, even.lanes)], odd)
+
+
+class ContractionRenderer:
+    """Writes a function that is called as those of render.py are. `axes` has the values of the open loops."""
+
+    def __init__(self, product: Contraction) -> None:
+        self.product, self.code = product, Function(frame="ptr", begin="i64", end="i64")
         (self.dot,) = product.dots
         self.left, self.right = factors(self.dot)
-        self.element, self.rows = operations.element_of(self.dot.dtype), round_up(product.row.extent, blocking.rows)
+        self.element = operations.element_of(self.dot.dtype)
         self.axes: dict[Node, Value] = {}
-        # The terms of a step along the depth, and the vectors in which the few rows have them.
-        self.run, self.period = (
-            (self.vectors.run, self.vectors.period) if self.vectors.along_depth else (self.vectors.lanes, 1)
-        )
-        # A little more than a row needs, so that rows do not meet in the sets of the cache.
-        self.packed_pitch, self.sums_pitch = blocking.depth + self.run, round_up(blocking.width + 1, self.vectors.lanes)
-        self.packed, self.sums = (
-            self.code.stack(self.rows * pitch * self.dot.dtype.itemsize)
-            for pitch in (self.packed_pitch, self.sums_pitch)
-        )
 
     def index(self, name: str, value: Value, highest: int, multiple: int = 1) -> Index:
         """`value` as an index, of which it is then known that it is a `multiple`."""
@@ -70,177 +98,35 @@ class _Renderer:
         assert lanes.axis
         return Evaluator(self.code, lanes, self.axes | {lanes.axis: self.code.constant(0, "i64")})
 
-    def read(self, factor: Scalar, points: Sequence[Mapping[Any, Index]], lane: Axis) -> list[Value]:
-        """A vector at each point. Lanes past the extent of `lane` are zero."""
-        nodes = [substituting(point)(factor) for point in points]
-        evaluator, lanes = self.evaluator(lanes_of(nodes, lane)), self.vectors.lanes
+    def read(self, nodes: Sequence[Scalar], lane: Axis, lanes: int) -> list[Value]:
+        """A vector of `lanes` for each node. Those past the extent of `lane` are zero."""
+        evaluator = self.evaluator(lanes_of(nodes, lane))
         values = [evaluator.value(node).spread(max(lane.extent, 2)) for node in nodes]
         if lane.extent == lanes:
             return values
         places = [place if place < lane.extent else values[0].lanes for place in range(lanes)]
         return [value.shuffled(places, self.code.constant(0, self.element, value.lanes)) for value in values]
 
-    def terms(self, step: Value | None) -> tuple[list[Index], Axis]:
-        """The depths in each vector of a step, or with None in those of the rest that fills no step."""
-        whole, rest = divmod(self.dot.depth.extent, self.run)
-        lane = Axis("lane", self.vectors.lanes if step else rest // self.period)
-        first = (self.index("step", step, whole - 1) if step else ZERO + whole) * self.run
-        return [first + lane.as_index() * self.period + part for part in range(self.period)], lane
+    def finish_row(self, sums: Value, start: Value, width: Value, lanes: int, multiple: int, new: Value | None) -> None:
+        """Runs the epilogue on `width` columns of the current row, from `start`, which is a `multiple`.
 
-    # The sums.
-
-    def sum_block(self, start: Value) -> None:
-        code, lanes, steps = self.code, self.vectors.lanes, self.blocking.depth // self.run
-        with code.loop(0, self.rows * self.sums_pitch // lanes) as clearing:
-            code.store(
-                self.sums.advanced(clearing.counter * lanes, self.element), code.constant(0, self.element, lanes)
-            )
-        whole, rest = divmod(self.dot.depth.extent, self.run)
-        if blocks := (whole - bool(rest)) // steps:
-            with code.loop(0, blocks) as down:
-                self.add_terms(start, down.counter * steps, steps, 0)
-        if last := whole - blocks * steps:
-            self.add_terms(start, code.constant(blocks * steps, "i64"), last, rest)
-
-    def add_terms(self, start: Value, first: Value, steps: int, rest: int) -> None:
-        """Adds `steps` steps from the `first` on, and then `rest` more terms."""
-        code, blocking = self.code, self.blocking
-        with code.loop(0, self.rows) as rows:
-            # Spare rows of the last tile repeat the last row.
-            self.axes[self.product.row] = code.intrinsic("smin", rows.counter, self.product.row.extent - 1)
-            packed = self.packed.advanced(rows.counter * self.packed_pitch, self.element)
-            with code.loop(0, steps) as along:
-                self.pack(packed.advanced(along.counter * self.run, self.element), first + along.counter)
-            if rest:
-                self.pack(packed.advanced(steps * self.run, self.element), None)
-        granule = blocking.lines * (1 if self.vectors.along_depth else self.vectors.run)
-        n, multiple = self.product.column.extent, math.gcd(granule, self.product.column.extent)
-        with code.loop(0, blocking.width // granule) as across, code.loop(0, self.rows // blocking.rows) as down:
-            column = self.index("column", start + across.counter * granule, n - granule, multiple)
-            tile = self.tile_along_depth if self.vectors.along_depth else self.tile_across
-            packed = self.packed.advanced(down.counter * (blocking.rows * self.packed_pitch), self.element)
-            sums = self.sums.advanced(
-                down.counter * (blocking.rows * self.sums_pitch) + across.counter * granule, self.element
-            )
-            for row, parts in enumerate(tile(column, down.counter, packed, first, steps, rest)):
-                pointer = sums.advanced(row * self.sums_pitch, self.element)
-                for part in parts:
-                    code.store(pointer, part + code.load(pointer, self.element, part.lanes, hoist=False))
-                    pointer = pointer.advanced(part.lanes, self.element)
-
-    def pack(self, pointer: Value, step: Value | None) -> None:
-        terms, lane = self.terms(step)
-        for part, value in enumerate(self.read(self.left, [{self.dot.depth: term} for term in terms], lane)):
-            self.code.store(pointer.advanced(part * self.vectors.lanes, self.element), value)
-
-    def multiply_add(self, sums: Sequence[Value], packed: Value, lanes: int, rights: Sequence[Value]) -> list[Value]:
-        code, updated, before = self.code, [], iter(sums)
-        for row in range(self.blocking.rows):
-            left = code.load(packed.advanced(row * self.packed_pitch, self.element), self.element, lanes, hoist=False)
-            for right, total in zip(rights, before):
-                is_fused = left.is_float and llvm.host().has_fma
-                updated.append(code.intrinsic("fma", left, right, total) if is_fused else left * right + total)
-        return updated
-
-    def tile_along_depth(
-        self, column: Index, group: Value, packed: Value, first: Value, steps: int, rest: int
-    ) -> list[list[Value]]:
-        code, lanes, lines, depth = self.code, self.vectors.lanes, self.blocking.lines, self.dot.depth
-
-        def add_step(sums: list[Value], number: Value | int, step: Value | None) -> list[Value]:
-            terms, lane = self.terms(step)
-            for part, term in enumerate(terms):
-                points = [{self.product.column: column + line, depth: term} for line in range(lines)]
-                if step and not part:
-                    self.prefetch(points, lane, group, self.product.column, lines, 1)
-                own = packed.advanced(number * self.run + part * lanes, self.element)
-                sums = self.multiply_add(sums, own, lanes, self.read(self.right, points, lane))
-            return sums
-
-        with code.loop(0, steps, [code.constant(0, self.element, lanes)] * (self.blocking.rows * lines)) as along:
-            along.updated = add_step(along.carries, along.counter, first + along.counter)
-        totals = _across_lanes(add_step(along.updated, steps, None) if rest else along.updated)
-        starts = [divmod(row * lines, lanes) for row in range(self.blocking.rows)]
-        return [[_run_of(totals[vector : vector + 2], place, lines)] for vector, place in starts]
-
-    def tile_across(
-        self, column: Index, group: Value, packed: Value, first: Value, steps: int, rest: int
-    ) -> list[list[Value]]:
-        code, (_, lanes, period), depth = self.code, self.vectors, self.dot.depth
-        lane, count = Axis("lane", lanes), self.blocking.lines * period
-        columns = [
-            column + line * self.vectors.run + lane.as_index() * period + part
-            for line in range(self.blocking.lines)
-            for part in range(period)
-        ]
-        zeros = [code.constant(0, self.element, lanes)] * (self.blocking.rows * count)
-        with code.loop(0, steps * self.run + rest, zeros) as along:
-            term = self.index("term", first * self.run + along.counter, depth.extent - 1)
-            points = [{self.product.column: each, depth: term} for each in columns]
-            self.prefetch(points[::period], lane, group, depth, self.blocking.depth, self.vectors.run)
-            rights = self.read(self.right, points, lane)
-            along.updated = self.multiply_add(along.carries, packed.advanced(along.counter, self.element), 1, rights)
-        runs = [_interleaved(along.updated[at : at + period]) for at in range(0, len(zeros), period)]
-        return [runs[at : at + self.blocking.lines] for at in range(0, len(runs), self.blocking.lines)]
-
-    def prefetch(
-        self, points: Sequence[Mapping[Any, Index]], lane: Axis, group: Value, axis: Axis, ahead: int, columns: int
-    ) -> None:
-        """Asks for what is `ahead` along `axis` of `points`, which are so many `columns` apart.
-
-        The tiles that read the same lines each ask for a share, so that memory is kept evenly busy.
+        The last vector overlaps the one before. If results replace what they read, the columns before `new` are done.
         """
-        share, column = ceil_div(len(points), self.rows // self.blocking.rows), self.product.column
-        for load in in_order([self.right]):
-            if not (isinstance(load, Load) and column in load.axes and (stride := load.offset.stride(axis))):
-                continue
-            apart = substituting({column: ZERO + columns})(load.offset) - substituting({column: ZERO})(load.offset)
-            nodes = [substituting(point)(load) for point in points[:share]]
-            evaluator = self.evaluator(lanes_of(nodes, lane))
-            for node in nodes:
-                if isinstance(node, Load) and evaluator.lanes.stride(node.offset) == 1:
-                    evaluator.evaluate([node.offset])
-                    evaluator.access.prefetch(node, group * (share * apart.offset) + ahead * stride, locality=2)
-
-    def epilogue(self, start: Value, wanted: Value | None) -> None:
-        """Columns before `wanted` are another block's too, which matters if the results replace what they read."""
-        code, product, width = self.code, self.product, self.blocking.width
-        lane, n = Axis("lane", min(self.vectors.lanes, width)), product.column.extent
-        with code.loop(0, product.row.extent) as rows, code.loop(0, ceil_div(width, lane.extent)) as across:
-            self.axes[product.row], step = rows.counter, across.counter * lane.extent
-            place = code.intrinsic("smin", step, width - lane.extent)
-            column = self.index("column", start + place, n - lane.extent, math.gcd(n, width, lane.extent))
-            sums = Load(self.dot.dtype, -1, lane.as_index(), None)
-            stores = tuple(
-                map(substituting({product.column: column + lane.as_index(), self.dot: sums}), product.stores)
-            )
-            evaluator = self.evaluator(Lanes(Kernel((lane,), (), (), (), stores, 1), lane, lane.extent))
-            pointer = self.sums.advanced(rows.counter * self.sums_pitch + place, self.element)
-            evaluator.values[sums] = code.load(pointer, self.element, lane.extent, hoist=False)
+        code, product, lane = self.code, self.product, Axis("lane", lanes)
+        steps = (width + (lanes - 1)) // lanes if width.number is None else ceil_div(width.number, lanes)
+        with code.loop(0, steps) as across:
+            step, n = across.counter * lanes, product.column.extent
+            multiple = math.gcd(n, multiple, lanes)
+            place = step if multiple == lanes else code.intrinsic("smin", step, width - lanes)
+            column = self.index("column", start + place, n - lanes, multiple) + lane.as_index()
+            total = Load(self.dot.dtype, -1, lane.as_index(), None)
+            stores = tuple(map(substituting({product.column: column, self.dot: total}), product.stores))
+            evaluator = self.evaluator(Lanes(Kernel((lane,), (), (), (), stores, 1), lane, lanes))
+            evaluator.values[total] = code.load(sums.advanced(place, self.element), self.element, lanes, hoist=False)
             evaluator.evaluate([operand for store in stores for operand in store.inputs])
             fresh = None
-            if wanted and (n % width or width % lane.extent):
-                repeated = code.intrinsic("smax", wanted - start, step) - place
-                fresh = code.vector(range(lane.extent), "i32") >= repeated.resized("i32")
+            if new:
+                repeated = code.intrinsic("smax", new - start, step) - place
+                fresh = code.vector(range(lanes), "i32") >= repeated.resized("i32")
             for store in stores:
                 evaluator.access.store(store, fresh)
-
-
-def _across_lanes(vectors: list[Value]) -> list[Value]:
-    """The sum of each vector, in the lanes of as few vectors."""
-    lanes = vectors[0].lanes
-    for _ in range(lanes.bit_length() - 1):
-        pairs = list(zip(vectors[::2], [*vectors[1::2], None]))
-        vectors = [a.shuffled(range(0, 2 * lanes, 2), b) + a.shuffled(range(1, 2 * lanes, 2), b) for a, b in pairs]
-    return vectors
-
-
-def _run_of(vectors: Sequence[Value], first: int, count: int) -> Value:
-    return vectors[0].lane(first) if count == 1 else vectors[0].shuffled(range(first, first + count), vectors[-1])
-
-
-def _interleaved(vectors: Sequence[Value]) -> Value:
-    if len(vectors) == 1:
-        return vectors[0]
-    even, odd = _interleaved(vectors[::2]), _interleaved(vectors[1::2])
-    return even.shuffled([place + side for place in range(even.lanes) for side in (0, even.lanes)], odd)

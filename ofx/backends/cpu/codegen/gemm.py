@@ -1,173 +1,185 @@
-"""A matrix product of any size in LLVM IR, for those that are over before BLAS has packed its operands.
+"""The innermost loops of products. They take their sizes as arguments, so each is compiled once for all kernels."""
 
-A slab of up to six rows of the left operand stays in the first-level cache while it meets each panel of the right
-one, a panel being as many columns as fit in the remaining registers. Operands are read where they lie, unless
-the caller asks for them to be packed, as a transposed right one must be.
-"""
-
-from collections.abc import Iterator, Sequence
+import itertools
+import threading
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from ofx.backends.cpu.codegen import llvm
-from ofx.backends.cpu.codegen.builder import BITS, Function, Value
+from ofx.backends.cpu.codegen.builder import BITS, Function, Value, module
 
-SLAB_ROWS = 6
-# The most steps along k in one go, and the most bytes of the right operand that are packed at once.
-MAX_DEPTH = 384
-PACKED_BYTES = 2**18
-# Slabs of a transposed operand are packed several at a time, so that its cache lines are read whole.
-_SLABS_PER_GROUP = 8
-_PACKED_SLAB_ROWS = 8
-_PACKED_SLAB_ELEMENTS = (MAX_DEPTH + 2) * _PACKED_SLAB_ROWS
+# In the control register: flush results to zero, and read denormals as zero.
+_FLUSHING_BITS = 0x8040
 
 
-class Tile(NamedTuple):
-    """One task's part of a product: the arguments of each function that can do it. Flags are 0 or 1."""
-
-    result: Value
-    left: Value
-    right: Value
-    m: Value
-    n: Value
-    k: Value
-    result_leading: Value
-    left_leading: Value
-    right_leading: Value
-    left_transposed: Value
-    right_transposed: Value
-    depth: Value
-    packs_left: Value
-    packs_right: Value
+def _lanes(element: str) -> int:
+    return llvm.host().vector_bytes * 8 // BITS[element]
 
 
-def tile_function() -> tuple[Function, Tile]:
-    code = _function_of(Tile._fields, 3)
-    return code, Tile(*code.parameters)
+def _first_lanes(count: Value, lanes: int) -> Value:
+    return count.code.vector(range(lanes), "i32") < count.resized("i32")
 
 
-def panel_width(element: str) -> int:
-    host = llvm.host()
-    return host.vector_bytes * host.vector_registers // BITS[element]
+def multiply_add(left: Value, right: Value, total: Value) -> Value:
+    is_fused = left.is_float and llvm.host().has_fma
+    return left.code.intrinsic("fma", left, right, total) if is_fused else left * right + total
 
 
-def functions(element: str) -> dict[str, Function]:
-    """`tile`, and what it calls."""
-    slabs = {
-        f"slab{rows}x{width}": _slab(element, rows, width)
-        for rows in range(1, SLAB_ROWS + 1)
-        for width in (panel_width(element), panel_width(element) // 2)
-    }
-    packers = {"pack": _pack(element), "pack_transposed": _pack_transposed(element), "pack_slabs": _pack_slabs(element)}
-    return {"tile": _tile(element), "edge": _edge(element), **packers, **slabs}
+def _pinned(vector: Value) -> Value:
+    """`vector`, computed before anything that follows. In LLVM's own order, a full tile of sums may be spilled."""
+    register = "w" if llvm.host().is_arm else "v"
+    text = f'call {vector.type} asm sideeffect "", "={register},0"({vector})'
+    return vector.code.effect(vector.element, vector.lanes, text)
 
 
-def _whole_then_partial(code: Function, count: Value, lanes: int) -> Iterator[Value | None]:
-    """Has its body written twice: for `count` filling the lanes, and with a mask for when it does not."""
-    with code.when(count >= lanes):
-        yield None
-    with code.when(count < lanes, rarely=True):
-        yield code.vector(range(lanes), "i32") < count.resized("i32")
+@contextmanager
+def without_denormals(code: Function) -> Iterator[None]:
+    """Has an x86 processor take denormal floats for zero. It needs 100 times as long to multiply one otherwise."""
+    if llvm.host().is_arm:
+        yield
+        return
+    saved, changed = code.stack(4), code.stack(4)
+    code.do(code.call("llvm.x86.sse.stmxcsr", "void", saved))
+    code.store(changed, code.load(saved, "i32", hoist=False) | _FLUSHING_BITS)
+    code.do(code.call("llvm.x86.sse.ldmxcsr", "void", changed))
+    yield
+    code.do(code.call("llvm.x86.sse.ldmxcsr", "void", saved))
 
 
-class _Slab(NamedTuple):
-    """Some rows of the result, `panels` wide, to which `depth` more terms are added unless they are the `first`."""
+class Block(NamedTuple):
+    """`rows` by `panels` of a result, to which `depth` more terms are added unless they are the `first`.
+
+    The left operand's elements are at the sums of two tables of offsets. The right one's panels are dense across.
+    """
 
     result: Value
     left: Value
+    row_offsets: Value
+    term_offsets: Value
     right: Value
-    panels: Value
-    depth: Value
-    first: Value
-    result_leading: Value
-    row_stride: Value
-    left_step: Value
-    panel_stride: Value
-    right_step: Value
+    rows: Value | int
+    panels: Value | int
+    depth: Value | int
+    first: Value | int
+    result_pitch: Value | int
+    panel_pitch: Value | int
+    right_pitch: Value | int
+    last_lanes: Value | int
 
 
-def _function_of(fields: Sequence[str], pointers: int) -> Function:
-    return Function(**{name: "ptr" if place < pointers else "i64" for place, name in enumerate(fields)})
+class Microkernel(NamedTuple):
+    """Does a `Block` in tiles of `rows` by `vectors`, whose sums stay in registers.
+
+    A slab of rows stays in the first-level cache while it meets each panel. Masks keep to the `last_lanes`.
+    """
+
+    element: str
+    rows: int
+    vectors: int
+    masks_stores: bool
+    masks_loads: bool
+
+    @property
+    def name(self) -> str:
+        masks = ".stores" * self.masks_stores + ".loads" * self.masks_loads
+        return f"multiply.{self.element}.{self.rows}x{self.vectors}{masks}"
+
+    def function(self) -> Function:
+        code = Function(**{name: "ptr" if place < 5 else "i64" for place, name in enumerate(Block._fields)})
+        result, left, row_offsets, term_offsets, right, rows, panels, depth, first, *pitches, last = code.parameters
+        (result_pitch, panel_pitch, right_pitch), element, lanes = pitches, self.element, _lanes(self.element)
+        nothing = code.table([0] * (self.vectors * lanes * BITS[element] // 64))
+
+        def vectors_at(pointer: Value, is_masked: bool) -> list[tuple[Value, Value | None]]:
+            masks = [*[None] * (self.vectors - 1), _first_lanes(last, lanes) if is_masked else None]
+            return [(pointer.advanced(vector * lanes, element), mask) for vector, mask in enumerate(masks)]
+
+        with without_denormals(code), code.loop(0, (rows + (self.rows - 1)) // self.rows) as slabs:
+            # Spare rows of the last slab repeat the last row.
+            own = [code.intrinsic("smin", slabs.counter * self.rows + row, rows - 1) for row in range(self.rows)]
+            lines = [left.advanced(code.load(row_offsets.advanced(row, "i64"), "i64"), element) for row in own]
+            with code.loop(0, panels) as across:
+                panel = right.advanced(across.counter * panel_pitch, element)
+                zeros = [code.constant(0, element, lanes)] * (self.rows * self.vectors)
+                with code.loop(0, depth, zeros) as terms:
+                    places = vectors_at(panel.advanced(terms.counter * right_pitch, element), self.masks_loads)
+                    rights = [code.load(place, element, lanes, mask) for place, mask in places]
+                    offset, totals = code.load(term_offsets.advanced(terms.counter, "i64"), "i64"), iter(terms.carries)
+                    for line in lines:
+                        factor = code.load(line.advanced(offset, element), element)
+                        terms.updated += map(_pinned, [multiply_add(factor, *pair) for pair in zip(rights, totals)])
+                corner = result.advanced(across.counter * (self.vectors * lanes), element)
+                starts = [corner.advanced(row * result_pitch, element) for row in own]
+                # All rows are read before any is written, since the spare ones are the same as another.
+                olds = [vectors_at(code.select(first.equals(1), nothing, start), self.masks_stores) for start in starts]
+                sums = [
+                    total + code.load(place, element, lanes, mask, hoist=False)
+                    for total, (place, mask) in zip(terms.updated, itertools.chain(*olds))
+                ]
+                places = [place for start in starts for place in vectors_at(start, self.masks_stores)]
+                for total, (place, mask) in zip(sums, places):
+                    code.store(place, total, mask)
+        return code
 
 
-def _slab(element: str, rows: int, width: int) -> Function:
-    code = _function_of(_Slab._fields, 3)
-    slab = _Slab(*code.parameters)
-    lines = [slab.left.advanced(slab.row_stride * row, element) for row in range(rows)]
-    with code.loop(0, slab.panels) as panels:
-        panel = slab.right.advanced(panels.counter * slab.panel_stride, element)
-        with code.loop(0, slab.depth, [code.constant(0, element, width)] * rows) as terms:
-            across = code.load(panel.advanced(terms.counter * slab.right_step, element), element, width)
-            for line, total in zip(lines, terms.carries):
-                factor = code.load(line.advanced(terms.counter * slab.left_step, element), element)
-                terms.updated.append(code.intrinsic("fma", factor, across, total))
-        for adds in (False, True):
-            with code.when(slab.first.equals(not adds)):
-                pointer = slab.result.advanced(panels.counter * width, element)
-                for total in terms.updated:
-                    code.store(pointer, total + code.load(pointer, element, width, hoist=False) if adds else total)
-                    pointer = pointer.advanced(slab.result_leading, element)
-    return code
+def microkernel(
+    element: str, rows: int, vectors: int, masks_stores: bool = False, masks_loads: bool = False
+) -> Microkernel:
+    """Where a masked store costs nothing, one function serves for both."""
+    return Microkernel(element, rows, vectors, masks_stores or llvm.host().vector_bytes == 64, masks_loads)
 
 
-def _call_slab(code: Function, slab: _Slab, rows: Value, width: int) -> None:
-    for count in range(1, SLAB_ROWS + 1):
-        with code.when(rows.equals(count)):
-            code.do(code.call(f"slab{count}x{width}", "void", *slab))
+class Packing(NamedTuple):
+    """Copies `columns` by `depth` of a plain matrix to panels that are `width` wide and `panel_pitch` apart.
 
+    One that runs `along_depth` is transposed square by square, and its panels must have room for the last square.
+    """
 
-def _edge(element: str) -> Function:
-    """A last panel with too few `columns`. Unless they are exactly half, it is worked out to one side and copied."""
-    code = _function_of((*_Slab._fields, "rows", "columns"), 3)
-    *fields, rows, columns = code.parameters
-    slab, width = _Slab(*fields), panel_width(element)
-    spare, is_half = code.stack(SLAB_ROWS * width * BITS[element] // 8), columns.equals(width // 2)
-    aside = slab._replace(
-        result=code.select(is_half, slab.result, spare),
-        first=code.select(is_half, slab.first, 1),
-        result_leading=code.select(is_half, slab.result_leading, width),
-    )
-    for lanes, fits in ((width // 2, columns <= width // 2), (width, columns > width // 2)):
-        with code.when(fits):
-            _call_slab(code, aside, rows, lanes)
-    with code.when(~is_half), code.loop(0, rows) as down:
-        mask = code.vector(range(width), "i32") < columns.resized("i32")
-        pointer = slab.result.advanced(down.counter * slab.result_leading, element)
-        before = code.load(pointer, element, width, mask & slab.first.equals(0), hoist=False)
-        total = code.load(spare.advanced(down.counter * width, element), element, width, mask, hoist=False)
-        code.store(pointer, before + total, mask)
-    return code
+    element: str
+    along_depth: bool
 
+    @property
+    def name(self) -> str:
+        return f"{'transpose' if self.along_depth else 'pack'}.{self.element}"
 
-def _pack(element: str) -> Function:
-    """Copies `depth` rows of `n` columns to panels, `panel_stride` apart."""
-    code = Function(packed="ptr", source="ptr", n="i64", depth="i64", leading="i64", panel_stride="i64")
-    packed, source, n, depth, leading, panel_stride = code.parameters
-    width = panel_width(element)
-    with code.loop(0, depth) as terms, code.loop(0, (n + (width - 1)) // width) as panels:
-        origin = source.advanced(terms.counter * leading, element).advanced(panels.counter * width, element)
-        place = packed.advanced(terms.counter * width, element).advanced(panels.counter * panel_stride, element)
-        for mask in _whole_then_partial(code, n - panels.counter * width, width):
-            code.store(place, code.load(origin, element, width, mask, hoist=False))
-    return code
+    def function(self) -> Function:
+        sizes = dict.fromkeys(("columns", "depth", "source_pitch", "width", "panel_pitch"), "i64")
+        code, element, lanes = Function(panels="ptr", source="ptr", **sizes), self.element, _lanes(self.element)
+        panels, source, columns, depth, source_pitch, width, panel_pitch = code.parameters
 
+        def each(count: Value) -> Iterator[tuple[Value, Value | None]]:
+            """The start of each vector, with its mask."""
+            with code.loop(0, (count + (lanes - 1)) // lanes) as vectors:
+                start = vectors.counter * lanes
+                is_whole, mask = (
+                    count - start >= lanes,
+                    _first_lanes(code.intrinsic("smin", count - start, lanes), lanes),
+                )
+                for condition, own in [(None, mask)] if masks_cheaply() else [(is_whole, None), (~is_whole, mask)]:
+                    with code.when(condition):
+                        yield start, own
 
-def _pack_transposed(element: str) -> Function:
-    """The same from a transposed source, a square at a time. Columns past `n` repeat the last."""
-    code = Function(packed="ptr", source="ptr", n="i64", depth="i64", leading="i64", panel_stride="i64")
-    packed, source, n, depth, leading, panel_stride = code.parameters
-    width = panel_width(element)
-    side = min(8, llvm.host().vector_bytes * 8 // BITS[element])
-    with code.loop(0, (n + (width - 1)) // width * (width // side)) as strips:
-        column = strips.counter * side
-        lines = [source.advanced(code.intrinsic("smin", column + j, n - 1) * leading, element) for j in range(side)]
-        strip = packed.advanced(column // width * panel_stride + column % width, element)
-        with code.loop(0, (depth + (side - 1)) // side) as squares:
-            term = squares.counter * side
-            for mask in _whole_then_partial(code, depth - term, side):
-                square = [code.load(line.advanced(term, element), element, side, mask, hoist=False) for line in lines]
-                for step, vector in enumerate(_transposed(square)):
-                    code.store(strip.advanced(term * width, element).advanced(step * width, element), vector)
-    return code
+        with code.loop(0, (columns + width - 1) // width) as across:
+            panel, first = panels.advanced(across.counter * panel_pitch, element), across.counter * width
+            count = code.intrinsic("smin", columns - first, width)
+            if not self.along_depth:
+                with code.loop(0, depth) as terms:
+                    line = source.advanced(first + terms.counter * source_pitch, element)
+                    for at, mask in each(count):
+                        vector = code.load(line.advanced(at, element), element, lanes, mask, hoist=False)
+                        code.store(panel.advanced(terms.counter * width + at, element), vector)
+                return code
+            with code.loop(0, (count + (lanes - 1)) // lanes) as strips:
+                # Spare lanes repeat the last column.
+                at = strips.counter * lanes
+                lines = [code.intrinsic("smin", first + at + line, columns - 1) * source_pitch for line in range(lanes)]
+                for term, mask in each(depth):
+                    corner, place = source.advanced(term, element), panel.advanced(term * width + at, element)
+                    square = [code.load(corner.advanced(x, element), element, lanes, mask, hoist=False) for x in lines]
+                    for step, vector in enumerate(_transposed(square)):
+                        code.store(place.advanced(width * step, element), vector)
+        return code
 
 
 def _transposed(square: list[Value]) -> list[Value]:
@@ -184,77 +196,21 @@ def _transposed(square: list[Value]) -> list[Value]:
     return square
 
 
-def _rows_of(slab: Value, m: Value) -> tuple[Value, Value]:
-    """A slab's first row, and how many it has. Slabs are even, since one with few rows would wait for its own sums."""
-    slabs = (m + (SLAB_ROWS - 1)) // SLAB_ROWS
-    fewest, larger = m // slabs, m % slabs
-    return slab * fewest + m.code.intrinsic("smin", slab, larger), fewest + (slab < larger).resized("i64")
+def masks_cheaply() -> bool:
+    """Whether the processor has masked loads. Others test each lane."""
+    return llvm.host().vector_bytes > 16
 
 
-def _packed_slab(packed: Value, slab: Value, element: str) -> Value:
-    return packed.advanced(slab % _SLABS_PER_GROUP * _PACKED_SLAB_ELEMENTS, element)
+Helper = Microkernel | Packing
 
 
-def _pack_slabs(element: str) -> Function:
-    """Copies the slabs from `begin` to `end` of a transposed left operand, eight steps along k at a time."""
-    code = _function_of(("packed", "source", "m", "depth", "leading", "begin", "end"), 2)
-    packed, source, m, depth, leading, begin, end = code.parameters
-    with code.loop(0, (depth + 7) // 8) as eights, code.loop(begin, end) as slabs:
-        row, term = _rows_of(slabs.counter, m)[0], eights.counter * 8
-        place = _packed_slab(packed, slabs.counter, element).advanced(term * _PACKED_SLAB_ROWS, element)
-        for mask in _whole_then_partial(code, m - row, _PACKED_SLAB_ROWS):
-            for step in range(8):
-                line = source.advanced(code.intrinsic("smin", term + step, depth - 1) * leading, element)
-                column = code.load(line.advanced(row, element), element, _PACKED_SLAB_ROWS, mask, hoist=False)
-                code.store(place.advanced(step * _PACKED_SLAB_ROWS, element), column)
-    return code
+_lock = threading.Lock()
+_objects: dict[tuple[llvm.Host, str], bytes] = {}
 
 
-def _tile(element: str) -> Function:
-    code, tile = tile_function()
-    width = panel_width(element)
-    packed_right = code.stack(PACKED_BYTES)
-    packed_left = code.stack(_SLABS_PER_GROUP * _PACKED_SLAB_ELEMENTS * BITS[element] // 8)
-    left_transposed, right_transposed = tile.left_transposed.equals(1), tile.right_transposed.equals(1)
-    packs_left, packs_right = tile.packs_left.equals(1), tile.packs_right.equals(1)
-    row_stride = code.select(left_transposed, 1, tile.left_leading)
-    left_step = code.select(left_transposed, tile.left_leading, 1)
-    panel_stride = code.select(packs_right, tile.depth * width, width)
-    slabs, panels = (tile.m + (SLAB_ROWS - 1)) // SLAB_ROWS, tile.n // width
-    with code.loop(0, (tile.k + tile.depth - 1) // tile.depth) as blocks:
-        start = blocks.counter * tile.depth
-        depth = code.intrinsic("smin", tile.depth, tile.k - start)
-        left = tile.left.advanced(start * left_step, element)
-        right = tile.right.advanced(start * code.select(right_transposed, 1, tile.right_leading), element)
-        for name, applies in (("pack", packs_right & ~right_transposed), ("pack_transposed", right_transposed)):
-            with code.when(applies):
-                code.do(code.call(name, "void", packed_right, right, tile.n, depth, tile.right_leading, panel_stride))
-        with code.loop(0, slabs) as down:
-            with code.when(packs_left & (down.counter % _SLABS_PER_GROUP).equals(0)):
-                group = down.counter, code.intrinsic("smin", down.counter + _SLABS_PER_GROUP, slabs)
-                code.do(code.call("pack_slabs", "void", packed_left, left, tile.m, depth, tile.left_leading, *group))
-            row, rows = _rows_of(down.counter, tile.m)
-            unpacked = left.advanced(row * row_stride, element)
-            slab = _Slab(
-                result=tile.result.advanced(row * tile.result_leading, element),
-                left=code.select(packs_left, _packed_slab(packed_left, down.counter, element), unpacked),
-                right=code.select(packs_right, packed_right, right),
-                panels=panels,
-                depth=depth,
-                first=blocks.counter.equals(0).resized("i64"),
-                result_leading=tile.result_leading,
-                row_stride=row_stride,
-                left_step=code.select(packs_left, _PACKED_SLAB_ROWS, left_step),
-                panel_stride=panel_stride,
-                right_step=code.select(packs_right, width, tile.right_leading),
-            )
-            with code.when(panels > 0):
-                _call_slab(code, slab, rows, width)
-            with code.when(tile.n % width > 0):
-                last = slab._replace(
-                    result=slab.result.advanced(panels * width, element),
-                    right=slab.right.advanced(panels * panel_stride, element),
-                    panels=code.constant(1, "i64"),
-                )
-                code.do(code.call("edge", "void", *last, rows, tile.n % width))
-    return code
+def objects_of(helpers: Collection[Helper]) -> list[bytes]:
+    """Object code that has each of `helpers` once. Those that are new to this process are compiled together."""
+    with _lock:
+        if new := {each.name: each.function() for each in helpers if (llvm.host(), each.name) not in _objects}:
+            _objects.update(dict.fromkeys([(llvm.host(), name) for name in new], llvm.compile_module(module(new))))
+        return list(dict.fromkeys(_objects[llvm.host(), each.name] for each in helpers))

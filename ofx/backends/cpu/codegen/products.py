@@ -1,9 +1,9 @@
-"""Matrix products as tiles for the pool's threads, each done by gemm.py or by BLAS."""
+"""Large products of plain matrices, as tiles that the pool's threads each give to OpenBLAS."""
 
 from functools import cache
 from typing import NamedTuple
 
-from ofx.backends.cpu.codegen import gemm, llvm
+from ofx.backends.cpu.codegen import llvm
 from ofx.backends.cpu.codegen.builder import Function
 from ofx.backends.cpu.codegen.objects import compile_functions
 from ofx.backends.cpu.codegen.operations import element_of
@@ -13,15 +13,8 @@ from ofx.compiler.cache import cached
 from ofx.compiler.planning.plan import Matrices, Plan, Product
 from ofx.kernel.sizes import ceil_div, round_up
 
-# A right operand that meets no more rows than this, or spans no more bytes, is not worth packing.
-_FEW_ROWS = 24
-_COMPACT_BYTES = 2**15
-# One that is too large for the cache is then read this many long lines at a time, which the prefetcher can follow.
-_CACHED_BYTES, _LONG_LINE_BYTES, _STREAMS = 2**22, 2048, 8
-# Lines this many bytes apart share a few cache sets, and evict each other.
-_CONFLICTING_STRIDE = 2048
-# BLAS is the quicker once every size is this large.
-_LARGE_SIZE = 768
+_COLUMNS_TOGETHER = 64
+_ROW_MAJOR, _NOT_TRANSPOSED = 101, 111
 
 
 class _Numbers(NamedTuple):
@@ -38,33 +31,16 @@ class _Numbers(NamedTuple):
     right_batch_stride: int
     right_leading: int
     right_transposed: int
-    depth: int
-    packs_left: int
-    packs_right: int
-
-
-def uses_blas(product: Product) -> bool:
-    if max(product.m, product.n, product.k, product.left.leading, product.right.leading) > blas.LARGEST_SIZE:
-        return False
-    return min(product.m, product.n, product.k) >= _LARGE_SIZE or not llvm.host().has_fma
 
 
 def work(plan: Plan, product: Product) -> Work:
-    m, n, k, left, right = product.m, product.n, product.k, product.left, product.right
-    element, size, by_blas = element_of(product.dtype), product.dtype.itemsize, uses_blas(product)
-    width = gemm.panel_width(element)
+    m, n, k, left, right, size = product.m, product.n, product.k, product.left, product.right, product.dtype.itemsize
     cost = product.batch * (m * n * k + 4 * (m * k + k * n + m * n)) * size / llvm.host().vector_bytes
-    streams = m <= _FEW_ROWS and not right.transposed and k * n * size > _CACHED_BYTES and n * size >= _LONG_LINE_BYTES
-    depth = _even_part(k, ceil_div(k, _STREAMS if streams else gemm.MAX_DEPTH), 8)
-    widest = n if by_blas else gemm.PACKED_BYTES // size // depth // width * width
-    rows, columns = _tile_shape(product, widest, width, fewest_tasks(cost))
-    is_compact = rows <= _FEW_ROWS or depth * right.leading * size <= _COMPACT_BYTES
-    packs_left = left.transposed and left.leading * size % _CONFLICTING_STRIDE == 0
+    rows, columns = _tile_shape(product, fewest_tasks(cost))
     numbers = _Numbers(
         *(m, n, k, rows, columns),
         *(left.batch_stride, left.leading, left.transposed),
         *(right.batch_stride, right.leading, right.transposed),
-        *(depth, packs_left, right.transposed or n % (width // 2) != 0 or not is_compact),
     )
 
     def start(matrices: Matrices) -> Word:
@@ -73,20 +49,18 @@ def work(plan: Plan, product: Product) -> Work:
 
     frame = [address(plan, product.result), start(left), start(right), *[Word(NUMBER, number) for number in numbers]]
     tiles = product.batch * ceil_div(m, rows) * ceil_div(n, columns)
-    return Work(f"{'blas' if by_blas else 'gemm'}.{element}", frame, tiles, cost)
+    return Work(f"blas.{element_of(product.dtype)}", frame, tiles, cost)
 
 
 def _even_part(size: int, parts: int, multiple: int) -> int:
     return round_up(ceil_div(size, parts), multiple)
 
 
-def _tile_shape(product: Product, widest: int, width: int, threads: int) -> tuple[int, int]:
+def _tile_shape(product: Product, threads: int) -> tuple[int, int]:
     """The rows and columns of a tile with which the busiest thread finishes soonest."""
-    m, n = product.m, product.n
-    fewest, per_matrix = ceil_div(n, widest), ceil_div(threads, product.batch)
-    options = []
-    for across in range(fewest, fewest + threads):
-        columns = min(_even_part(n, across, width), n)
+    m, n, per_matrix, options = product.m, product.n, ceil_div(threads, product.batch), []
+    for across in range(1, threads + 1):
+        columns = min(_even_part(n, across, _COLUMNS_TOGETHER), n)
         for down in {1, threads, ceil_div(threads, across), max(threads // across, 1), per_matrix}:
             rows = min(_even_part(m, down, 2), m)
             rounds = ceil_div(product.batch * ceil_div(m, rows) * ceil_div(n, columns), threads)
@@ -97,7 +71,7 @@ def _tile_shape(product: Product, widest: int, width: int, threads: int) -> tupl
 
 
 def _tiles(element: str) -> Function:
-    """Finds each tile from `begin` to `end`, and calls `tile` on it."""
+    """Finds each tile from `begin` to `end`, and multiplies it."""
     code = Function(frame="ptr", begin="i64", end="i64")
     frame, begin, end = code.parameters
     result, left, right = (code.load(frame.advanced(place, "ptr"), "ptr") for place in range(3))
@@ -109,28 +83,25 @@ def _tiles(element: str) -> Function:
     with code.loop(begin, end) as tiles:
         band = tiles.counter // across
         batch, row, column = band // down, band % down * rows, tiles.counter % across * columns
-        arguments = given | {
-            "result": result.advanced((batch * m + row) * n + column, element),
-            "left": left.advanced(batch * given["left_batch_stride"] + row * row_stride, element),
-            "right": right.advanced(batch * given["right_batch_stride"] + column * column_stride, element),
-            "m": code.intrinsic("smin", rows, m - row),
-            "n": code.intrinsic("smin", columns, n - column),
-            "result_leading": n,
-        }
-        code.do(code.call("tile", "void", *[arguments[name] for name in gemm.Tile._fields]))
+        arguments = [
+            code.constant(_ROW_MAJOR, "i64"),
+            *(given[f"{side}_transposed"] + _NOT_TRANSPOSED for side in ("left", "right")),
+            *(code.intrinsic("smin", rows, m - row), code.intrinsic("smin", columns, n - column), given["k"]),
+            code.constant(1, element),
+            *(left.advanced(batch * given["left_batch_stride"] + row * row_stride, element), given["left_leading"]),
+            right.advanced(batch * given["right_batch_stride"] + column * column_stride, element),
+            *(given["right_leading"], code.constant(0, element)),
+            *(result.advanced((batch * m + row) * n + column, element), n),
+        ]
+        narrow = [x.resized("i32") if x.element == "i64" else x for x in arguments]
+        code.do(code.call(blas.PRODUCTS[element], "void", *narrow))
     return code
 
 
 @cache
 def function_address(function: str) -> int:
     """The native code that a `Work` from here names."""
-    method, element = function.split(".")
-
-    def build() -> tuple[bytes, ...]:
-        tile = blas.functions(element) if method == "blas" else gemm.functions(element)
-        return compile_functions({"tiles": _tiles(element), **tile})
-
-    if method == "blas":
-        blas.load()
-    code = cached(f"{llvm.host().name}\n{function}", build)
+    element = function.removeprefix("blas.")
+    blas.load([blas.PRODUCTS[element]])
+    code = cached(f"{llvm.host().name}\n{function}", lambda: compile_functions({"tiles": _tiles(element)}))
     return llvm.Library(code, ["tiles"], permanent=True).addresses["tiles"]

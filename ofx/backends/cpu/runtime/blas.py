@@ -7,15 +7,12 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
-from ofx.backends.cpu.codegen import gemm, llvm
-from ofx.backends.cpu.codegen.builder import Function
+from ofx.backends.cpu.codegen import llvm
 
-LARGEST_SIZE = 2**31 - 1
-_ROW_MAJOR, _NOT_TRANSPOSED = 101, 111
-_SYMBOLS = {"float": "scipy_cblas_sgemm", "double": "scipy_cblas_dgemm"}
+PRODUCTS = {"float": "scipy_cblas_sgemm", "double": "scipy_cblas_dgemm"}
 
 
-def load(symbols: Iterable[str] = (*_SYMBOLS.values(),)) -> None:
+def load(symbols: Iterable[str]) -> None:
     """Lets generated code call `symbols`."""
     for symbol in symbols:
         llvm.define(symbol, _library()[symbol])
@@ -40,19 +37,3 @@ def _library() -> ctypes.CDLL:
             os.putenv("OPENBLAS_NUM_THREADS", before)
     library.scipy_openblas_set_num_threads(1)
     return library
-
-
-def functions(element: str) -> dict[str, Function]:
-    code, tile = gemm.tile_function()
-    layout = [
-        code.constant(_ROW_MAJOR, "i64"),
-        tile.left_transposed + _NOT_TRANSPOSED,
-        tile.right_transposed + _NOT_TRANSPOSED,
-    ]
-    arguments = [
-        *layout, tile.m, tile.n, tile.k,
-        code.constant(1, element), tile.left, tile.left_leading, tile.right, tile.right_leading,
-        code.constant(0, element), tile.result, tile.result_leading,
-    ]  # fmt: skip
-    code.do(code.call(_SYMBOLS[element], "void", *[x.resized("i32") if x.element == "i64" else x for x in arguments]))
-    return {"tile": code}

@@ -1,0 +1,144 @@
+"""How a product is cut up: into tiles for the registers, panels and blocks for the caches, and units for threads."""
+
+import math
+from typing import NamedTuple
+
+from ofx.backends.cpu.codegen import gemm, llvm
+from ofx.backends.cpu.codegen.contraction import Vectors, cheapest_reading, factors
+from ofx.backends.cpu.codegen.lanes import register_lanes
+from ofx.backends.cpu.codegen.steps import fewest_tasks
+from ofx.core.ir.index import Axis
+from ofx.core.ir.scalar import Load, Scalar
+from ofx.kernel.factors import is_separable, line_pitch, part_along
+from ofx.kernel.loop_ir import position
+from ofx.kernel.sizes import ceil_div, round_up
+from ofx.kernel.tile_ir import Contraction
+
+# A tile has a pointer for each row, and needs this many sums to hide the latency of each.
+_MOST_ROWS, _MOST_VECTORS, _FEWEST_SUMS = 8, 4, 8
+# The most terms in one go, and the most bytes of the right operand that are packed at once and of sums that wait.
+_MOST_TERMS, _PACKED_BYTES, _SUMS_BYTES = 384, 2**18, 2**18
+# Rows are packed and finished this many at a time, which whole tiles and vectors fill.
+_CHUNK, _LONGEST_TABLE = 48, 256
+# A right operand that meets no more rows than this, or spans no more bytes, is not worth packing.
+_FEW_ROWS, _COMPACT_BYTES = 24, 2**15
+# From this many multiplications on, a few rows get tiles that fit them.
+_WORTH_FITTING = 2**18
+# Lines this many bytes apart share a few cache sets, and evict each other.
+_CONFLICTING_STRIDE = 1024
+
+
+class Tile(NamedTuple):
+    rows: int
+    vectors: int
+
+
+class Blocking(NamedTuple):
+    """A unit of work is `rows` rows of `panels` panels, each a `tile` wide, and takes `depth` terms at a time.
+
+    The `rest` of the columns are a narrower panel, which goes with the last block. `left` and `right` say how each
+    factor is read to be packed, unless it is used where it lies.
+    """
+
+    tile: Tile
+    rest: int
+    rest_tile: Tile
+    rows: int
+    chunk: int
+    panels: int
+    depth: int
+    left: Vectors | None
+    right: Vectors | None
+    has_epilogue: bool
+    units: int
+    cost: float
+
+
+def choose_blocking(product: Contraction) -> Blocking:
+    (dot,), batch, m, n = product.dots, product.batch.extent, product.row.extent, product.column.extent
+    k, size, (left, right) = dot.depth.extent, dot.dtype.itemsize, factors(dot)
+    lanes = register_lanes(size)
+    cycles, tile, rest, rest_tile = _tiles(m, n, lanes, batch * m * n * k >= _WORTH_FITTING)
+    width, cost = tile.vectors * lanes, batch * (2 * cycles * k + 4 * (m * k + k * n + m * n) / lanes)
+    packs_left = not _is_read_in_place(left, product.row, dot.depth, n // width)
+    lefts = cheapest_reading(left, product.row, dot.depth)[1] if packs_left else None
+    rights = cheapest_reading(right, product.column, dot.depth)[1]
+    is_across = not lefts.along_depth if lefts else _runs_across(left, dot.depth)
+    most_terms = _MOST_TERMS // 3 if is_across else _MOST_TERMS
+    depth = _even_part(
+        k, ceil_div(k, most_terms), math.lcm(lanes, *(x.run for x in (lefts, rights) if x and x.along_depth))
+    )
+    # Runs across the depth must start where blocks do.
+    granule = math.lcm(_CHUNK, lefts.run) if lefts and not lefts.along_depth else tile.rows
+    together = 1 if rights.along_depth else math.lcm(width, rights.run) // width
+    plain = position((product.batch, product.row, product.column))
+    has_epilogue = [(x.value, x.offset, x.guard) for x in product.stores] != [(dot, plain, None)]
+    room = _SUMS_BYTES // size if has_epilogue and depth < k else m * (n + width)
+    # Processors with the widest vectors have a second-level cache of 1 MiB or more.
+    packed_bytes = _PACKED_BYTES * max(llvm.host().vector_bytes // 32, 1)
+    widest = max(packed_bytes // size // depth // width // together, 1) * together
+    whole, tasks, options = max((n - rest) // width, 1), fewest_tasks(cost), []
+    for across in range(fewest := ceil_div(whole, widest), min(fewest + tasks, whole + 1)):
+        panels = min(_even_part(whole, across, together), whole)
+        least = math.ceil(m / max(room // (panels * width + rest), granule))
+        blocks = batch * ceil_div(whole, panels)
+        for down in {least, round_up(least, tasks), max(least, ceil_div(tasks, blocks)), max(least, tasks // blocks)}:
+            rows, columns = min(_even_part(m, down, granule), m), panels * width + rest
+            # Fetching an operand takes as long as some more rows or columns would.
+            time = ceil_div(blocks * ceil_div(m, rows), tasks) * (rows * columns + 8 * rows + 12 * columns)
+            options.append((time, blocks * ceil_div(m, rows), rows, panels))
+    _, units, rows, panels = min(options)
+    packs_right = not _is_dense(right, product.column, dot.depth, rows, min(depth, k), rest % lanes)
+    is_whole = rows <= (2 * _CHUNK if lefts or has_epilogue else _LONGEST_TABLE)
+    chunk = rows if is_whole else math.lcm(_CHUNK, granule)
+    packed = lefts, rights if packs_right else None
+    return Blocking(tile, rest, rest_tile, rows, chunk, panels, depth, *packed, has_epilogue, units, cost)
+
+
+def _even_part(size: int, parts: int, multiple: int) -> int:
+    return round_up(ceil_div(size, parts), multiple)
+
+
+def _tiles(m: int, n: int, lanes: int, fits: bool) -> tuple[float, Tile, int, Tile]:
+    """The fewest cycles for each term, with the tile of whole panels, the columns that those leave, and their tile."""
+    registers = llvm.host().vector_registers
+
+    def quickest(vectors: int) -> tuple[float, Tile]:
+        most, options = min((registers - 1) // vectors - 1, _MOST_ROWS), []
+        # Most products get the tallest tile, so that few microkernels are compiled.
+        for rows in range(most, 0, -1) if m < most or (fits and m < _CHUNK) else [most]:
+            sums, loads = rows * vectors, rows + vectors + 1
+            options.append(
+                (ceil_div(m, rows) * (max(sums, 1.5 * loads, _FEWEST_SUMS) + loads / 4) / 2, Tile(rows, vectors))
+            )
+        return min(options, key=lambda option: option[0])
+
+    options = []
+    for vectors in range(min(_MOST_VECTORS, ceil_div(n, lanes)), 0, -1):
+        (panels, rest), (cycles, tile) = divmod(n, vectors * lanes), quickest(vectors)
+        more, rest_tile = quickest(ceil_div(rest, lanes)) if rest else (0, tile)
+        options.append((panels * cycles + more, tile, rest, rest_tile))
+    return min(options, key=lambda option: option[0])
+
+
+def _is_read_in_place(left: Scalar, row: Axis, depth: Axis, panels: int) -> bool:
+    if not (isinstance(left, Load) and is_separable(left, row, depth)):
+        return False
+    step = (left.offset.stride(depth) or 1) * left.dtype.itemsize
+    return step % _CONFLICTING_STRIDE != 0 or left.offset.stride(row) != 1 or panels < 2
+
+
+def _runs_across(left: Scalar, depth: Axis) -> bool:
+    """Whether a tile takes each term from another cache line, which the next tiles then need again."""
+    return isinstance(left, Load) and all(abs(step) > 2 for _, step in part_along(left.offset, depth).terms)
+
+
+def _is_dense(right: Scalar, column: Axis, depth: Axis, rows: int, terms: int, last_lanes: int) -> bool:
+    """Whether the right operand is as good where it lies as in panels."""
+    if not isinstance(right, Load) or (step := line_pitch(right, column, depth)) is None:
+        return False
+    if last_lanes and not gemm.masks_cheaply():
+        return False
+    step *= right.dtype.itemsize
+    is_compact = abs(terms * step) <= _COMPACT_BYTES or 0 <= step <= _MOST_VECTORS * llvm.host().vector_bytes
+    return rows <= _FEW_ROWS or (is_compact and not last_lanes)

@@ -1,0 +1,249 @@
+"""A product of any size as an LLVM function, which leaves its innermost loops to gemm.py.
+
+for each block of rows and panels of columns:
+    for each block of the depth:
+        pack that part of the right operand, through its prologue
+        for each chunk of the rows:
+            find those of the left operand, or pack them
+            add their products with each panel to the sums
+            run the epilogue, if those were the last terms
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
+
+from ofx.backends.cpu.codegen import gemm
+from ofx.backends.cpu.codegen.builder import Function, Looping, Value
+from ofx.backends.cpu.codegen.contraction import ContractionRenderer, Vectors, interleaved
+from ofx.backends.cpu.codegen.evaluation import Evaluator
+from ofx.backends.cpu.codegen.lanes import Lanes, register_lanes
+from ofx.backends.cpu.codegen.panel_blocking import Blocking
+from ofx.backends.cpu.codegen.substitution import substituting
+from ofx.core.ir import scalar
+from ofx.core.ir.index import Axis, Index
+from ofx.core.ir.scalar import Load, Scalar
+from ofx.kernel.factors import line_pitch, part_along
+from ofx.kernel.loop_ir import Kernel
+from ofx.kernel.rewriting import only_where
+from ofx.kernel.sizes import ceil_div, round_up
+from ofx.kernel.tile_ir import Contraction
+
+
+def render_panels(product: Contraction, blocking: Blocking, *, in_place: bool) -> tuple[Function, list[gemm.Helper]]:
+    """The function, and those that it calls."""
+    renderer = _Renderer(product, blocking, in_place)
+    renderer.body()
+    return renderer.code, renderer.helpers
+
+
+class _Span(NamedTuple):
+    """`count` points along `axis`, from `start`."""
+
+    axis: Axis
+    start: Value
+    count: Value
+
+
+class _Renderer(ContractionRenderer):
+    def __init__(self, product: Contraction, blocking: Blocking, in_place: bool) -> None:
+        super().__init__(product)
+        self.blocking, self.in_place, self.helpers = blocking, in_place, list[gemm.Helper]()
+        self.lanes = register_lanes(self.dot.dtype.itemsize)
+        self.width = blocking.tile.vectors * self.lanes
+        self.whole = (product.column.extent - blocking.rest) // self.width
+        self.zero = self.code.constant(0, "i64")
+        counts = blocking.chunk, min(blocking.depth, self.dot.depth.extent)
+        self.row_offsets, self.term_offsets = (
+            self.code.stack(8 * count) if stride is None else self.code.table([n * stride for n in range(count)])
+            for count, stride in zip(counts, self.left_strides())
+        )
+
+    def scratch(self, elements: int) -> Value:
+        return self.code.stack(elements * self.dot.dtype.itemsize)
+
+    def call(self, helper: gemm.Helper, *arguments: Value | int) -> None:
+        self.helpers.append(helper)
+        values = [self.code.constant(x, "i64") if isinstance(x, int) else x for x in arguments]
+        self.code.do(self.code.call(helper.name, "void", *values))
+
+    def part(self, whole: _Span, number: Value, size: int) -> _Span:
+        if whole.count.number is not None and whole.count.number <= size:
+            return whole
+        if whole.count.number is not None and whole.count.number % size == 0:
+            return _Span(whole.axis, whole.start + number * size, self.code.constant(size, "i64"))
+        count = self.code.intrinsic("smin", whole.count - number * size, size)
+        return _Span(whole.axis, whole.start + number * size, count)
+
+    @contextmanager
+    def parts(self, whole: _Span, size: int) -> Iterator[tuple[Value, _Span]]:
+        known = whole.count.number
+        if known is not None and known <= size:
+            yield self.zero, whole
+            return
+        with self.code.loop(0, (whole.count + (size - 1)) // size if known is None else ceil_div(known, size)) as parts:
+            yield parts.counter, self.part(whole, parts.counter, size)
+
+    def all_of(self, axis: Axis) -> _Span:
+        return _Span(axis, self.zero, self.code.constant(axis.extent, "i64"))
+
+    def offset(self, index: Index) -> Value:
+        evaluator = Evaluator(self.code, Lanes(Kernel((), (), (), (), (), 1), None, 1), dict(self.axes))
+        evaluator.evaluate([index])
+        return evaluator.access.first(index)
+
+    def address(self, slot: int, index: Index) -> Value:
+        buffer = self.code.load(self.code.parameters[0].advanced(slot, "ptr"), "ptr")
+        return buffer.advanced(self.offset(index), self.element)
+
+    # The nest.
+
+    def body(self) -> None:
+        code, product, blocking = self.code, self.product, self.blocking
+        down, across = ceil_div(product.row.extent, blocking.rows), max(ceil_div(self.whole, blocking.panels), 1)
+        with code.loop(*code.parameters[1:]) if blocking.units > 1 else nullcontext(Looping(self.zero, [])) as units:
+            self.axes[product.batch] = units.counter // (down * across)
+            rows = self.part(self.all_of(product.row), units.counter // across % down, blocking.rows)
+            columns, panels, is_last = self.all_of(product.column), code.constant(self.whole, "i64"), None
+            if across > 1:
+                block = units.counter % across
+                panels = code.intrinsic("smin", self.whole - block * blocking.panels, blocking.panels)
+                is_last = block.equals(across - 1)
+                count = panels * self.width + code.select(is_last, code.constant(blocking.rest, "i64"), 0)
+                columns = _Span(product.column, block * (blocking.panels * self.width), count)
+            self.unit(rows, columns, panels, is_last)
+
+    def unit(self, rows: _Span, columns: _Span, panels: Value, is_last: Value | None) -> None:
+        code, product, blocking, k = self.code, self.product, self.blocking, self.dot.depth.extent
+        with self.parts(self.all_of(self.dot.depth), blocking.depth) as (turn, terms):
+            right, panel_pitch, right_pitch = self.right_panels(columns, terms)
+            self.tabulate(self.term_offsets, terms, self.left_strides()[1])
+            with self.parts(rows, blocking.chunk) as (number, chunk):
+                self.tabulate(self.row_offsets, chunk, self.left_strides()[0])
+                left, (sums, pitch) = self.left_rows(chunk, terms), self.sums(number, chunk, columns)
+                first = turn.equals(0).resized("i64")
+                operands = sums, left, self.row_offsets, self.term_offsets, right
+                sizes = chunk.count, panels, terms.count, first, pitch, panel_pitch, right_pitch, self.lanes
+                self.multiply(gemm.Block(*operands, *sizes), is_last)
+                if blocking.has_epilogue:
+                    is_done = turn.equals((k - 1) // blocking.depth) if blocking.depth < k else None
+                    lanes = min(self.lanes, product.column.extent)
+                    new = columns.start if self.in_place and product.column.extent % lanes else None
+                    with code.when(is_done), code.loop(0, chunk.count) as down:
+                        self.axes[product.row] = chunk.start + down.counter
+                        own = sums.advanced(down.counter * pitch, self.element)
+                        self.finish_row(own, columns.start, columns.count, lanes, lanes, new)
+
+    def multiply(self, block: gemm.Block, is_last: Value | None) -> None:
+        blocking, last_lanes = self.blocking, self.blocking.rest % self.lanes
+        if self.whole:
+            self.call(gemm.microkernel(self.element, *blocking.tile), *block)
+        if blocking.rest:
+            result = block.result.advanced(block.panels * self.width, self.element)
+            right = block.right.advanced(block.panels * block.panel_pitch, self.element)
+            masks = bool(last_lanes) and not blocking.has_epilogue, bool(last_lanes) and not blocking.right
+            rest = block._replace(result=result, right=right, panels=1, last_lanes=last_lanes or self.lanes)
+            with self.code.when(is_last):
+                self.call(gemm.microkernel(self.element, *blocking.rest_tile, *masks), *rest)
+
+    def sums(self, number: Value, chunk: _Span, columns: _Span) -> tuple[Value, int]:
+        """Where those of a chunk are, and how far apart their rows."""
+        blocking, product = self.blocking, self.product
+        if not blocking.has_epilogue:
+            self.axes |= {product.row: chunk.start, product.column: columns.start}
+            return self.address(product.stores[0].slot, product.stores[0].offset), product.column.extent
+        # An odd number of vectors, so that rows do not meet in the sets of the cache.
+        pitch = (ceil_div(min(blocking.panels, self.whole) * self.width + blocking.rest, self.lanes) | 1) * self.lanes
+        if blocking.depth >= self.dot.depth.extent:
+            return self.scratch(blocking.chunk * pitch), pitch
+        return self.scratch(blocking.rows * pitch).advanced(number * (blocking.chunk * pitch), self.element), pitch
+
+    # The operands.
+
+    def left_strides(self) -> tuple[int | None, int | None]:
+        """From row to row and from term to term, where those are constant."""
+        blocking = self.blocking
+        if blocking.left:
+            size = blocking.depth if blocking.left.along_depth else blocking.chunk
+            pitch = (round_up(size, max(blocking.left.run, self.lanes)) // self.lanes | 1) * self.lanes
+            return (pitch, 1) if blocking.left.along_depth else (1, pitch)
+        assert isinstance(self.left, Load)
+        return self.left.offset.stride(self.product.row), self.left.offset.stride(self.dot.depth)
+
+    def tabulate(self, table: Value, span: _Span, stride: int | None) -> None:
+        """The offsets of the left operand along a span, unless one table of multiples of `stride` serves all spans."""
+        if stride is None and isinstance(self.left, Load):
+            with self.code.loop(0, span.count) as points:
+                self.axes[span.axis] = span.start + points.counter
+                self.code.store(
+                    table.advanced(points.counter, "i64"), self.offset(part_along(self.left.offset, span.axis))
+                )
+
+    def left_rows(self, rows: _Span, terms: _Span) -> Value:
+        """The address to which the two tables are added."""
+        vectors, strides = self.blocking.left, self.left_strides()
+        if vectors:
+            pitch = max(stride or 0 for stride in strides)
+            packed = self.scratch(pitch * (self.blocking.chunk if vectors.along_depth else self.blocking.depth))
+            along, lines = (terms, rows) if vectors.along_depth else (rows, terms)
+            self.pack(
+                self.left, vectors, along, lines, lambda line, at: packed.advanced(line * pitch + at, self.element)
+            )
+            return packed
+        assert isinstance(self.left, Load)
+        offset = self.left.offset
+        for span, stride in zip((rows, terms), strides):
+            self.axes[span.axis] = span.start
+            offset -= part_along(offset, span.axis) if stride is None else 0
+        return self.address(self.left.slot, offset)
+
+    def right_panels(self, columns: _Span, terms: _Span) -> tuple[Value, int, int]:
+        """Their address, and how far apart they and their terms are."""
+        right, vectors, blocking, width = self.right, self.blocking.right, self.blocking, self.width
+        if not vectors:
+            assert isinstance(right, Load)
+            self.axes |= {columns.axis: columns.start, terms.axis: terms.start}
+            return self.address(right.slot, right.offset), width, right.offset.stride(terms.axis) or 0
+        pitch, count = blocking.depth * width, min(blocking.panels, self.whole) * width + blocking.rest
+        packed = self.scratch(pitch * ceil_div(round_up(count, vectors.run), width))
+
+        def place(term: Value, column: Value) -> Value:
+            return packed.advanced(term * width, self.element).advanced(
+                column // width * pitch + column % width, self.element
+            )
+
+        along, lines = (terms, columns) if vectors.along_depth else (columns, terms)
+        packing = gemm.Packing(self.element, vectors.along_depth)
+        if isinstance(right, Load) and (apart := line_pitch(right, along.axis, lines.axis)) is not None:
+            self.axes |= {columns.axis: columns.start, terms.axis: terms.start}
+            self.call(
+                packing, packed, self.address(right.slot, right.offset), columns.count, terms.count, apart, width, pitch
+            )
+        elif vectors.along_depth:
+            strips = self.scratch(self.lanes * (apart := blocking.depth + self.lanes))
+            with self.parts(columns, self.lanes) as (number, strip):
+                self.pack(
+                    right, vectors, terms, strip, lambda line, at: strips.advanced(line * apart + at, self.element)
+                )
+                self.call(
+                    packing, place(self.zero, number * self.lanes), strips, strip.count, terms.count, apart, width, 0
+                )
+        else:
+            self.pack(right, vectors, columns, terms, place)
+        return packed, pitch, width
+
+    def pack(
+        self, factor: Scalar, vectors: Vectors, along: _Span, lines: _Span, place: Callable[[Value, Value], Value]
+    ) -> None:
+        """Stores the runs `along` each of `lines`, in the `place` of that line and point. Spare lanes hold anything."""
+        code, run, lane = self.code, vectors.run, Axis("lane", vectors.lanes)
+        with code.loop(0, lines.count) as down, self.parts(along, run) as (number, part):
+            self.axes[lines.axis] = lines.start + down.counter
+            start = self.index("run", part.start, along.axis.extent - 1, run)
+            points = [start + lane.as_index() * vectors.period + phase for phase in range(vectors.period)]
+            is_real = scalar.in_range(start // vectors.period + lane.as_index(), along.axis.extent // vectors.period)
+            nodes = [only_where(is_real, substituting({along.axis: point})(factor)) for point in points]
+            values = interleaved(self.read(nodes, lane, vectors.lanes))
+            for at in range(0, run, self.lanes):
+                vector = values.shuffled(range(at, at + self.lanes)) if run > self.lanes else values
+                code.store(place(down.counter, number * run + at), vector)

@@ -1,0 +1,170 @@
+"""Routing products on a CPU: to the library or to a generated kernel, which way round, and from which arrays.
+
+A generated kernel takes single elements of its left operand and vectors of its right one. It reads either where it
+lies if it can, so that windows, transposes, slices and narrow weights need no copy.
+"""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import NamedTuple
+
+from ofx.compiler.fusion.expressions import Expressions, Slots
+from ofx.compiler.fusion.readings import upstream
+from ofx.compiler.graph import Graph
+from ofx.compiler.passes.matrices import find_view
+from ofx.compiler.passes.products import is_thin
+from ofx.compiler.primitives import contraction_p, matmul_p
+from ofx.compiler.target import Target
+from ofx.core.ir.index import Axis
+from ofx.core.ir.interning import in_order
+from ofx.core.ir.program import Equation, Program, Var
+from ofx.core.ir.scalar import Load
+from ofx.core.tracing.basics import transpose_p
+from ofx.kernel.factors import is_separable, runs_along
+from ofx.kernel.sizes import ceil_div
+from ofx.lax.primitives.windows import windows_p
+
+# The library is as quick or quicker once every side is this long. It counts in 32 bits.
+_LIBRARY_SIDE, _LIBRARY_SIZE = 768, 2**31
+# The cycles that an element takes to be packed from along the depth, to be stored, and to be read across its lines.
+_TRANSPOSING, _COPYING, _CROSSING = 0.3, 1.0, 2.0
+
+
+def route_host_products(program: Program, target: Target) -> Program:
+    if not target.vector_bytes or not any(equation.primitive is matmul_p for equation in program.equations):
+        return program
+    graph = Graph(program)
+    routed = [_routed(graph, target, old) if old.primitive is matmul_p else [old] for old in program.equations]
+    return Program(program.inputs, [new for equations in routed for new in equations], program.outputs)
+
+
+class _Reading(NamedTuple):
+    """An operand as it is read from the arrays `stored`. Unless it `is_copy`, those are there in any case."""
+
+    stored: tuple[Var, ...]
+    is_copy: bool
+    is_separable: bool
+    runs_across: bool
+    runs_along_depth: bool
+
+    @property
+    def runs(self) -> bool:
+        return self.runs_across or self.runs_along_depth
+
+
+class _Operand:
+    def __init__(self, graph: Graph, product: Equation, side: int, lanes: int, is_streamed: bool) -> None:
+        var = product.inputs[side]
+        assert isinstance(var, Var)
+        self.graph, self.var, self.lanes, self.is_streamed = graph, var, lanes, is_streamed
+        self.axes = list(map(Axis, ("batch", "first", "second"), var.type.shape))
+        self.line, self.depth = self.axes[1 + side], self.axes[2 - side]
+        self.is_wide = var.type.dtype == product.params["dtype"]
+
+    @cached_property
+    def readings(self) -> list[_Reading]:
+        """Those from the earliest arrays first, as far as one that leaves nothing to wish for."""
+        found: dict[tuple[Var, ...], _Reading] = {}
+        for inlined, leaves, is_copy in self._sources():
+            if tuple(leaves) not in found:
+                found[tuple(leaves)] = reading = self._read(inlined, leaves, is_copy)
+                if reading.runs and (reading.is_separable or not self.is_wide):
+                    break
+        return list(found.values())
+
+    def _sources(self) -> Iterator[tuple[Mapping[Var, Equation], list[Var], bool]]:
+        moved, leaves = upstream(self.graph, self.var, computes=False)
+        # Windows read each element many times, so it is computed, padded and put with its channels beforehand.
+        if not any(equation.primitive is windows_p for equation in moved.values()):
+            computed, sources = upstream(self.graph, self.var, computes=True)
+            is_narrow = all(source.type.dtype.itemsize < self.var.type.dtype.itemsize for source in sources)
+            if (self.is_streamed or is_narrow) and all(x.primitive is not windows_p for x in computed.values()):
+                yield computed, sources, False
+            yield moved, leaves, False
+        chain: dict[Var, Equation] = {}
+        var, is_under_windows = self.var, False
+        while (equation := moved.get(var)) and len(equation.inputs) == 1 and isinstance(equation.inputs[0], Var):
+            if is_under_windows and equation.primitive is transpose_p:
+                break
+            is_under_windows |= equation.primitive is windows_p
+            chain[var], var = equation, equation.inputs[0]
+        while True:
+            yield chain, [var], var in moved
+            if not chain:
+                return
+            var = chain.popitem()[0]
+
+    def _read(self, inlined: Mapping[Var, Equation], leaves: list[Var], is_copy: bool) -> _Reading:
+        slots = Slots()
+        element = Expressions(inlined, slots.load).element(self.var, tuple(axis.as_index() for axis in self.axes))
+        loads = [x for x in in_order([element]) if isinstance(x, Load) and slots.variables[x.slot] in leaves]
+        runs = [all(runs_along(x.offset, axis, self.lanes) for x in loads) for axis in (self.line, self.depth)]
+        separable = isinstance(element, Load) and self.is_wide and is_separable(element, self.line, self.depth)
+        if isinstance(element, Load) and separable:  # Each element must not have a cache line to itself.
+            steps = [abs(step) for atom, step in element.offset.terms if atom.axes & {self.line, self.depth}]
+            separable = min(steps, default=0) <= 2
+        return _Reading(tuple(leaves), is_copy, separable, *runs)
+
+    @cached_property
+    def in_vectors(self) -> _Reading:
+        return next((reading for reading in self.readings if reading.runs), self.readings[-1])
+
+    @cached_property
+    def in_elements(self) -> _Reading:
+        """Packing an operand costs as much as storing it, unless that also widens it. Windows of it cost more."""
+        direct = next((reading for reading in self.readings if reading.is_separable), None)
+        if direct and (not direct.is_copy or _size(direct) < self.var.type.size):
+            is_narrow = self.in_vectors.stored and self.in_vectors.stored[0].type.dtype.itemsize < 4
+            return self.in_vectors if is_narrow else direct
+        return self.in_vectors
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the library could read it with no copy that a generated kernel would not need too."""
+        holder = find_view(self.var, self.graph.definitions).holder
+        return self.is_wide and _size(self.in_elements) == holder.type.size and holder.type.size < _LIBRARY_SIZE
+
+
+def _size(reading: _Reading) -> int:
+    return sum(var.type.size for var in reading.stored)
+
+
+def _routed(graph: Graph, target: Target, equation: Equation) -> list[Equation]:
+    (result,), k = equation.outputs, equation.inputs[0].type.shape[2]
+    (batch, m, n), lanes = result.type.shape, target.vector_bytes // result.type.dtype.itemsize
+    thin = is_thin(target, m, n, k)
+    left, right = (_Operand(graph, equation, side, lanes, thin and side == (m <= n)) for side in (0, 1))
+    is_large = min(m, n, k) >= _LIBRARY_SIDE and max(x.type.size for x in (result, *equation.inputs)) < _LIBRARY_SIZE
+    if is_large and result.type.dtype in target.product_dtypes and left.is_plain and right.is_plain:
+        return [equation]
+
+    def cycles(elements: _Operand, vectors: _Operand) -> float:
+        rows, columns, reading = elements.line.extent, vectors.line.extent, vectors.in_vectors
+        copied = sum(_size(each) for each in (elements.in_elements, reading) if each.is_copy) / batch
+        turned = columns * k * (not reading.runs_across)
+        # With one vector, a tile waits for its loads.
+        return rows * k * max(ceil_div(columns, lanes), 1.8) / 2 + copied * _COPYING + turned * _TRANSPOSING
+
+    many = right if m <= n else left
+    has_windows = many.in_elements.is_separable and _size(many.in_elements) < many.var.type.size
+    if thin and not (many.in_vectors.is_copy or has_windows):
+        swaps = m > n
+    else:
+        swaps = cycles(right, left) + m * n * _CROSSING < cycles(left, right)
+    first, second = (right, left) if swaps else (left, right)
+    operands = [_transposed(x.var, equation) for x in (first, second)] if swaps else []
+    inputs, stored = tuple(each.outputs[0] for each in operands) or equation.inputs, first.in_elements.stored
+    if thin and second is many:  # Its few rows are packed again for every block of columns.
+        stored = first.in_vectors.stored if first.in_vectors.runs_along_depth else inputs[:1]
+    stored += second.in_vectors.stored
+    params = {**equation.params, "splits": 1, "stored": stored, "staged": False, "is_alone": True, "lanes": lanes}
+    if not swaps:
+        return [equation._replace(primitive=contraction_p, params=params)]
+    turned = Var(result.type.with_shape((batch, n, m)))
+    product = Equation(contraction_p, inputs, params, (turned,), equation.line)
+    return [*operands, product, _transposed(turned, equation)._replace(outputs=(result,))]
+
+
+def _transposed(matrices: Var, product: Equation) -> Equation:
+    result = Var(transpose_p.infer(matrices.type, permutation=(0, 2, 1)))
+    return Equation(transpose_p, (matrices,), {"permutation": (0, 2, 1)}, (result,), product.line)

@@ -1,0 +1,133 @@
+"""Generated products of any size. The numbers are small integers, so that every sum is exact."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import ofx
+import ofx.numpy as jnp
+from ofx import lax
+from ofx.backends.cpu.codegen import steps
+from tests.backends.cpu.test_contraction import integers, run
+
+SIZES = [
+    (3, 7, 16, 9), (5, 13, 33, 17), (1, 101, 401, 530), (1, 290, 900, 35), (2, 9, 390, 4), (1, 50, 500, 64),
+    (1, 509, 43, 1031), (1, 256, 257, 129), (40, 21, 5, 48),
+]  # fmt: skip
+LAYOUTS = ["mk,kn", "km,kn", "mk,nk", "km,nk"]
+
+
+def operands(layout, dtype=np.float32, **sizes):
+    return [integers(*map(sizes.get, letters), dtype=dtype) for letters in layout.split(",")]
+
+
+@pytest.mark.parametrize("b, m, k, n", SIZES)
+def test_every_layout(b, m, k, n):
+    for layout in LAYOUTS:
+        spec = f"b{layout.replace(',', ',b')}"
+        x, w = operands(spec, b=b, m=m, k=k, n=n)
+        result, _ = run(lambda x, w, spec=spec: jnp.einsum(f"{spec}->bmn", x, w), x, w)
+        assert_array_equal(result, np.einsum(f"{spec}->bmn", x, w, optimize=True))
+
+
+@pytest.mark.parametrize("threads", [1, 7])
+@pytest.mark.parametrize("m, k, n", [(301, 801, 67), (700, 40, 1001), (611, 900, 333), (99, 50, 11)])
+def test_an_epilogue_in_place_adds_once(m, k, n, threads, monkeypatch):
+    monkeypatch.setattr(steps, "thread_count", lambda: threads)
+    total, x, w, bias = integers(m, n), integers(m, k), integers(k, n), integers(n)
+    result, plan = run(lambda total, x, w, b: total + abs(x @ w + b), total.copy(), x, w, bias, donated={0})
+    assert_array_equal(result, total + abs(x @ w + bias))
+    assert (len(plan.steps), plan.donations) == (1, ((0, 0),))
+
+
+def test_a_factor_is_not_overwritten_by_its_own_product():
+    x, w = integers(200, 200), integers(200, 200) // 2
+    assert_array_equal(run(lambda x, w: x + x @ w, x.copy(), w, donated={0})[0], x + x @ w)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.int8], ids=lambda dtype: dtype.__name__)
+def test_narrow_operands_are_not_copied(dtype, layout):
+    x, w = operands(layout, dtype, m=131, k=403, n=93)
+    sums = "int32" if dtype is np.int8 else "float32"
+    result, plan = run(lambda x, w: jnp.einsum(f"{layout}->mn", x, w, preferred_element_type=sums), x, w)
+    assert_array_equal(result, np.einsum(f"{layout}->mn", x.astype(sums), w.astype(sums)))
+    assert plan.arena_bytes <= result.nbytes + 256
+
+
+def test_doubles():
+    x, w = integers(75, 301, dtype=np.float64) + 2**30, integers(301, 301, dtype=np.float64)
+    for product in lambda x, w: x @ w, lambda x, w: x @ w.T:
+        assert_array_equal(ofx.jit(product)(jnp.asarray(x, "float64"), jnp.asarray(w, "float64")), product(x, w))
+
+
+@pytest.mark.parametrize("spec", ["mk,kn", "mk,nk", "km,kn"])
+@pytest.mark.parametrize("side", [0, 1])
+def test_four_bit_operands_are_unpacked_as_they_are_read(spec, side):
+    def product(xp, x, codes, scales):
+        groups = xp.stack([codes & 15, codes >> 4], -1).reshape(*scales.shape, 32).astype("float32")
+        w = (groups * scales[..., None] - 7).reshape(len(codes), -1)
+        return xp.einsum(f"{spec}->mn", *[(w, x), (x, w)][side])
+
+    sizes = dict.fromkeys("mnk", 77) | dict(zip(spec.split(",")[side], (203, 13 * 32)))
+    arguments = operands(spec, **sizes)[1 - side], integers(203, 13 * 16, dtype=np.uint8, low=0, high=256)
+    result, plan = run(lambda *args: product(jnp, *args), *arguments, integers(203, 13))
+    assert_array_equal(result, product(np, *arguments, integers(203, 13)))
+    assert plan.arena_bytes <= result.nbytes + 256
+
+
+@pytest.mark.parametrize(
+    "inputs, outputs, stride, dilation, groups, layout",
+    [(3, 20, 1, 1, 1, "NHWC"), (32, 5, 2, 1, 1, "NHWC"), (24, 72, 1, 2, 1, "NCHW"), (36, 48, 1, 1, 3, "NHWC")],
+)
+def test_convolutions_and_their_gradients_store_no_patches(inputs, outputs, stride, dilation, groups, layout):
+    def both(x, w):
+        numbers = layout, "HWIO", layout
+        convolve = lambda x, w: lax.conv_general_dilated(  # noqa: E731
+            x, w, (stride,) * 2, "SAME", None, (dilation,) * 2, numbers, groups
+        )
+        y, pull_back = ofx.vjp(convolve, x, w)
+        return jnp.concatenate([each.ravel() for each in (y, *pull_back(y % 3))])
+
+    x = integers(*map({"N": 2, "H": 19, "W": 23, "C": inputs}.get, layout))
+    w = integers(5, 5, inputs // groups, outputs)
+    result, plan = run(both, x, w)
+    assert_array_equal(result, ofx.make_jaxpr(both)(x, w).interpret(x, w)[0])
+    assert plan.arena_bytes < 5 * result.nbytes
+
+
+def test_heads_are_read_where_they_lie():
+    q, k = integers(2, 50, 3, 24), integers(2, 70, 3, 24)
+    result, plan = run(lambda q, k: jnp.einsum("bqhd,bkhd->bhqk", q, k), q, k)
+    assert_array_equal(result, np.einsum("bqhd,bkhd->bhqk", q, k))
+    assert plan.arena_bytes == 0
+
+
+def test_a_loop_does_not_copy_its_stacked_weights():
+    x, stack = integers(40, 150), integers(3, 150, 150)
+    result, plan = run(lambda x, stack: lax.scan(lambda x, w: (jnp.sign(x @ w), None), x, stack)[0], x, stack)
+    assert_array_equal(result, np.sign(np.sign(np.sign(x @ stack[0]) @ stack[1]) @ stack[2]))
+    assert plan.arena_bytes < stack[0].nbytes
+
+
+def test_gathered_padded_joined_and_spread_operands():
+    def products(xp, table, rows, w):
+        joined, padded = xp.concatenate([table[:45], table[45:90]], 1), xp.pad(w, ((3, 67), (1, 2)))
+        spread = xp.broadcast_to(table[0], (45, 70))
+        return xp.concatenate([table[rows] @ w, (joined @ padded)[:, 1:-2], spread @ w[::-1], joined[:, ::2] @ w])
+
+    arguments = integers(100, 70), integers(57, dtype=np.int32, low=0, high=100), integers(70, 37)
+    assert_array_equal(run(lambda *args: products(jnp, *args), *arguments)[0], products(np, *arguments))
+
+
+def test_an_infinity_stays_in_its_own_row_and_column():
+    x, w = integers(45, 101, low=1), integers(67, 101, low=1)
+    x[44, -1] = w[3, -1] = w[-1, 0] = np.inf
+    assert_array_equal(run(lambda x, w: x @ w.T, x, w)[0], (x[:, None] * w).sum(-1))
+
+
+def test_denormals_are_back_after_a_product():
+    x, tiny = integers(40, 40), np.float32(1e-40)
+    assert_array_equal(run(lambda x, tiny: x @ x * tiny, x, np.asarray(tiny))[0], x @ x * tiny)
+    assert tiny * np.float32(2) > 0
