@@ -1,12 +1,10 @@
 """Keeping what lies between the products of a chain out of memory.
 
 A chain of narrow products, such as a small network with its gradient, runs in one kernel if that is estimated to be
-quicker. One whose intermediates dwarf its arguments and results, such as a table of scores or widened weights,
-runs in chunks.
+quicker. One whose intermediates dwarf its arguments and results, such as a table of scores, runs in chunks.
 """
 
 import contextlib
-import math
 from collections.abc import Callable
 
 from ofx.compiler import estimates
@@ -16,16 +14,12 @@ from ofx.compiler.blocks.pieces import PiecesMeet
 from ofx.compiler.blocks.planning import Unsuited, in_blocks, planned
 from ofx.compiler.blocks.regions import Admits, Chain, grow
 from ofx.compiler.graph import Graph
-from ofx.compiler.passes.products import is_thin
 from ofx.compiler.passes.simplify import simplify
 from ofx.compiler.target import Target
-from ofx.core.ir import dtypes
 from ofx.core.ir.program import Equation, Program, Value, with_programs
-from ofx.core.tracing.basics import transpose_p
 from ofx.core.tracing.call import call_p
 from ofx.core.tracing.staging import stage_closed
 from ofx.lax.primitives.indexing import gather_p
-from ofx.lax.primitives.products import dot_general_p
 
 # A smaller result stays in the cache, or is over before its launch is.
 _WORTH_FUSING_BYTES = 2**22
@@ -53,7 +47,7 @@ def _chunked_everywhere(program: Program, target: Target) -> Program:
         for x in program.equations
     ]
     program = Program(program.inputs, equations, program.outputs)
-    seeds = [x for x in _products(program) if _bulk(x, target) >= target.largest_intermediate]
+    seeds = [x for x in _products(program) if _bulk(x) >= target.largest_intermediate]
     return _rewritten(program, seeds, lambda *_: True, lambda x: _chunked(x, target))
 
 
@@ -61,18 +55,8 @@ def _products(program: Program) -> list[Equation]:
     return [equation for equation in program.equations if equation.primitive.is_contraction]
 
 
-def _bulk(product: Equation, target: Target) -> int:
-    """The bytes of its result, or of the copy that the library would need of weights that meet only a few rows."""
-    if (side := _weights_of(product)) is None or target.generates_products_of(product.inputs[0].type.dtype):
-        return product.outputs[0].type.nbytes
-    weights, result = product.inputs[side].type, product.outputs[0].type
-    if product.primitive is dot_general_p:
-        shared = product.params["contracting"][side], product.params["batch"][side]
-        k, batch = (math.prod(weights.shape[axis] for axis in axes) for axes in shared)
-        m, n = (x.type.size // (batch * k) for x in product.inputs)
-        if is_thin(target, m, n, k):
-            return result.nbytes
-    return weights.size * dtypes.accumulator(weights.dtype).itemsize
+def _bulk(product: Equation) -> int:
+    return product.outputs[0].type.nbytes
 
 
 def _rewritten(
@@ -145,16 +129,9 @@ def _fused(chain: Chain, target: Target) -> Program | None:
 
 
 def _chunked(chain: Chain, target: Target) -> Program | None:
-    program, largest = chain.program, max(_bulk(x, target) for x in chain.products)
-    ends, widest = (*program.inputs, *program.outputs), max(chain.products, key=lambda x: _bulk(x, target))
-    weights = max(widest.inputs, key=lambda x: x.type.size)
-    if largest > widest.outputs[0].type.nbytes:
-        # Weights that are widened or gathered a chunk at a time stay in the cache. Others are best read where they lie.
-        is_made = any(x.outputs[0] is weights and x.primitive is not transpose_p for x in program.equations)
-        is_worth_it = is_made or weights.type.nbytes < largest
-    else:
-        is_worth_it = _DWARFS * sum(x.type.nbytes for x in ends) <= largest
-    if not is_worth_it:
+    program, widest = chain.program, max(chain.products, key=_bulk)
+    ends, largest = (*program.inputs, *program.outputs), _bulk(widest)
+    if _DWARFS * sum(x.type.nbytes for x in ends) > largest:
         return None
     dimensions, options = Dimensions(program), []
     tables = {equation.inputs[0] for equation in program.equations if equation.primitive is gather_p}

@@ -7,32 +7,16 @@ import numpy as np
 import pytest
 
 import ofx
-import ofx.numpy as jnp
 from ofx import compiler, lax
 from ofx.backends.cpu import compiled_module
 from tests.compiler.interpreted import staged
-from tests.compiler.tile_programs import BF16, small
+from tests.compiler.tile_programs import small
 
 pytestmark = pytest.mark.skipif(ofx.default_backend() != "cpu", reason="its sizes are those at which a CPU cuts")
 
 
-def widened(x, codes, scales):
-    return x @ (codes.astype(x.dtype) * scales)
-
-
 CHAINS = {
     "best scores": (lambda q, x: lax.top_k(q @ x.T, 3), [(840, 8), (5003, 8)], [np.float32] * 2),
-    "weights of a byte": (widened, [(35, 2100), (2100, 2002), (2002,)], [np.float32, np.int8, np.float32]),
-    "turned narrow weights": (
-        lambda x, w: jnp.matmul(x, w.T, preferred_element_type=np.float32),
-        [(37, 2002), (2100, 2002)],
-        [BF16] * 2,
-    ),
-    "experts": (
-        lambda x, w: lax.ragged_dot(x, w, jnp.array([300, 0, 77, 129])),
-        [(520, 1100), (4, 1100, 1030)],
-        [np.float32] * 2,
-    ),
     "gradient of a square": (
         ofx.grad(lambda q, k: (ofx.nn.relu(q @ k.T) @ k).sum(), (0, 1)),
         [(2100, 8), (2002, 8)],
