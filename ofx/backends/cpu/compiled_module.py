@@ -120,7 +120,7 @@ class _Kernels:
                 self._works[kernel].append(Work(name, (), planned.units, planned.cost, not planned.serial_first))
 
     def _contraction(self, product: Contraction, in_place: bool) -> Work:
-        name, m, n = f"kernel{len(self.code)}", product.row.extent, product.column.extent
+        name, m, n = f"product{len(self.code)}", product.row.extent, product.column.extent
         if m <= n and is_thin(target(), m, n, product.dots[0].depth.extent):
             thin = thin_blocking.choose_blocking(product)
             self.code[name] = render_thin(product, thin, in_place=in_place)

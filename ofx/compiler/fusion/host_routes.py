@@ -153,7 +153,7 @@ def _routed(graph: Graph, target: Target, equation: Equation) -> list[Equation]:
         swaps = cycles(right, left) + m * n * _CROSSING < cycles(left, right)
     first, second = (right, left) if swaps else (left, right)
     operands = [_transposed(x.var, equation) for x in (first, second)] if swaps else []
-    inputs, stored = tuple(each.outputs[0] for each in operands) or equation.inputs, first.in_elements.stored
+    inputs, stored = tuple(each.outputs[0] for each in operands) or (left.var, right.var), first.in_elements.stored
     if thin and second is many:  # Its few rows are packed again for every block of columns.
         stored = first.in_vectors.stored if first.in_vectors.runs_along_depth else inputs[:1]
     stored += second.in_vectors.stored

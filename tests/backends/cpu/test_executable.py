@@ -124,8 +124,8 @@ def test_explain_shows_llvm_ir_and_refuses_other_architectures():
     x = ofx.ShapeDtypeStruct((64, 64), np.float32)
     with ofx.default_device(backend.devices()[0]):
         report = ofx.explain(lambda a: ofx.numpy.tanh(a @ a))(x)
-    assert [kernel.kind for kernel in report.kernels] == ["library", "fused"]
-    assert "define void" in report.kernels[1].source and "llvm.fma.v" in report.kernels[1].source
+    assert [kernel.kind for kernel in report.kernels] == ["fused"]
+    assert "define void" in report.kernels[0].source and "llvm.fma.v" in report.kernels[0].source
     with pytest.raises(ValueError, match="not for 'sparc'"):
         backend.explain(None, "sparc", frozenset())
 

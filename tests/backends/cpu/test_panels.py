@@ -97,6 +97,18 @@ def test_convolutions_and_their_gradients_store_no_patches(inputs, outputs, stri
     assert plan.arena_bytes < 5 * result.nbytes
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.int8], ids=lambda dtype: dtype.__name__)
+def test_the_weights_of_experts_are_not_copied(dtype):
+    def experts(x, codes, scales, sizes):
+        return lax.ragged_dot(x, codes if dtype is np.float32 else codes.astype(x.dtype) * scales, sizes)
+
+    x, codes, scales = integers(200, 700), integers(4, 700, 630, dtype=dtype), integers(4, 1, 630)
+    arguments = x, codes, scales, np.array([130, 0, 7, 63], np.int32)
+    result, plan = run(experts, *arguments)
+    assert_array_equal(result, ofx.make_jaxpr(experts)(*arguments).interpret(*arguments)[0])
+    assert plan.arena_bytes < 4 * codes.size
+
+
 def test_heads_are_read_where_they_lie():
     q, k = integers(2, 50, 3, 24), integers(2, 70, 3, 24)
     result, plan = run(lambda q, k: jnp.einsum("bqhd,bkhd->bhqk", q, k), q, k)

@@ -38,11 +38,11 @@ def render_panels(product: Contraction, blocking: Blocking, *, in_place: bool) -
 
 
 class _Span(NamedTuple):
-    """`count` points along `axis`, from `start`."""
+    """`size` points along `axis`, from `start`."""
 
     axis: Axis
     start: Value
-    count: Value
+    size: Value
 
 
 class _Renderer(ContractionRenderer):
@@ -67,22 +67,22 @@ class _Renderer(ContractionRenderer):
         values = [self.code.constant(x, "i64") if isinstance(x, int) else x for x in arguments]
         self.code.do(self.code.call(helper.name, "void", *values))
 
-    def part(self, whole: _Span, number: Value, size: int) -> _Span:
-        if whole.count.number is not None and whole.count.number <= size:
+    def part(self, whole: _Span, number: Value, most: int) -> _Span:
+        if whole.size.number is not None and whole.size.number <= most:
             return whole
-        if whole.count.number is not None and whole.count.number % size == 0:
-            return _Span(whole.axis, whole.start + number * size, self.code.constant(size, "i64"))
-        count = self.code.intrinsic("smin", whole.count - number * size, size)
-        return _Span(whole.axis, whole.start + number * size, count)
+        if whole.size.number is not None and whole.size.number % most == 0:
+            return _Span(whole.axis, whole.start + number * most, self.code.constant(most, "i64"))
+        count = self.code.intrinsic("smin", whole.size - number * most, most)
+        return _Span(whole.axis, whole.start + number * most, count)
 
     @contextmanager
-    def parts(self, whole: _Span, size: int) -> Iterator[tuple[Value, _Span]]:
-        known = whole.count.number
-        if known is not None and known <= size:
+    def parts(self, whole: _Span, most: int) -> Iterator[tuple[Value, _Span]]:
+        known = whole.size.number
+        if known is not None and known <= most:
             yield self.zero, whole
             return
-        with self.code.loop(0, (whole.count + (size - 1)) // size if known is None else ceil_div(known, size)) as parts:
-            yield parts.counter, self.part(whole, parts.counter, size)
+        with self.code.loop(0, (whole.size + (most - 1)) // most if known is None else ceil_div(known, most)) as parts:
+            yield parts.counter, self.part(whole, parts.counter, most)
 
     def all_of(self, axis: Axis) -> _Span:
         return _Span(axis, self.zero, self.code.constant(axis.extent, "i64"))
@@ -100,8 +100,9 @@ class _Renderer(ContractionRenderer):
 
     def body(self) -> None:
         code, product, blocking = self.code, self.product, self.blocking
+        _, begin, end = code.parameters
         down, across = ceil_div(product.row.extent, blocking.rows), max(ceil_div(self.whole, blocking.panels), 1)
-        with code.loop(*code.parameters[1:]) if blocking.units > 1 else nullcontext(Looping(self.zero, [])) as units:
+        with code.loop(begin, end) if blocking.units > 1 else nullcontext(Looping(self.zero, [])) as units:
             self.axes[product.batch] = units.counter // (down * across)
             rows = self.part(self.all_of(product.row), units.counter // across % down, blocking.rows)
             columns, panels, is_last = self.all_of(product.column), code.constant(self.whole, "i64"), None
@@ -123,16 +124,16 @@ class _Renderer(ContractionRenderer):
                 left, (sums, pitch) = self.left_rows(chunk, terms), self.sums(number, chunk, columns)
                 first = turn.equals(0).resized("i64")
                 operands = sums, left, self.row_offsets, self.term_offsets, right
-                sizes = chunk.count, panels, terms.count, first, pitch, panel_pitch, right_pitch, self.lanes
+                sizes = chunk.size, panels, terms.size, first, pitch, panel_pitch, right_pitch, self.lanes
                 self.multiply(gemm.Block(*operands, *sizes), is_last)
                 if blocking.has_epilogue:
                     is_done = turn.equals((k - 1) // blocking.depth) if blocking.depth < k else None
                     lanes = min(self.lanes, product.column.extent)
                     new = columns.start if self.in_place and product.column.extent % lanes else None
-                    with code.when(is_done), code.loop(0, chunk.count) as down:
+                    with code.when(is_done), code.loop(0, chunk.size) as down:
                         self.axes[product.row] = chunk.start + down.counter
                         own = sums.advanced(down.counter * pitch, self.element)
-                        self.finish_row(own, columns.start, columns.count, lanes, lanes, new)
+                        self.finish_row(own, columns.start, columns.size, lanes, lanes, new)
 
     def multiply(self, block: gemm.Block, is_last: Value | None) -> None:
         blocking, last_lanes = self.blocking, self.blocking.rest % self.lanes
@@ -173,7 +174,7 @@ class _Renderer(ContractionRenderer):
     def tabulate(self, table: Value, span: _Span, stride: int | None) -> None:
         """The offsets of the left operand along a span, unless one table of multiples of `stride` serves all spans."""
         if stride is None and isinstance(self.left, Load):
-            with self.code.loop(0, span.count) as points:
+            with self.code.loop(0, span.size) as points:
                 self.axes[span.axis] = span.start + points.counter
                 self.code.store(
                     table.advanced(points.counter, "i64"), self.offset(part_along(self.left.offset, span.axis))
@@ -217,7 +218,7 @@ class _Renderer(ContractionRenderer):
         if isinstance(right, Load) and (apart := line_pitch(right, along.axis, lines.axis)) is not None:
             self.axes |= {columns.axis: columns.start, terms.axis: terms.start}
             self.call(
-                packing, packed, self.address(right.slot, right.offset), columns.count, terms.count, apart, width, pitch
+                packing, packed, self.address(right.slot, right.offset), columns.size, terms.size, apart, width, pitch
             )
         elif vectors.along_depth:
             strips = self.scratch(self.lanes * (apart := blocking.depth + self.lanes))
@@ -226,7 +227,7 @@ class _Renderer(ContractionRenderer):
                     right, vectors, terms, strip, lambda line, at: strips.advanced(line * apart + at, self.element)
                 )
                 self.call(
-                    packing, place(self.zero, number * self.lanes), strips, strip.count, terms.count, apart, width, 0
+                    packing, place(self.zero, number * self.lanes), strips, strip.size, terms.size, apart, width, 0
                 )
         else:
             self.pack(right, vectors, columns, terms, place)
@@ -237,7 +238,7 @@ class _Renderer(ContractionRenderer):
     ) -> None:
         """Stores the runs `along` each of `lines`, in the `place` of that line and point. Spare lanes hold anything."""
         code, run, lane = self.code, vectors.run, Axis("lane", vectors.lanes)
-        with code.loop(0, lines.count) as down, self.parts(along, run) as (number, part):
+        with code.loop(0, lines.size) as down, self.parts(along, run) as (number, part):
             self.axes[lines.axis] = lines.start + down.counter
             start = self.index("run", part.start, along.axis.extent - 1, run)
             points = [start + lane.as_index() * vectors.period + phase for phase in range(vectors.period)]

@@ -32,7 +32,7 @@ class LoadedModule:
 
     def __init__(self, compiled: CompiledModule, result_types: Sequence[ArrayType]) -> None:
         self._runtime, result_types = runtime(), list(map(stored, result_types))
-        kernels = {name for part in compiled.parts for name in part.functions if name.startswith("kernel")}
+        kernels = {name for part in compiled.parts for name in part.functions if name.startswith(("kernel", "product"))}
         blas.load(compiled.symbols)
         self._library = llvm.Library(compiled.objects, kernels)
         addresses = self._library.addresses | self._runtime.addresses
