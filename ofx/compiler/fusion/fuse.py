@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterable
 
 from ofx.compiler.fusion.materialize import Storage, is_opaque
 from ofx.compiler.fusion.roots import Kind, Root
+from ofx.compiler.fusion.traversals import Traversals
 from ofx.compiler.primitives import matmul_p
 from ofx.core.ir.program import Equation, Program, Var
 
@@ -39,12 +40,12 @@ class Task:
 
 
 def fuse(program: Program, storage: Storage) -> list[Task]:
-    graph = _Graph(storage)
+    graph, traversals = _Graph(storage), Traversals(storage)
     for order, equation in enumerate(program.equations):
         if is_opaque(equation):
             graph.add(Task(order, equation, None), opaque_operands(equation, storage))
         elif equation.outputs[0] not in storage.inlined:
-            graph.add_root(order, Root(equation, storage))
+            graph.add_root(order, traversals.root(equation))
     graph.join_candidates()
     return list(graph.tasks)
 
@@ -95,10 +96,17 @@ class _Graph:
 
     def join_candidates(self) -> None:
         # Large kernels choose first, or a small one would take the per-row work that lies between two of their passes.
-        for _, *pair in sorted(self.candidates, key=lambda candidate: -candidate[0]):
-            first, second = sorted(map(self.task_of.__getitem__, pair), key=lambda task: task.order)
-            if first is not second and (space := _common_space(first, second)) and _can_join(first, second):
-                self._join(first, second, *space)
+        pairs = [pair for _, *pair in sorted(self.candidates, key=lambda candidate: -candidate[0])]
+        # A pair that had such work between them gets a second turn, once that has found its place.
+        for pair in [pair for pair in pairs if not self._try_to_join(pair)]:
+            self._try_to_join(pair)
+
+    def _try_to_join(self, pair: Iterable[Var]) -> bool:
+        first, second = sorted(map(self.task_of.__getitem__, pair), key=lambda task: task.order)
+        if first is not second and (space := _common_space(first, second)) and _can_join(first, second):
+            self._join(first, second, *space)
+            return True
+        return first is second
 
     def _join(self, kept: Task, other: Task, points: int, rows: int | None) -> None:
         kept.points, kept.rows = points, rows

@@ -39,10 +39,10 @@ class Storage:
         self.views: dict[Value, matrices.View] = {}
         self.required = set(map(self.holder, program.outputs))
         self._overwritten: set[Var] = set()
-        self._users: dict[Value, list[Equation]] = defaultdict(list)
+        self.users: dict[Value, list[Equation]] = defaultdict(list)
         for equation in program.equations:
             for x in equation.inputs:
-                self._users[x].append(equation)
+                self.users[x].append(equation)
             self._require_operands(equation)
         self._choose(program)
 
@@ -139,7 +139,7 @@ class Storage:
     def _continues_root(self, equation: Equation) -> bool:
         """Whether its result can be stored in place of its only operand, by the kernel that computes that."""
         (result,), operands = equation.outputs, [x for x in equation.inputs if x.type.ndim]
-        if len(operands) != 1 or (x := operands[0]) in self.inlined or x in self.required or self._users[x][1:]:
+        if len(operands) != 1 or (x := operands[0]) in self.inlined or x in self.required or self.users[x][1:]:
             return False
         is_computed = x in self.definitions and self.is_fusible(self.definitions[x])
         return is_computed and result.type.size == x.type.size and result.type.nbytes <= x.type.nbytes
@@ -148,7 +148,7 @@ class Storage:
         """Whether it gives what a gather picks along the lines of a large table, at a sector of memory for each."""
         if equation.primitive is transpose_p:
             equation = self.inlined.get(equation.inputs[0], equation)  # type: ignore[arg-type]
-        elif any(user.primitive is transpose_p for user in self._users[equation.outputs[0]]):
+        elif any(user.primitive is transpose_p for user in self.users[equation.outputs[0]]):
             return False
         table = equation.inputs[0].type if equation.primitive is gather_p else None
         return bool(table and table.ndim - 1 in equation.params["axes"] and table.nbytes > _CACHED_TABLE)

@@ -10,10 +10,11 @@ from ofx.compiler.fusion.expressions import Expressions, Slots
 from ofx.compiler.fusion.materialize import Storage, updates_in_place
 from ofx.compiler.primitives import partial_sums_p
 from ofx.core.ir import dtypes, scalar
-from ofx.core.ir.index import ZERO, Axis, Digit, Index, flatten, unflatten
+from ofx.core.ir.index import ZERO, Axis, Digit, Index, Point, flatten, unflatten
 from ofx.core.ir.interning import Node, in_order
 from ofx.core.ir.program import Equation, Var
 from ofx.core.ir.scalar import FALSE, TRUE, Load, Scalar
+from ofx.core.ir.types import Axes, Shape
 from ofx.core.tracing.basics import inverse
 from ofx.kernel import loop_ir
 from ofx.kernel.loop_ir import Store
@@ -48,11 +49,39 @@ class Contribution(NamedTuple):
     guard: Scalar = TRUE
 
 
-class Root:
-    """The equation for `var`, run over `points` points, which make up `rows` rows if it has any."""
+class Traversal(NamedTuple):
+    """The elements of an array of `shape` line by line, where a line runs along `axes`."""
 
-    def __init__(self, equation: Equation, storage: Storage) -> None:
-        self.equation = equation
+    shape: Shape
+    axes: Axes
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def lines(self) -> int:
+        return math.prod(size for axis, size in enumerate(self.shape) if axis not in self.axes)
+
+    @property
+    def neighbours(self) -> int:
+        """How many lines lie side by side in memory."""
+        return math.prod(self.shape[max(self.axes) + 1 :])
+
+    def point(self, position: Index) -> Point:
+        order = (*[axis for axis in range(len(self.shape)) if axis not in self.axes], *self.axes)
+        at = unflatten(position, tuple(self.shape[axis] for axis in order))
+        return tuple(at[place] for place in inverse(order))
+
+
+class Root:
+    """The equation for `var`, run over `points` points, which make up `rows` rows if it has any.
+
+    The points of a map come in the order of memory, unless it has a `traversal`.
+    """
+
+    def __init__(self, equation: Equation, storage: Storage, traversal: Traversal | None = None) -> None:
+        self.equation, self.traversal = equation, traversal
         (self.var,) = equation.outputs
         self.rows: int | None = None
         # The array that an update or scatter writes into.
@@ -100,11 +129,16 @@ class Root:
         repeats, rest = divmod(self.points, other.var.type.size)
         if rest or other.kind not in (Kind.MAP, Kind.REDUCE, Kind.CONTRACT):
             return False
-        return all(offset is self.position // repeats for offset in self.reads[other.var])
+        return all(offset is other.element(self.position // repeats) for offset in self.reads[other.var])
+
+    def element(self, position: Index) -> Index:
+        """Where in its array the result goes that comes at `position`."""
+        return flatten(self.traversal.point(position), self.traversal.shape) if self.traversal else position
 
     def contribution(self, expressions: Expressions, position: Index) -> Contribution:
         if self.kind is Kind.MAP:
-            return Contribution(expressions.apply(self.equation, unflatten(position, self.var.type.shape)), position)
+            offset = self.element(position)
+            return Contribution(expressions.apply(self.equation, unflatten(offset, self.var.type.shape)), offset)
         expressions.lines[self.equation.line] = None
         if self.kind is Kind.CONTRACT:
             return Contribution(self._product(expressions, position), position)
@@ -178,7 +212,5 @@ class Root:
         (x,) = self.equation.inputs
         if self.kind is Kind.TOTAL:
             return Contribution(expressions.element(x, unflatten(position, x.type.shape)), position % columns)
-        axes = self.equation.params["axes"]
-        order = (*[axis for axis in range(x.type.ndim) if axis not in axes], *axes)
-        at = unflatten(position, tuple(x.type.shape[axis] for axis in order))
-        return Contribution(expressions.element(x, tuple(at[place] for place in inverse(order))), position // columns)
+        at = Traversal(x.type.shape, self.equation.params["axes"]).point(position)
+        return Contribution(expressions.element(x, at), position // columns)

@@ -176,3 +176,13 @@ def test_roots_and_quotients_are_correctly_rounded():
     for got, want in pairs:
         np.testing.assert_array_equal(got, want)
         np.testing.assert_array_equal(np.signbit(got)[want == 0], np.signbit(want)[want == 0])
+
+
+@on_a_gpu
+@pytest.mark.parametrize("shape", [(90, 6000), (300, 4999), (1100, 4800), (3, 37, 1616)])
+def test_lines_that_a_block_shares_out_are_exact(shape):
+    def centred(x):
+        x = x - x.max(-2, keepdims=True)
+        return x * (x * x).sum(-2, keepdims=True)
+
+    check(centred, [small(random.Random(0), shape, np.float32)])

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from ofx.backends.gpu.codegen import access
 from ofx.backends.gpu.codegen.access import Access
+from ofx.backends.gpu.codegen.online import online_sums
 from ofx.backends.gpu.codegen.substitution import Substitution, within
 from ofx.backends.gpu.driver import Hardware
 from ofx.core.ir import scalar
@@ -22,6 +23,10 @@ ELEMENTS_WITH_TOTALS = 8
 _SHORT_TEAM = 4
 # The registers that a thread may fill with kept values and totals, by the threads in its block.
 _REGISTERS = {256: 80, 512: 64, 1024: 24}
+# Where neighbouring threads take neighbouring rows: the bytes of each run that a block reads, and its threads.
+_NARROWER_BLOCKS = (128, 256), (64, 256), (128, 512), (64, 512), (32, 256), (32, 512)
+# The nodes of a kernel that needs few registers besides those of its kept values.
+_LIGHT_KERNEL = 80
 # The most operations to unroll, which bounds the time to compile.
 _UNROLLED_OPERATIONS = 6000
 # Shared memory set aside for folding values across a block.
@@ -48,10 +53,13 @@ class RowLayout:
         # A larger block leaves each thread too few registers for many reductions.
         crowded = max(len(each.reductions) for each in kernel.passes) > 12
         self._most_threads = threads or (THREADS if crowded else hardware.block_threads)
+        self._given_threads = threads
         self._reduces, self._has_totals = kernel.has_reductions, kernel.has_totals
         self.storage: Literal["registers", "shared", "none"] = "none"
         self.kept: dict[Scalar, Lifetime] = {}
         self.tiles = 1
+        # The blocks that a processor should have registers for.
+        self.residents = 1
 
         self._choose_axes()
         self.passes = [self.rewrite(each) for each in kernel.passes]
@@ -59,7 +67,7 @@ class RowLayout:
             self._deal_rows_first()
         else:
             self._deal_columns_first()
-        self.threads = threads or self._block_size()
+            self.threads = self._block_size(self.column_threads)
         self.row_threads = self.threads // self.column_threads
         if not self._reduces:
             self.tiles = ceil_div(self.column_count, self.column_threads)
@@ -137,8 +145,25 @@ class RowLayout:
             # Eight rows are a sector of memory.
             most = self._most_threads // min(8, _power_of_two(self.row_count))
             self.column_threads = min(_power_of_two(wanted), most)
-        if self._reduces and not self.any_size:
-            self._keep_in_registers(self.column_threads)
+        self.threads = self._block_size(self.column_threads)
+        if self._reduces and not self.any_size and not self._keep_in_registers(self.column_threads):
+            self._share_out_columns()
+
+    def _share_out_columns(self) -> None:
+        """Gives a block fewer rows and a row more threads, if their registers then hold what would be read again."""
+        is_online = len(self.passes) == 2 and online_sums(*self.passes)
+        if self._has_totals or is_online or not self._lifetimes(costly=False, early=False):
+            return
+        snug = max(self.column_threads, _power_of_two(self.column_count * self.lane.extent // (2 * ELEMENTS)))
+        for nbytes, threads in _NARROWER_BLOCKS:
+            team = min(snug, threads // ceil_div(nbytes, self.lane.extent * self._itemsize))
+            is_allowed = threads <= self._most_threads and self._given_threads in (None, threads)
+            if is_allowed and team >= self.column_threads and self._keep_in_registers(team, threads):
+                self.column_threads, self.threads = team, threads
+                # With a second block on the processor, one's loads overlap the other's stores.
+                is_light = len(self.kept) * ceil_div(self.column_count, team) * self.lane.extent <= 3 * ELEMENTS
+                self.residents = 2 if is_light and len(self.kernel.nodes) <= _LIGHT_KERNEL else 1
+                return
 
     def _deal_columns_first(self) -> None:
         vectors, lanes, processors = self.column_count, self.lane.extent, self.hardware.processors
@@ -174,8 +199,9 @@ class RowLayout:
                     return
             self.column_threads = next(filter(self._keep_in_registers, teams), 0) or self._keep_long_row(team)
 
-    def _keep_in_registers(self, team: int) -> bool:
-        """Keeps values and totals in registers, if `team` threads can hold a row of them."""
+    def _keep_in_registers(self, team: int, threads: int | None = None) -> bool:
+        """Keeps values and totals in registers, if `team` of a block's `threads` can hold a row of them."""
+        registers = _REGISTERS[max(threads or self._block_size(team), THREADS)]
         steps = ceil_div(self.column_count, team)
         if steps * self.lane.extent * len(self.kernel.nodes) > _UNROLLED_OPERATIONS and steps > 1:
             return False
@@ -186,9 +212,7 @@ class RowLayout:
                 sum(_words(value) for value, life in kept.items() if life.first <= boundary < life.last)
                 for boundary in range(len(self.passes))
             )
-            if (
-                held or steps <= max(ELEMENTS // self.lane.extent, 8)
-            ) and held * steps * self.lane.extent <= _REGISTERS[max(team, THREADS)]:
+            if (held or steps <= max(ELEMENTS // self.lane.extent, 8)) and held * steps * self.lane.extent <= registers:
                 self.storage, self.kept = "registers", kept
                 return True
         return False
@@ -212,8 +236,9 @@ class RowLayout:
         # Two blocks on a processor, where they fit, overlap one's loads with the other's arithmetic.
         return 512 if 0 < nbytes(self.kept) < self.hardware.shared_bytes // 2 else self._most_threads
 
-    def _block_size(self) -> int:
-        team = self.column_threads
+    def _block_size(self, team: int) -> int:
+        if self._given_threads:
+            return self._given_threads
         if self.rows_first:
             return max(THREADS, team * min(8, _power_of_two(self.row_count))) if not self.any_size else THREADS
         if team >= 128 or (32 <= team < self.column_count and not self._reduces and not self.any_size):

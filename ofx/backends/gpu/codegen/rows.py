@@ -88,7 +88,7 @@ class _RowWriter:
         else:
             groups = ceil_div(layout.row_count, layout.row_threads)
             self._write_row(f"group * {layout.row_threads}")
-        residents = 1024 // layout.threads if layout.storage == "shared" else 1
+        residents = 1024 // layout.threads if layout.storage == "shared" else layout.residents
         scratch_bytes = self.kept_bytes + self.fold_bytes
         return writer.finish("rows", groups * layout.tiles, layout.threads, scratch_bytes, residents)
 
