@@ -21,6 +21,8 @@ from ofx.lax.primitives.windows import windows_p
 # The most operations and reads in one inlined expression, and the cost up to which one is always inlined.
 _MAX_EXPRESSION = 120
 _TRIVIAL_COST = 4
+# An array that fills all but the edges of another counts as being read at each of that one's points.
+_ABOUT_ONCE = 1.125
 # The bytes up to which a table stays in the nearest caches.
 _CACHED_TABLE = 2**24
 
@@ -126,7 +128,7 @@ class Storage:
             return True
         if demand.reads >= 2 and self._picks_single_elements(equation):
             return True
-        if equation.primitive.role is Role.MOVEMENT or demand.reads <= 1:
+        if equation.primitive.role is Role.MOVEMENT or demand.reads <= _ABOUT_ONCE:
             return False
         if demand.places > 1 and self._continues_root(equation):
             return True
