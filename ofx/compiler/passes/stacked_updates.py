@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ofx.compiler.passes.movement import reshape
+from ofx.compiler.passes.sliced_updates import update_within
 from ofx.core.ir import dtypes
 from ofx.core.ir.program import Equation, Literal, Program, Value
 from ofx.core.tracing import access
@@ -12,8 +13,10 @@ from ofx.core.tracing.primitive import Access
 from ofx.core.tracing.staging import stage_closed
 from ofx.core.tracing.subprograms import cut, merge, partition
 from ofx.lax.control.scan import scan_p, scan_tree
-from ofx.lax.primitives.indexing import dynamic_slice_p, dynamic_update_slice_p
+from ofx.lax.primitives.indexing import dynamic_slice_p, dynamic_update_slice_p, gather_p, scatter_p
 from ofx.lax.primitives.movement import iota
+
+_UPDATES = dynamic_update_slice_p, scatter_p
 
 
 def with_stacks_carried(program: Program) -> Program:
@@ -37,9 +40,9 @@ def _chains(*, body: Program, length: int, num_consts: int, num_carry: int, **_:
     # An earlier version that is used otherwise would have to be kept.
     kept = set(body.outputs)
     for equation in body.equations:
-        if equation.primitive is dynamic_update_slice_p and equation.inputs[0] not in updates.values():
+        if equation.primitive in _UPDATES and equation.inputs[0] not in updates.values():
             updates[equation.outputs[0]] = equation.inputs[0]
-        elif equation.primitive is not dynamic_slice_p:
+        elif equation.primitive not in (dynamic_slice_p, gather_p):
             kept.update(equation.inputs)
     chains = {}
     for place, y in enumerate(body.outputs[num_carry:] if length > 1 else ()):
@@ -77,9 +80,8 @@ def _scan_in_place(
 
         def apply(equation: Equation, operands: list[Array]) -> Any:
             primitive, inputs, params, outputs, _ = equation
-            if primitive is dynamic_update_slice_p and (place := owners.get(outputs[0])) is not None:
-                _, update, *starts = operands
-                stacks[place] = primitive.bind(stacks[place], reshape(update, (1, *update.shape)), i, *starts)
+            if primitive in _UPDATES and (place := owners.get(outputs[0])) is not None:
+                stacks[place] = update_within(stacks[place], [i], equation, operands)
                 versions[outputs[0]] = stacks[place]
                 return whole(place)
             if primitive is dynamic_slice_p and inputs[0] in versions:

@@ -231,7 +231,69 @@ def scanned_layers(i, h, caches):
     return lax.scan(layer, h, caches, reverse=True)
 
 
-@pytest.mark.parametrize("layers", [unrolled_layers, scanned_layers])
+def scattering_layer(i, h, cache):
+    """Its updates have positions of their own, as those for the sequences of a batch do."""
+    cache = cache.at[i + 512 * jnp.arange(2)].add(h).at[i + 1].set(h)
+    cache = ofx.vmap(lambda row, at: row.at[at].set(h[0]))(cache, (jnp.arange(1024) + i) % 64)
+    return attend(h, cache), cache
+
+
+def scanned_scatters(i, h, caches):
+    return lax.scan(lambda h, cache: scattering_layer(i, h, cache), h, caches)
+
+
+def layers_put_back(i, h, caches):
+    for layer in range(len(caches)):
+        h, cache = scattering_layer(i, h, caches[layer])
+        caches = caches.at[layer].set(cache)
+    return h, caches
+
+
+def layers_put_back_at_the_end(i, h, caches):
+    changed = {}
+    for layer in 2, 0, 3:
+        h, changed[layer] = scattering_layer(i, h, caches[layer])
+    for layer in 0, 3, 2:
+        caches = caches.at[layer].set(changed[layer])
+    return h, caches
+
+
+def restacked_layers(i, h, caches):
+    changed = []
+    for cache in caches:
+        h, cache = scattering_layer(i, h, cache)
+        changed.append(cache)
+    return h, jnp.stack(changed)
+
+
+@pytest.mark.parametrize("order", [(1, 0, 2), (0, 0, 2), (0, 1, 2), (0, 1)])
+def test_slices_may_be_put_back_in_other_places(order):
+    def function(x):
+        changed, y = [x[at].at[at].add(1.0) for at in order], x
+        for place, each in enumerate(changed):
+            y = y.at[place].set(each)
+        return jnp.stack(changed), y, changed[0].sum(0), x[0].sum(0)
+
+    x = jnp.arange(3 * 600 * 8.0).reshape(3, 600, 8) % 7
+    ofx.tree.map(np.testing.assert_array_equal, ofx.jit(function)(x), function(x))
+
+
+def test_fields_that_are_updated_through_slices_need_no_other_memory():
+    def run(e, h):
+        def step(fields, _):
+            e, h = fields
+            h = h.at[:, :-1].add(e[:, 1:] - e[:, :-1])
+            return (e.at[1:, 1:].add(h[1:, 1:] - h[1:, :-1]), h), h[7, 7]
+
+        return lax.scan(step, (e, h), length=20)
+
+    assert plan_of(run, (300, 300), (300, 300), donated=[0, 1]).arena_bytes < 300 * 300
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [unrolled_layers, scanned_layers, scanned_scatters, layers_put_back, layers_put_back_at_the_end, restacked_layers],
+)
 def test_the_caches_of_layers_are_updated_where_they_lie(layers):
     def decode(h, caches):
         return lax.fori_loop(0, 3, lambda i, state: layers(i, *state), (h, caches))
