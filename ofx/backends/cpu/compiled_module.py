@@ -2,14 +2,15 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 
-from ofx.backends.cpu.codegen import gemm, lapack, llvm, panel_blocking, products, thin_blocking
+from ofx.backends.cpu.codegen import lapack, llvm, panel_blocking, products, thin_blocking
 from ofx.backends.cpu.codegen.builder import Function, module
+from ofx.backends.cpu.codegen.fourier import render_fourier
 from ofx.backends.cpu.codegen.objects import compile_functions
 from ofx.backends.cpu.codegen.panels import render_panels
 from ofx.backends.cpu.codegen.pieces import pieces
@@ -19,6 +20,7 @@ from ofx.backends.cpu.codegen.steps import CANCEL_FLAG, PYTHON, WORKSPACE, Encod
 from ofx.backends.cpu.codegen.thin import render_thin
 from ofx.backends.cpu.runtime.memory import POOLED_BYTES
 from ofx.backends.cpu.runtime.pool import thread_count
+from ofx.compiler.algorithms.host_fourier import fourier_lines_p
 from ofx.compiler.passes.products import is_thin
 from ofx.compiler.planning.plan import (
     ALIGNMENT,
@@ -98,7 +100,7 @@ class _Kernels:
 
     def __init__(self, plan: Plan) -> None:
         self.code: dict[str, Function] = {}
-        self.helpers: dict[str, gemm.Helper] = {}
+        self._transforms: dict[Hashable, Work] = {}
         self._works: dict[Nest, list[Work]] = {}
         calls: dict[Nest, list[Call]] = defaultdict(list)
         runs: Counter[Nest] = Counter()
@@ -126,9 +128,15 @@ class _Kernels:
             self.code[name] = render_thin(product, thin, in_place=in_place)
             return Work(name, (), thin.units, thin.cost)
         blocking = panel_blocking.choose_blocking(product)
-        self.code[name], helpers = render_panels(product, blocking, in_place=in_place)
-        self.helpers |= {helper.name: helper for helper in helpers}
+        self.code[name] = render_panels(product, blocking, in_place=in_place)
         return Work(name, (), blocking.units, blocking.cost)
+
+    def transform(self, step: Routine) -> Work:
+        if (key := (step.operands[0].type, *step.params.items())) not in self._transforms:
+            name = f"kernel{len(self.code)}"
+            self.code[name], units, cost = render_fourier(step)
+            self._transforms[key] = Work(name, (), units, cost)
+        return self._transforms[key]
 
     def works(self, call: Call) -> list[Work]:
         return [work._replace(frame=(*call.buffers, Word(CANCEL_FLAG, 0))) for work in self._works[call.kernel]]
@@ -180,6 +188,8 @@ def assemble(plan: Plan, stretches: Sequence[Sequence[Step]] | None = None, *, t
     def works_of(job: Job) -> list[Work]:
         if isinstance(job, Routine):
             frame = [array.buffer for array in (*job.operands, *job.results)]
+            if job.name == fourier_lines_p.name:
+                return [kernels.transform(as_written(job))._replace(frame=frame)]
             if native := lapack.native(as_written(job), name := f"kernel.lapack{len(natives)}"):
                 natives.append(native)
                 return [Work(name, frame, native.units, native.cost)]
@@ -198,9 +208,8 @@ def assemble(plan: Plan, stretches: Sequence[Sequence[Step]] | None = None, *, t
         frames = np.array(table.frames, np.int64).reshape(-1, 2)
         frames[frames[:, 0] == WORKSPACE, 1] += arena_start
         parts.append(Part(frames, np.array(table.steps, np.int64), table.functions))
-    objects = *compile_functions(kernels.code), *gemm.objects_of(kernels.helpers.values())
     return CompiledModule(
-        objects=objects + ((llvm.compile_module(lapack.module(natives)),) if natives else ()),
+        objects=compile_functions(kernels.code) + ((llvm.compile_module(lapack.module(natives)),) if natives else ()),
         parts=tuple(parts),
         symbols=frozenset(symbol for native in natives for symbol in native.symbols),
         routines=tuple(routines),

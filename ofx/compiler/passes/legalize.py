@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ofx.compiler.algorithms.factorizations import lower_routine
+from ofx.compiler.algorithms.host_fourier import lower_fft
 from ofx.compiler.algorithms.scans import lower_associative_scan
 from ofx.compiler.algorithms.selection import lower_order_statistics
 from ofx.compiler.algorithms.sorting import lower_sort
@@ -25,6 +26,7 @@ from ofx.core.tracing.staging import StagedTracer
 from ofx.lax.control.cond import cond_p
 from ofx.lax.control.loops import while_p
 from ofx.lax.control.scan import scan_p
+from ofx.lax.primitives.fourier import fft_p
 from ofx.lax.primitives.indexing import dynamic_update_slice_p, scatter_p
 from ofx.lax.primitives.movement import concatenate_p
 from ofx.lax.primitives.order_statistics import order_statistics_p
@@ -106,6 +108,9 @@ class Legalizer(Simplifier):
             return lower_order_statistics(self.target, *operands, **params)
         if primitive is associative_scan_p:
             return lower_associative_scan(self, self.target, operands, in_loop=self.in_loop, **params)
+        is_transform = primitive.name == fft_p.name and self.target.vector_bytes
+        if is_transform and (results := lower_fft(self, self.target, *operands, **params)):
+            return results
         if primitive.is_routine:
             results = lower_routine(self.target, primitive, operands, params)
             return self.record(primitive, self.in_memory(operands), params) if results is None else results

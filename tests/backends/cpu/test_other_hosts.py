@@ -9,7 +9,7 @@ from llvmlite import binding
 from ofx.backends.cpu import compiled_module
 from ofx.backends.cpu.codegen import builder, gemm, llvm, render, schedule
 from ofx.backends.cpu.runtime import pool
-from tests.backends.cpu import test_contraction, test_kernels, test_panels
+from tests.backends.cpu import test_contraction, test_fourier, test_kernels, test_panels
 
 
 def pretend(monkeypatch, **changes):
@@ -30,6 +30,7 @@ def test_other_vector_widths(features, monkeypatch):
     test_kernels.test_gather_and_scatter_with_duplicates(301, 259, "add")
     test_panels.test_every_layout(2, 101, 401, 53)
     test_panels.test_narrow_operands_are_not_copied(np.int8, "km,nk")
+    test_fourier.test_lines_of_any_length(84, "float32")
     test_contraction.test_every_layout(13, 131, 517)
     test_contraction.test_four_bit_weights_are_unpacked_as_they_are_read(3, 16, bool(features))
 
@@ -46,5 +47,6 @@ def test_arm_code_generation(triple, monkeypatch):
     planned = schedule.schedule(test_kernels.softmax_kernel(301, 259, False))
     kernel = render.render(planned, in_place=False, streamed=frozenset({1}))
     assert b"kernel" in llvm.compile_module(builder.module({"kernel": kernel}))
-    assert b"transpose" in gemm.objects_of([gemm.microkernel("float", 6, 4, True), gemm.Packing("float", True)])[0]
+    helpers = gemm.microkernel("float", 6, 4, True), gemm.Packing("float", True)
+    assert b"transpose" in llvm.compile_module(builder.module({each.name: each.function() for each in helpers}))
     assert b"ofx_run" in llvm.compile_module(pool.source())

@@ -150,6 +150,8 @@ class Function:
         self.entry = self.scope = Scope(0, "entry")
         self.parameters = [Value(self, f"%{name}", element, 1, self.entry) for name, element in parameters.items()]
         self.needs: dict[str, str] = {}
+        # The functions of other modules that it calls, each with what writes it.
+        self.helpers: dict[str, Callable[[], Function]] = {}
         self._stack_slots: list[str] = []
         self._names = itertools.count()
 

@@ -1,24 +1,16 @@
-"""The innermost loops of products. They take their sizes as arguments, so each is compiled once for all kernels."""
+"""The innermost loops of products."""
 
 import itertools
-import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from ofx.backends.cpu.codegen import llvm
-from ofx.backends.cpu.codegen.builder import BITS, Function, Value, module
+from ofx.backends.cpu.codegen.builder import BITS, Function, Value
+from ofx.backends.cpu.codegen.helpers import each_vector, first_lanes, masks_freely, transposed, whole_lanes
 
 # In the control register: flush results to zero, and read denormals as zero.
 _FLUSHING_BITS = 0x8040
-
-
-def _lanes(element: str) -> int:
-    return llvm.host().vector_bytes * 8 // BITS[element]
-
-
-def _first_lanes(count: Value, lanes: int) -> Value:
-    return count.code.vector(range(lanes), "i32") < count.resized("i32")
 
 
 def multiply_add(left: Value, right: Value, total: Value) -> Value:
@@ -88,11 +80,11 @@ class Microkernel(NamedTuple):
     def function(self) -> Function:
         code = Function(**{name: "ptr" if place < 5 else "i64" for place, name in enumerate(Block._fields)})
         result, left, row_offsets, term_offsets, right, rows, panels, depth, first, *pitches, last = code.parameters
-        (result_pitch, panel_pitch, right_pitch), element, lanes = pitches, self.element, _lanes(self.element)
+        (result_pitch, panel_pitch, right_pitch), element, lanes = pitches, self.element, whole_lanes(self.element)
         nothing = code.table([0] * (self.vectors * lanes * BITS[element] // 64))
 
         def vectors_at(pointer: Value, is_masked: bool) -> list[tuple[Value, Value | None]]:
-            masks = [*[None] * (self.vectors - 1), _first_lanes(last, lanes) if is_masked else None]
+            masks = [*[None] * (self.vectors - 1), first_lanes(last, lanes) if is_masked else None]
             return [(pointer.advanced(vector * lanes, element), mask) for vector, mask in enumerate(masks)]
 
         with without_denormals(code), code.loop(0, (rows + (self.rows - 1)) // self.rows) as slabs:
@@ -127,7 +119,7 @@ def microkernel(
     element: str, rows: int, vectors: int, masks_stores: bool = False, masks_loads: bool = False
 ) -> Microkernel:
     """Where a masked store costs nothing, one function serves for both."""
-    return Microkernel(element, rows, vectors, masks_stores or llvm.host().vector_bytes == 64, masks_loads)
+    return Microkernel(element, rows, vectors, masks_stores or masks_freely(), masks_loads)
 
 
 class Packing(NamedTuple):
@@ -145,20 +137,8 @@ class Packing(NamedTuple):
 
     def function(self) -> Function:
         sizes = dict.fromkeys(("columns", "depth", "source_pitch", "width", "panel_pitch"), "i64")
-        code, element, lanes = Function(panels="ptr", source="ptr", **sizes), self.element, _lanes(self.element)
+        code, element, lanes = Function(panels="ptr", source="ptr", **sizes), self.element, whole_lanes(self.element)
         panels, source, columns, depth, source_pitch, width, panel_pitch = code.parameters
-
-        def each(count: Value) -> Iterator[tuple[Value, Value | None]]:
-            """The start of each vector, with its mask."""
-            with code.loop(0, (count + (lanes - 1)) // lanes) as vectors:
-                start = vectors.counter * lanes
-                is_whole, mask = (
-                    count - start >= lanes,
-                    _first_lanes(code.intrinsic("smin", count - start, lanes), lanes),
-                )
-                for condition, own in [(None, mask)] if masks_cheaply() else [(is_whole, None), (~is_whole, mask)]:
-                    with code.when(condition):
-                        yield start, own
 
         with code.loop(0, (columns + width - 1) // width) as across:
             panel, first = panels.advanced(across.counter * panel_pitch, element), across.counter * width
@@ -166,7 +146,7 @@ class Packing(NamedTuple):
             if not self.along_depth:
                 with code.loop(0, depth) as terms:
                     line = source.advanced(first + terms.counter * source_pitch, element)
-                    for at, mask in each(count):
+                    for at, mask in each_vector(count, lanes):
                         vector = code.load(line.advanced(at, element), element, lanes, mask, hoist=False)
                         code.store(panel.advanced(terms.counter * width + at, element), vector)
                 return code
@@ -174,43 +154,9 @@ class Packing(NamedTuple):
                 # Spare lanes repeat the last column.
                 at = strips.counter * lanes
                 lines = [code.intrinsic("smin", first + at + line, columns - 1) * source_pitch for line in range(lanes)]
-                for term, mask in each(depth):
+                for term, mask in each_vector(depth, lanes):
                     corner, place = source.advanced(term, element), panel.advanced(term * width + at, element)
                     square = [code.load(corner.advanced(x, element), element, lanes, mask, hoist=False) for x in lines]
-                    for step, vector in enumerate(_transposed(square)):
+                    for step, vector in enumerate(transposed(square)):
                         code.store(place.advanced(width * step, element), vector)
         return code
-
-
-def _transposed(square: list[Value]) -> list[Value]:
-    """Each round swaps one bit of the row's number with that bit of the lane's."""
-    side, bit = len(square), 1
-    while bit < side:
-        square = [
-            square[row & ~bit].shuffled(
-                [(lane & ~bit | row & bit) + side * bool(lane & bit) for lane in range(side)], square[row | bit]
-            )
-            for row in range(side)
-        ]
-        bit *= 2
-    return square
-
-
-def masks_cheaply() -> bool:
-    """Whether the processor has masked loads. Others test each lane."""
-    return llvm.host().vector_bytes > 16
-
-
-Helper = Microkernel | Packing
-
-
-_lock = threading.Lock()
-_objects: dict[tuple[llvm.Host, str], bytes] = {}
-
-
-def objects_of(helpers: Collection[Helper]) -> list[bytes]:
-    """Object code that has each of `helpers` once. Those that are new to this process are compiled together."""
-    with _lock:
-        if new := {each.name: each.function() for each in helpers if (llvm.host(), each.name) not in _objects}:
-            _objects.update(dict.fromkeys([(llvm.host(), name) for name in new], llvm.compile_module(module(new))))
-        return list(dict.fromkeys(_objects[llvm.host(), each.name] for each in helpers))

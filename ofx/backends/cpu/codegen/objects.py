@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from ofx.backends.cpu.codegen import llvm
+from ofx.backends.cpu.codegen import helpers, llvm
 from ofx.backends.cpu.codegen.builder import Function, module
 from ofx.backends.cpu.runtime.pool import thread_count
 from ofx.core.runtime.threads import in_threads
@@ -14,7 +14,7 @@ _MANY_LINES = 1000
 
 
 def compile_functions(functions: dict[str, Function]) -> tuple[bytes, ...]:
-    """Deals the functions into modules of about equal size, one for each thread."""
+    """Deals the functions into modules of about equal size, one for each thread. Their helpers follow."""
     lines = {name: len(code.entry.lines) for name, code in functions.items()}
     count = min(thread_count(), len(functions), 1 + sum(lines.values()) // _LINES_PER_THREAD)
     groups: list[dict[str, Function]] = [{} for _ in range(count)]
@@ -23,7 +23,8 @@ def compile_functions(functions: dict[str, Function]) -> tuple[bytes, ...]:
         smallest = sizes.index(min(sizes))
         groups[smallest][name] = functions[name]
         sizes[smallest] += lines[name]
-    sources = [module(group) for group in groups]
+    tasks = [partial(llvm.compile_module, module(group)) for group in groups]
+    tasks += helpers.compilers_for(functions.values())
     if count < 2 and sum(sizes) < _MANY_LINES:
-        return tuple(map(llvm.compile_module, sources))
-    return tuple(in_threads([partial(llvm.compile_module, source) for source in sources]))
+        return tuple(task() for task in tasks)
+    return tuple(in_threads(tasks))

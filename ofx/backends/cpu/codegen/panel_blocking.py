@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from ofx.backends.cpu.codegen import gemm, llvm
+from ofx.backends.cpu.codegen import llvm
 from ofx.backends.cpu.codegen.contraction import Vectors, cheapest_reading, factors
 from ofx.backends.cpu.codegen.lanes import register_lanes
 from ofx.backends.cpu.codegen.steps import fewest_tasks
@@ -137,7 +137,7 @@ def _is_dense(right: Scalar, column: Axis, depth: Axis, rows: int, terms: int, l
     """Whether the right operand is as good where it lies as in panels."""
     if not isinstance(right, Load) or (step := line_pitch(right, column, depth)) is None:
         return False
-    if last_lanes and not gemm.masks_cheaply():
+    if last_lanes and llvm.host().vector_bytes == 16:  # A masked load would test each lane.
         return False
     step *= right.dtype.itemsize
     is_compact = abs(terms * step) <= _COMPACT_BYTES or 0 <= step <= _MOST_VECTORS * llvm.host().vector_bytes

@@ -17,6 +17,7 @@ from ofx.backends.cpu.codegen import gemm
 from ofx.backends.cpu.codegen.builder import Function, Looping, Value
 from ofx.backends.cpu.codegen.contraction import ContractionRenderer, Vectors, interleaved
 from ofx.backends.cpu.codegen.evaluation import Evaluator
+from ofx.backends.cpu.codegen.helpers import call
 from ofx.backends.cpu.codegen.lanes import Lanes, register_lanes
 from ofx.backends.cpu.codegen.panel_blocking import Blocking
 from ofx.backends.cpu.codegen.substitution import substituting
@@ -30,11 +31,10 @@ from ofx.kernel.sizes import ceil_div, round_up
 from ofx.kernel.tile_ir import Contraction
 
 
-def render_panels(product: Contraction, blocking: Blocking, *, in_place: bool) -> tuple[Function, list[gemm.Helper]]:
-    """The function, and those that it calls."""
+def render_panels(product: Contraction, blocking: Blocking, *, in_place: bool) -> Function:
     renderer = _Renderer(product, blocking, in_place)
     renderer.body()
-    return renderer.code, renderer.helpers
+    return renderer.code
 
 
 class _Span(NamedTuple):
@@ -48,7 +48,7 @@ class _Span(NamedTuple):
 class _Renderer(ContractionRenderer):
     def __init__(self, product: Contraction, blocking: Blocking, in_place: bool) -> None:
         super().__init__(product)
-        self.blocking, self.in_place, self.helpers = blocking, in_place, list[gemm.Helper]()
+        self.blocking, self.in_place = blocking, in_place
         self.lanes = register_lanes(self.dot.dtype.itemsize)
         self.width = blocking.tile.vectors * self.lanes
         self.whole = (product.column.extent - blocking.rest) // self.width
@@ -61,11 +61,6 @@ class _Renderer(ContractionRenderer):
 
     def scratch(self, elements: int) -> Value:
         return self.code.stack(elements * self.dot.dtype.itemsize)
-
-    def call(self, helper: gemm.Helper, *arguments: Value | int) -> None:
-        self.helpers.append(helper)
-        values = [self.code.constant(x, "i64") if isinstance(x, int) else x for x in arguments]
-        self.code.do(self.code.call(helper.name, "void", *values))
 
     def part(self, whole: _Span, number: Value, most: int) -> _Span:
         if whole.size.number is not None and whole.size.number <= most:
@@ -138,14 +133,14 @@ class _Renderer(ContractionRenderer):
     def multiply(self, block: gemm.Block, is_last: Value | None) -> None:
         blocking, last_lanes = self.blocking, self.blocking.rest % self.lanes
         if self.whole:
-            self.call(gemm.microkernel(self.element, *blocking.tile), *block)
+            call(self.code, gemm.microkernel(self.element, *blocking.tile), *block)
         if blocking.rest:
             result = block.result.advanced(block.panels * self.width, self.element)
             right = block.right.advanced(block.panels * block.panel_pitch, self.element)
             masks = bool(last_lanes) and not blocking.has_epilogue, bool(last_lanes) and not blocking.right
             rest = block._replace(result=result, right=right, panels=1, last_lanes=last_lanes or self.lanes)
             with self.code.when(is_last):
-                self.call(gemm.microkernel(self.element, *blocking.rest_tile, *masks), *rest)
+                call(self.code, gemm.microkernel(self.element, *blocking.rest_tile, *masks), *rest)
 
     def sums(self, number: Value, chunk: _Span, columns: _Span) -> tuple[Value, int]:
         """Where those of a chunk are, and how far apart their rows."""
@@ -217,8 +212,16 @@ class _Renderer(ContractionRenderer):
         packing = gemm.Packing(self.element, vectors.along_depth)
         if isinstance(right, Load) and (apart := line_pitch(right, along.axis, lines.axis)) is not None:
             self.axes |= {columns.axis: columns.start, terms.axis: terms.start}
-            self.call(
-                packing, packed, self.address(right.slot, right.offset), columns.size, terms.size, apart, width, pitch
+            call(
+                self.code,
+                packing,
+                packed,
+                self.address(right.slot, right.offset),
+                columns.size,
+                terms.size,
+                apart,
+                width,
+                pitch,
             )
         elif vectors.along_depth:
             strips = self.scratch(self.lanes * (apart := blocking.depth + self.lanes))
@@ -226,8 +229,16 @@ class _Renderer(ContractionRenderer):
                 self.pack(
                     right, vectors, terms, strip, lambda line, at: strips.advanced(line * apart + at, self.element)
                 )
-                self.call(
-                    packing, place(self.zero, number * self.lanes), strips, strip.size, terms.size, apart, width, 0
+                call(
+                    self.code,
+                    packing,
+                    place(self.zero, number * self.lanes),
+                    strips,
+                    strip.size,
+                    terms.size,
+                    apart,
+                    width,
+                    0,
                 )
         else:
             self.pack(right, vectors, columns, terms, place)

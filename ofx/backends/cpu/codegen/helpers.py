@@ -1,0 +1,74 @@
+"""Inner loops that take their sizes as arguments, so that a process compiles each once for all its kernels."""
+
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+from typing import Protocol
+
+from ofx.backends.cpu.codegen import llvm
+from ofx.backends.cpu.codegen.builder import BITS, Function, Value, module
+
+# Object code, by processor and helper.
+_objects: dict[tuple[llvm.Host, str], bytes] = {}
+
+
+class Helper(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def function(self) -> Function: ...
+
+
+def call(code: Function, helper: Helper, *arguments: Value | int) -> None:
+    code.helpers[helper.name] = helper.function
+    values = [code.constant(x, "i64") if isinstance(x, int) else x for x in arguments]
+    code.do(code.call(helper.name, "void", *values))
+
+
+def compilers_for(callers: Collection[Function]) -> list[Callable[[], bytes]]:
+    """For each helper of `callers`, what gives its object code."""
+    wanted = {name: write for code in callers for name, write in code.helpers.items()}
+    return [partial(_object_code, name, write) for name, write in wanted.items()]
+
+
+def _object_code(name: str, write: Callable[[], Function]) -> bytes:
+    if (key := (llvm.host(), name)) not in _objects:
+        _objects[key] = llvm.compile_module(module({name: write()}))
+    return _objects[key]
+
+
+def whole_lanes(element: str) -> int:
+    return llvm.host().vector_bytes * 8 // BITS[element]
+
+
+def first_lanes(count: Value, lanes: int) -> Value:
+    return count.code.vector(range(lanes), "i32") < count.resized("i32")
+
+
+def masks_freely() -> bool:
+    """Whether a masked load or store is as quick as a whole one."""
+    return llvm.host().vector_bytes == 64
+
+
+def each_vector(count: Value, lanes: int) -> Iterator[tuple[Value, Value | None]]:
+    """Has its body written for the start of each vector of `count` elements, and its mask."""
+    code = count.code
+    with code.loop(0, (count + (lanes - 1)) // lanes) as vectors:
+        start = vectors.counter * lanes
+        is_whole, mask = count - start >= lanes, first_lanes(code.intrinsic("smin", count - start, lanes), lanes)
+        for condition, own in [(None, mask)] if masks_freely() else [(is_whole, None), (~is_whole, mask)]:
+            with code.when(condition):
+                yield start, own
+
+
+def transposed(square: list[Value]) -> list[Value]:
+    """Each round swaps one bit of the row's number with that bit of the lane's."""
+    side, bit = len(square), 1
+    while bit < side:
+        square = [
+            square[row & ~bit].shuffled(
+                [(lane & ~bit | row & bit) + side * bool(lane & bit) for lane in range(side)], square[row | bit]
+            )
+            for row in range(side)
+        ]
+        bit *= 2
+    return square
