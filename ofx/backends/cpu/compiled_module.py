@@ -20,7 +20,7 @@ from ofx.backends.cpu.codegen.steps import CANCEL_FLAG, PYTHON, WORKSPACE, Encod
 from ofx.backends.cpu.codegen.thin import render_thin
 from ofx.backends.cpu.runtime.memory import POOLED_BYTES
 from ofx.backends.cpu.runtime.pool import thread_count
-from ofx.compiler.algorithms.host_fourier import fourier_lines_p
+from ofx.compiler.algorithms.fourier import fourier_lines_p
 from ofx.compiler.passes.products import is_thin
 from ofx.compiler.planning.plan import (
     ALIGNMENT,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ofx.compiler.algorithms.factorizations import lower_routine
-from ofx.compiler.algorithms.host_fourier import lower_fft
+from ofx.compiler.algorithms.fourier import lower_fft
 from ofx.compiler.algorithms.scans import lower_associative_scan
 from ofx.compiler.algorithms.selection import lower_order_statistics
 from ofx.compiler.algorithms.sorting import lower_sort
@@ -108,8 +108,7 @@ class Legalizer(Simplifier):
             return lower_order_statistics(self.target, *operands, **params)
         if primitive is associative_scan_p:
             return lower_associative_scan(self, self.target, operands, in_loop=self.in_loop, **params)
-        is_transform = primitive.name == fft_p.name and self.target.vector_bytes
-        if is_transform and (results := lower_fft(self, self.target, *operands, **params)):
+        if primitive.name == fft_p.name and (results := lower_fft(self, self.target, *operands, **params)):
             return results
         if primitive.is_routine:
             results = lower_routine(self.target, primitive, operands, params)

@@ -48,8 +48,6 @@ def _halved(lengths: Shape) -> Shape:
 class Fft(Routine):
     """Transforms the last axes, of these `lengths`, without scaling. `is_hermitian` vouches for an IRFFT's operand."""
 
-    expands_after_partitioning = True
-
     def batch_rank(self, x: ArrayType, *, lengths: Shape, **_: Any) -> int:  # type: ignore[override]
         return x.ndim - len(lengths)
 
@@ -103,18 +101,15 @@ class Fft(Routine):
             x = basics.move_axis(rows, 0, axis)
         return x
 
-    def expand(self, x: Array, *, kind: FftType, lengths: Shape, is_hermitian: bool = False) -> Any:
-        if kind != FftType.IRFFT or is_hermitian:
-            return NotImplemented
-        # NumPy ignores the part of a spectrum that no real signal has. On a GPU it would make the result undefined.
-        mirrored = lax.conj(x)
-        for axis in range(x.ndim - len(lengths), x.ndim - 1):
-            first, rest = (movement.slice_in_dim(mirrored, i, j, axis=axis) for i, j in ((0, 1), (1, None)))
-            mirrored = movement.concatenate([first, movement.rev(rest, (axis,))], axis)
-        on_edge = basics.broadcast_to(_is_own_mirror(lengths[-1]), x.shape)
-        return self.bind(
-            lax.select(on_edge, x * 0.5 + mirrored * 0.5, x), kind=kind, lengths=lengths, is_hermitian=True
-        )
+
+def made_hermitian(x: Array, lengths: Shape) -> Array:
+    """An IRFFT's operand, without the part that no real signal has. NumPy ignores it; a GPU's library may not."""
+    mirrored = lax.conj(x)
+    for axis in range(x.ndim - len(lengths), x.ndim - 1):
+        first, rest = (movement.slice_in_dim(mirrored, i, j, axis=axis) for i, j in ((0, 1), (1, None)))
+        mirrored = movement.concatenate([first, movement.rev(rest, (axis,))], axis)
+    on_edge = basics.broadcast_to(_is_own_mirror(lengths[-1]), x.shape)
+    return lax.select(on_edge, x * 0.5 + mirrored * 0.5, x)
 
 
 def _of_rows(x: Array, kind: FftType, size: int) -> Array:

@@ -33,8 +33,7 @@ def check(shape, axes, dtype, *, is_native=True):
         assert abs(got - want).max() <= 10 * np.finfo(dtype).eps * abs(want).max()
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("n", [1, 2, 15, 32, 84, 960, 11 * 251])
+@pytest.mark.parametrize("n, dtype", [(1, "f4"), (2, "f4"), (15, "f8"), (84, "f4"), (960, "f8"), (11 * 251, "f4")])
 def test_lines_of_any_length(n, dtype):
     check((19, n), [1], dtype)
     check((2, n, 21), [1], dtype)

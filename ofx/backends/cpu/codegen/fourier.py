@@ -10,7 +10,7 @@ from ofx.backends.cpu.codegen.builder import Function, Value
 from ofx.backends.cpu.codegen.contraction import interleaved
 from ofx.backends.cpu.codegen.helpers import call, first_lanes, whole_lanes
 from ofx.backends.cpu.codegen.operations import element_of
-from ofx.compiler.algorithms.host_fourier import prime_factors
+from ofx.compiler.algorithms.fourier import prime_factors
 from ofx.compiler.planning.plan import Routine
 from ofx.core.ir import dtypes
 from ofx.core.ir.types import ArrayType
@@ -81,6 +81,9 @@ class _Renderer:
         if self.kind == FftType.RFFT and self.is_paired:
             places = self.stages(lines)
             return self.untangled(lines, [*places, 0], -0.5j * _roots(half + 1, n), 0.5), range(half + 1)
+        if self.kind == FftType.IRFFT:  # A frequency that is its own mirror image has no imaginary part.
+            for frequency in {0, half * self.is_paired}:
+                code.store(self.vector(lines, 2 * frequency + 1), code.constant(0, element, self.lanes))
         if self.kind == FftType.IRFFT and self.is_paired:
             lines = self.untangled(lines, range(half + 1), 1j * _roots(half, n).conj(), 1)
         elif self.kind == FftType.RFFT:

@@ -1,5 +1,6 @@
 """Object code for many functions, generated on several threads."""
 
+from collections.abc import Callable
 from functools import partial
 
 from ofx.backends.cpu.codegen import helpers, llvm
@@ -23,7 +24,7 @@ def compile_functions(functions: dict[str, Function]) -> tuple[bytes, ...]:
         smallest = sizes.index(min(sizes))
         groups[smallest][name] = functions[name]
         sizes[smallest] += lines[name]
-    tasks = [partial(llvm.compile_module, module(group)) for group in groups]
+    tasks: list[Callable[[], bytes]] = [partial(llvm.compile_module, module(group)) for group in groups]
     tasks += helpers.compilers_for(functions.values())
     if count < 2 and sum(sizes) < _MANY_LINES:
         return tuple(task() for task in tasks)

@@ -1,18 +1,19 @@
-"""Fourier transforms for a CPU, an axis at a time, with a line in each lane of a vector.
+"""Fourier transforms. A GPU has a library, and a CPU does an axis at a time, with a line in each lane of a vector.
 
 A line that is too long for the caches, or has too few others beside it, is folded into a matrix. Its transform is then
 one of the columns, a twiddle for each element, and one of the rows.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ofx import lax
 from ofx.compiler.passes.complex_parts import without_complex
-from ofx.compiler.passes.movement import reshape
+from ofx.compiler.passes.movement import reshape, unstack_last
 from ofx.compiler.passes.simplify import Simplifier
 from ofx.compiler.target import Target
 from ofx.core.ir import dtypes
@@ -22,8 +23,10 @@ from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array
 from ofx.core.tracing.primitive import Role
 from ofx.core.tracing.staging import stage_closed
+from ofx.lax.control.checkpoint import barrier_p
 from ofx.lax.operands import replaced
-from ofx.lax.primitives.fourier import FftType, fft_p
+from ofx.lax.primitives.fourier import FftType, fft_p, made_hermitian
+from ofx.lax.primitives.movement import concatenate_p
 from ofx.lax.primitives.routine import Routine
 
 # A larger prime factor takes too long to sum term by term, and is left to SciPy.
@@ -55,8 +58,18 @@ def prime_factors(n: int) -> list[int]:
 
 
 def lower_fft(trace: Simplifier, target: Target, x: Array, *, kind: FftType, lengths: Shape, **params: Any) -> Any:
-    """`x` has the bytes of the operand that was `written`. None leaves the transform to SciPy."""
+    """`x` has the bytes of the operand that was `written`. None leaves the transform to the library as it is."""
     (operand,), _ = params["written"]
+    if not target.vector_bytes:
+        if kind != FftType.IRFFT or params.get("is_hermitian"):
+            return None
+        vouched = partial(fft_p.bind, kind=kind, lengths=lengths, is_hermitian=True)
+        joined = trace.producer(x, concatenate_p)
+        parts = trace.operands_of(joined) if joined and joined.params["axis"] == operand.ndim else unstack_last(x)
+        parts = [reshape(part, operand.shape) for part in parts]
+        return _on_bytes(
+            lambda *parts: vouched(made_hermitian(lax.complex(*parts), lengths)), parts, [x.type for x in parts]
+        )
     if not operand.size or any(max(prime_factors(n), default=1) > LARGEST_PRIME or not _folds(n) for n in lengths):
         return None
     lanes = target.vector_bytes // x.dtype.itemsize
@@ -64,16 +77,20 @@ def lower_fft(trace: Simplifier, target: Target, x: Array, *, kind: FftType, len
     inner = FftType.IFFT if kind in (FftType.IFFT, FftType.IRFFT) else FftType.FFT
     steps = list(zip(order[-len(lengths) :], [*[inner] * (len(lengths) - 1), kind], lengths))
 
-    def transform(x: Array) -> list[Array]:
+    def transform(x: Array) -> Array:
         x = basics.transpose(x, basics.inverse(order))
         for axis, step, n in reversed(steps) if kind == FftType.RFFT else steps:
             before, after = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
             y = _along_middle(reshape(x, (before, x.shape[axis], after)), step, n, lanes)
             x = reshape(y, replaced(x.shape, axis, y.shape[1]))
-        return [basics.transpose(x, order)]
+        return basics.transpose(x, order)
 
-    program = without_complex(stage_closed(transform, [operand]))
-    return program.run([x], lambda each, inputs: each.primitive.bind(*inputs, **each.params), Literal.as_array)
+    return _on_bytes(transform, [x], [operand])
+
+
+def _on_bytes(function: Callable[..., Array], arrays: Sequence[Array], written: Sequence[ArrayType]) -> list[Array]:
+    program = without_complex(stage_closed(lambda *inputs: [function(*inputs)], written))
+    return program.run(arrays, lambda each, inputs: each.primitive.bind(*inputs, **each.params), Literal.as_array)
 
 
 def _order_in_memory(trace: Simplifier, x: Array, rank: int, transformed: int, lanes: int) -> Axes:
@@ -128,7 +145,9 @@ def _folded(x: Array, kind: FftType, n: int, height: int) -> Array:
     if kind != FftType.RFFT:
         return reshape(y, (count, n, lines))
     y = lax.concatenate([y, _mirrored(lax.slice_in_dim(y, 1, (height + 1) // 2, axis=2), (1, 2))], 2)
-    return lax.slice_in_dim(reshape(y, (count, n, lines)), 0, n // 2 + 1, axis=1)
+    # Whole rows are stored first, since cutting the last one short would cost a division for each element.
+    (y,) = barrier_p.bind(lax.slice_in_dim(y, 0, n // 2 // height + 1, axis=1))
+    return lax.slice_in_dim(reshape(y, (count, y.shape[1] * height, lines)), 0, n // 2 + 1, axis=1)
 
 
 def _mirrored(x: Array, axes: Axes) -> Array:
