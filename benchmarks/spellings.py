@@ -1,4 +1,4 @@
-"""Time each of a dozen computations in the several ways that a user might write it, and check that they agree.
+"""Time each of these computations in the several ways that a user might write it, and check that they agree.
 
     python benchmarks/spellings.py [--big] [--lib jax] [REGEX]
 
@@ -52,6 +52,10 @@ def stored(x, *axes):
 
 def channels_last(x):
     return np.moveaxis(x, 1, -1)
+
+
+def joined(arrays):
+    return np.concatenate([np.asarray(x).ravel() for x in arrays])
 
 
 def on(args, *functions):
@@ -399,10 +403,113 @@ def running_sum(lib, jnp, big):
     }
 
 
+@computation
+def causal_convolution_gradient(lib, jnp, big):
+    """Of a dilated layer, with respect to its input and its weights."""
+    batch, length, c, dtype = (12, 15_000, 192, BF16) if big else (2, 1500, 48, np.float32)
+
+    def shifts(x):
+        return [jnp.pad(x, ((0, 0), (lag, 0), (0, 0)))[:, :length] for lag in (8, 4, 0)]
+
+    def library(x, w):
+        return lib.lax.conv_general_dilated(x, w, (1,), [(8, 0)], None, (4,), ("NWC", "WIO", "NWC"))
+
+    def concatenated(x, w):
+        return jnp.concatenate(shifts(x), -1) @ w.reshape(-1, c)
+
+    def stacked(x, w):
+        return jnp.einsum("blck,kco->blo", jnp.stack(shifts(x), -1), w)
+
+    def shifted_products(x, w):
+        return sum(shift @ tap for shift, tap in zip(shifts(x), w))
+
+    def gradient(layer):
+        return lib.grad(lambda x, w: jnp.square(layer(x, w).astype(jnp.float32)).sum(), (1, 0))
+
+    args = normal(batch, length, c, dtype=dtype), normal(3, c, c, scale=0.05, dtype=dtype)
+    layers = library, concatenated, stacked, shifted_products
+    return {layer.__name__: Spelling(gradient(layer), args, joined) for layer in layers}
+
+
+@computation
+def predictive_variance(lib, jnp, big):
+    """The diagonal of a Gaussian process's covariance."""
+    n, m = (6000, 9000) if big else (500, 700)
+
+    def squares(prior, scale, a):
+        return jnp.diag(prior) - (scale[:, None] * a * a).sum(0)
+
+    def einsum(prior, scale, a):
+        return jnp.einsum("ii->i", prior) - jnp.einsum("ki,ki->i", scale[:, None] * a, a, precision="highest")
+
+    def diagonal_of_product(prior, scale, a):
+        return jnp.diag(prior - jnp.dot(a.T * scale, a, precision="highest"))
+
+    def diagonal_matrix(prior, scale, a):
+        return jnp.diag(prior - jnp.linalg.multi_dot([a.T, jnp.diag(scale), a], precision="highest"))
+
+    return on((normal(m, m), normal(n), normal(n, m)), squares, einsum, diagonal_of_product, diagonal_matrix)
+
+
+@computation
+def grouped_decoding(lib, jnp, big):
+    """One query for each of 32 heads, of which four share their keys and values."""
+    batch, length, dtype = (24, 6000, BF16) if big else (1, 900, np.float32)
+    args = normal(batch, 32, 128, scale=0.1, dtype=dtype), *(normal(batch, 8, length, 128, dtype=dtype) for _ in "kv")
+
+    def attend(q, k, v):
+        return lib.nn.softmax(q @ k.swapaxes(-1, -2)) @ v
+
+    def grouped(q, k, v):
+        return attend(q.reshape(batch, 8, 4, 128), k, v).reshape(q.shape)
+
+    def repeat(q, k, v):
+        return attend(q[:, :, None], jnp.repeat(k, 4, 1), jnp.repeat(v, 4, 1))[:, :, 0]
+
+    def broadcast(q, k, v):
+        return attend(q.reshape(batch, 8, 4, 1, 128), k[:, :, None], v[:, :, None]).reshape(q.shape)
+
+    def vmap(q, k, v):
+        return lib.vmap(attend, (2, None, None), 2)(q.reshape(batch, 8, 4, 1, 128), k, v).reshape(q.shape)
+
+    return on(args, grouped, repeat, broadcast, vmap)
+
+
+@computation
+def nearest_neighbours(lib, jnp, big):
+    def top_k(x):
+        return lib.lax.top_k(-x, 12)[1]
+
+    def argsort(x):
+        return jnp.argsort(x)[:, :12]
+
+    def descending(x):
+        return jnp.argsort(-x, descending=True)[:, :12]
+
+    return on((normal(*((9000, 7000) if big else (150, 3000))),), top_k, argsort, descending)
+
+
+@computation
+def ranks(lib, jnp, big):
+    rows, length = (3000, 7000) if big else (40, 3000)
+
+    def argsort_twice(x):
+        return jnp.argsort(jnp.argsort(x))
+
+    def scatter(x):
+        return jnp.zeros(x.shape, int).at[jnp.arange(rows)[:, None], jnp.argsort(x)].set(jnp.arange(length))
+
+    def sort_by_key(x):
+        # The barrier hides that the keys are a permutation.
+        return lib.lax.sort_key_val(lib.lax.optimization_barrier(jnp.argsort(x)), jnp.indices(x.shape)[1])[1]
+
+    return on((normal(rows, length),), argsort_twice, scatter, sort_by_key)
+
+
 def measure(lib, spelling, seconds):
     """The median time of a warm call, and the result in the common layout."""
     compiled, args = lib.jit(spelling.function), lib.device_put(spelling.args)
-    result = spelling.restore(np.asarray(compiled(*args)))
+    result = spelling.restore(lib.device_get(compiled(*args)))
 
     def timed(calls):
         start = time.perf_counter()

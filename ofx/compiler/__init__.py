@@ -10,7 +10,6 @@ from ofx.compiler.blocks.chains import fuse_chains
 from ofx.compiler.blocks.loops import plan_loop
 from ofx.compiler.cache import cached
 from ofx.compiler.passes.complex_parts import without_complex
-from ofx.compiler.passes.convolutions import recognise_convolutions
 from ofx.compiler.passes.legalize import legalize
 from ofx.compiler.passes.simplify import simplify
 from ofx.compiler.passes.sliced_updates import with_slices_in_place
@@ -45,7 +44,7 @@ def build(program: Program, target: Target, donated: frozenset[int], finish: Cal
 
 def _plan(simplified: Program, target: Target, donated: frozenset[int]) -> Plan:
     reached(f"fusing {len(simplified.equations):,} operations")
-    program = recognise_convolutions(with_slices_in_place(without_complex(simplified)), target)
+    program = with_slices_in_place(without_complex(simplified))
     program = legalize(fuse_chains(tile(program, target), target), target, plan_loop)
     plan = assign_buffers(schedule(program, target), simplified.input_types, simplified.output_types, donated)
     reached("writing the code")

@@ -47,7 +47,7 @@ class Graph:
 
     def redefine(self, variables: Iterable[Var], equations: list[Equation]) -> None:
         """Drops the definitions of `variables`, for `equations` that give them among others."""
-        first, *others = sorted(self.places[var] for var in variables)
+        first, *others = sorted({self.places[var] for var in variables})
         self._replaced |= {first: equations} | {place: [] for place in others}
 
     def rewritten(self) -> Program:

@@ -51,7 +51,7 @@ def lower_scatter(
     if trace.target.orders_scatters and may_meet and combine == "set":
         indices = tuple(Places(x.shape, indices, axes, batch).without_duplicates().indices)
     elif trace.target.orders_scatters and may_meet and dtypes.is_inexact(x.dtype):
-        updates, indices = _combined_in_order(updates, indices, x.shape[axes[0]], batch, combine)
+        updates, indices = combined_in_order(updates, indices, x.shape[axes[0]], batch, combine)
     return trace.record(scatter_p, [trace.unshared(x), updates, *indices], params)
 
 
@@ -87,7 +87,7 @@ def _is_carried(trace: "Legalizer", x: Array) -> bool:
 def _by_setting(trace: "Legalizer", x: Array, wide: Array, places: Places, combine: str) -> Array:
     """Combines the `wide` updates among themselves and then with the narrow `x`, of which no other element is read."""
     if math.prod(places.indices[0].shape[places.batch :]) > 1:
-        wide, indices = _combined_in_order(wide, places.indices, places.sizes[0], places.batch, combine)
+        wide, indices = combined_in_order(wide, places.indices, places.sizes[0], places.batch, combine)
         places = Places(x.shape, indices, places.axes, places.batch)
     updates = basics.convert(_COMBINERS[combine].bind(basics.convert(places.read(x), wide.dtype), wide), x.dtype)
     params = {"axes": places.axes, "batch": places.batch, "combine": "set"}
@@ -102,7 +102,7 @@ def _one_update_a_row(x: Array, updates: Array, index: Array, axis: int, batch: 
     return basics.select(chosen, updates if combine == "set" else _COMBINERS[combine].bind(x, updates), x)
 
 
-def _combined_in_order(
+def combined_in_order(
     updates: Array, indices: Sequence[Array], size: int, batch: int, combine: str
 ) -> tuple[Array, tuple[Array, ...]]:
     """A scatter in which no two updates meet. The first index is for an axis of `size`.

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from ofx.compiler.graph import Graph
 from ofx.compiler.passes.layouts import assign_layouts
 from ofx.compiler.passes.padding import pad_dimensions
+from ofx.compiler.spellings import respell
 from ofx.compiler.target import Target
 from ofx.compiler.tiled.attention import fuse_attention
 from ofx.compiler.tiled.convolution import fuse_convolutions
@@ -17,13 +18,14 @@ __all__ = ["tile"]
 def tile(program: Program, target: Target) -> Program:
     """`program`, which is simplified, with a `tiled` equation for each kernel of attention and convolution.
 
-    Layouts are assigned in between, since attention's matrices need none and a convolution reads its operands in place.
+    Other products are respelled and layouts are assigned in between, since attention is matched as it was written and
+    a convolution reads its operands in place.
     """
     if target.tile_dtypes:
         program = with_local_matrices(program)
     equations = [_with_tiled_bodies(equation, target) for equation in program.equations]
-    program = assign_layouts(_fused(fuse_attention, Program(program.inputs, equations, program.outputs), target))
-    program = _fused(fuse_convolutions, program, target)
+    program = _fused(fuse_attention, Program(program.inputs, equations, program.outputs), target)
+    program = _fused(fuse_convolutions, assign_layouts(respell(program, target)), target)
     return pad_dimensions(program) if target.machine and not target.any_size else program
 
 

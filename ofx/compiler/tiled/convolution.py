@@ -7,8 +7,8 @@ from functools import partial
 from typing import NamedTuple
 
 from ofx.compiler.graph import Graph
-from ofx.compiler.passes.convolutions import reads_windows_in_place
 from ofx.compiler.passes.movement import reshape
+from ofx.compiler.spellings.convolutions import is_tiled
 from ofx.compiler.staged_cost import LONGEST_REACH
 from ofx.compiler.target import Target
 from ofx.compiler.tiled import operands
@@ -39,7 +39,7 @@ _MOST_WASTE = 0.3
 
 def fuse_convolutions(graph: Graph, target: Target) -> None:
     for equation in graph.program.equations:
-        is_suited = equation.primitive is dot_general_p and reads_windows_in_place(equation, target)
+        is_suited = equation.primitive is dot_general_p and is_tiled(equation, target)
         if is_suited and any(_steps_to_windows(operands.history(x, graph)) for x in equation.inputs):
             _fuse(equation, graph, target)
 

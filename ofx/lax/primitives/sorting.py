@@ -32,7 +32,7 @@ _FEW, _SHORT = 4, 2**14
 # Choosing among groups first takes several more kernels. It needs groups this wide and rows this long, and pays
 # for a row that is too long for a block, or for this many elements: more if the choice is already one among groups.
 _NARROWEST_GROUP, _SHORTEST_ROW = 4, 128
-_MANY, _VERY_MANY = 2**16, 2**21
+_MANY, VERY_MANY = 2**16, 2**21
 # A shorter row is whole once it is sorted.
 _SHORTEST_SPLIT = 256
 
@@ -155,12 +155,12 @@ def top_k(operand: ArrayLike, k: int, *, axis: int = -1) -> list[Array]:
     if not 0 <= k <= size:
         raise ShapeError(f"top_k cannot take {k} elements along axis {axis} of {x.type}.")
     ranks = lax.bitwise_not(bits.ordered_bits(x) if dtypes.is_inexact(x.dtype) else x)
-    order = _lowest(basics.move_axis(ranks, axis, x.ndim - 1), k)
+    order = lowest(basics.move_axis(ranks, axis, x.ndim - 1), k)
     order = basics.move_axis(order, x.ndim - 1, axis)
     return [take_along(x, order, axis), order]
 
 
-def _lowest(ranks: Array, k: int, many: int = _MANY) -> Array:
+def lowest(ranks: Array, k: int, many: int = _MANY) -> Array:
     """The positions of the `k` lowest ranks along the last axis, in order."""
     *lead, size = ranks.shape
     axes, positions = (len(lead),), _positions(ranks, len(lead))
@@ -182,10 +182,10 @@ def _lowest(ranks: Array, k: int, many: int = _MANY) -> Array:
     # The k lowest lie within the k groups that have the lowest minima, or in what is left over after the last group.
     count, rest = divmod(size, width)
     groups = movement.reshape(movement.slice_in_dim(ranks, 0, count * width, axis=-1), (*lead, count, width))
-    chosen = _lowest(reductions.reduce_min(groups, (-1,)), k, _VERY_MANY)
+    chosen = lowest(reductions.reduce_min(groups, (-1,)), k, VERY_MANY)
     chosen = basics.convert(sort(chosen), positions.dtype)  # Of equal ranks the earlier must stay first.
     members = lax.add(lax.mul(movement.expand_dims(chosen, (-1,)), width), movement.iota(chosen.dtype, width))
     members = movement.collapse(members, -2)
     if rest:
         members = movement.concatenate([members, movement.slice_in_dim(positions, size - rest, size, axis=-1)], axes[0])
-    return take_along(members, _lowest(take_along(ranks, members, axes[0]), k, _VERY_MANY), axes[0])
+    return take_along(members, lowest(take_along(ranks, members, axes[0]), k, VERY_MANY), axes[0])

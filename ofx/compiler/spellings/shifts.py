@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ofx.compiler.graph import Graph
 from ofx.compiler.passes.movement import reshape
-from ofx.compiler.passes.rewrites import is_zero
+from ofx.compiler.spellings.rules import is_zero
 from ofx.core.ir.dtypes import DType
 from ofx.core.ir.program import Equation, Value
 from ofx.core.ir.types import Axes, Shape

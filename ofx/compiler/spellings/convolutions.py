@@ -5,7 +5,6 @@ are never moved before it, where an infinite weight would turn them into NaN.
 """
 
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial, reduce
@@ -13,41 +12,35 @@ from typing import NamedTuple
 
 from ofx.compiler.graph import Graph
 from ofx.compiler.passes.movement import reshape
-from ofx.compiler.passes.rewrites import Labelled, Labels, contract, labels_of, replace, with_rewrites
-from ofx.compiler.passes.shifts import Grid, as_grid, as_shifted
+from ofx.compiler.spellings.rules import Labelled, Labels, contract, extent, is_large_product, labels_of, replace
+from ofx.compiler.spellings.shifts import Grid, as_grid, as_shifted
 from ofx.compiler.target import Target
 from ofx.core.ir import dtypes
 from ofx.core.ir.dtypes import DType
-from ofx.core.ir.program import Equation, Program, Value, Var
+from ofx.core.ir.program import Equation, Value, Var
 from ofx.core.ir.types import Axes, Shape
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array
 from ofx.lax.operands import inserted, other_axes
 from ofx.lax.primitives import movement
 from ofx.lax.primitives.movement import concatenate_p, pad_p, reshape_p, slice_p
-from ofx.lax.primitives.products import dot_general_p
+from ofx.lax.primitives.windows import windows_p
 
-# A smaller product is over before its launch is. One with fewer channels out is fused with the slices as they are.
-_FEWEST_MULTIPLICATIONS, _FEWEST_CHANNELS = 2**18, 2
+# A product with fewer channels out is fused with the slices as they are.
+_FEWEST_CHANNELS = 2
 # Of two products whose results are shifted and added, the second does as well by adding in its epilogue.
 _FEWEST_JOINED = 3
 # The label of the axis that runs over the shifted copies.
 _TAP = "tap"
 
 
-def recognise_convolutions(program: Program, target: Target) -> Program:
-    """`program`, which is simplified, with windows in place of the shifted copies that its products read."""
-    rules = _join_stacked, _join_summed, _join_side_by_side, _join_shifted_results
-    return with_rewrites(program, [partial(rule, target=target) for rule in rules])
-
-
-def reads_windows_in_place(product: Equation, target: Target) -> bool:
-    """Whether `target` could run such a product as an implicit GEMM. Stored patches are slower than the slices were."""
+def is_tiled(product: Equation, target: Target) -> bool:
+    """Whether matrix cores may run `product`, as an implicit GEMM if it has windows."""
     dtype = product.inputs[0].type.dtype
     return dtype in target.tile_dtypes and (dtype != dtypes.float32 or not product.params["exact"])
 
 
-def _join_stacked(graph: Graph, target: Target) -> None:
+def join_stacked(graph: Graph, target: Target) -> None:
     """`concatenate(shifts) @ w`, as in im2col, and the gradient of `w`."""
     for product in _products(graph.program.equations, target):
         for side in (0, 1):
@@ -63,7 +56,7 @@ class _Joined(NamedTuple):
     operands: Sequence[Value]
 
 
-def _join_summed(graph: Graph, target: Target) -> None:
+def join_summed(graph: Graph, target: Target) -> None:
     """`sum(shift @ w for shift, w in taps)`."""
     for total, terms in _sums(graph):
         makers = [graph.definitions[term] for term in terms if term in graph.definitions and graph.only_user(term)]
@@ -78,7 +71,7 @@ def _join_summed(graph: Graph, target: Target) -> None:
             _replace_terms(graph, total, terms, joined)
 
 
-def _join_side_by_side(graph: Graph, target: Target) -> None:
+def join_side_by_side(graph: Graph, target: Target) -> None:
     """`[shift.T @ cotangent for shift in shifts]`, which is the gradient of the weights of such a sum."""
     products = _products(graph.program.equations, target)
     for grid, side, group in _grids(graph, products, is_other_shared=True):
@@ -90,7 +83,7 @@ def _join_side_by_side(graph: Graph, target: Target) -> None:
             replace(graph, results, partial(_side_by_side, grid, first, side, channels), operands, first.line)
 
 
-def _join_shifted_results(graph: Graph, target: Target) -> None:
+def join_shifted_results(graph: Graph, target: Target) -> None:
     """`sum(shift(cotangent @ w.T) for shift, w in taps)`, the gradient of the input, then reads the cotangent once."""
     for _, terms in _sums(graph):
         groups, padded = defaultdict(list), set[Var]()
@@ -108,6 +101,40 @@ def _join_shifted_results(graph: Graph, target: Target) -> None:
                 replace(graph, results, partial(_with_each, products[0], side, dtype), operands, products[0].line)
 
 
+def put_channels_innermost(graph: Graph, target: Target) -> None:
+    """`conv_general_dilated_patches` gives each channel's window in turn, and so no two neighbours in memory."""
+    for product in _products(graph.program.equations, target):
+        for side in (0, 1):
+            windows, runs = _as_windows(graph, product.inputs[side])
+            sizes: dict[Hashable, int] = dict(enumerate(windows.type.shape))
+            channels, long = windows.type.ndim - 1, [[label for label in run if sizes[label] > 1] for run in runs]
+            if any(channels in run[:-1] for run in long) and _is_wide(product, side):
+                function = partial(_on_windows, product, *_unmerged(product, side, runs, sizes))
+                replace(graph, product.outputs, function, (windows, product.inputs[1 - side]), product.line)
+                break
+
+
+def _as_windows(graph: Graph, x: Value, depth: int = 6) -> tuple[Value, list[list[Hashable]]]:
+    """The windows whose axes are only moved and merged in `x`, and those in each of its own. Else no axes."""
+    maker = graph.definitions.get(x)
+    if not (depth and maker) or maker.primitive not in (reshape_p, basics.transpose_p):
+        return x, [[axis] for axis in range(x.type.ndim)] if maker and maker.primitive is windows_p else []
+    windows, runs = _as_windows(graph, maker.inputs[0], depth - 1)
+    if runs and maker.primitive is reshape_p:
+        labels = [label for run in runs for label in run]
+        return windows, _runs(labels, dict(enumerate(windows.type.shape)), x.type.shape) or []
+    return windows, runs and [runs[axis] for axis in maker.params["permutation"]]
+
+
+def _on_windows(
+    product: Equation, theirs: Labels, shape: Shape, result: Labels, windows: Array, other: Array
+) -> list[Array]:
+    y = contract(
+        Labelled(windows, range(windows.ndim)), Labelled(reshape(other, shape), theirs), result, product.params
+    )
+    return [reshape(y, product.outputs[0].type.shape)]
+
+
 def _steps_from_product(graph: Graph, x: Value, target: Target) -> list[Equation]:
     """The large product that is made only for `x`, if there is one, and the steps that shift it and convert it."""
     steps = []
@@ -120,18 +147,8 @@ def _steps_from_product(graph: Graph, x: Value, target: Target) -> list[Equation
 
 
 def _products(equations: Iterable[Equation], target: Target) -> list[Equation]:
-    """Those that are worth having as a convolution."""
-    return [
-        x
-        for x in equations
-        if x.primitive is dot_general_p
-        and x.outputs[0].type.size * _extent(x.inputs[0], x.params["contracting"][0]) >= _FEWEST_MULTIPLICATIONS
-        and reads_windows_in_place(x, target)
-    ]
-
-
-def _extent(x: Value, axes: Axes) -> int:
-    return math.prod(x.type.shape[axis] for axis in axes)
+    """Those that could read windows in place. Stored patches are slower than the slices were."""
+    return [x for x in equations if is_large_product(x) and (target.vector_bytes or is_tiled(x, target))]
 
 
 def _kind(product: Equation, side: int) -> Hashable:
@@ -144,7 +161,7 @@ def _is_wide(product: Equation, side: int) -> bool:
         product.inputs[1 - side],
         product.params["contracting"][1 - side] + product.params["batch"][1 - side],
     )
-    return _extent(other, other_axes(other.type.ndim, paired)) >= _FEWEST_CHANNELS
+    return extent(other, other_axes(other.type.ndim, paired)) >= _FEWEST_CHANNELS
 
 
 def _suits(grid: Grid, product: Equation, side: int, channels: Axes) -> bool:
@@ -241,16 +258,10 @@ def _replace_stacked(graph: Graph, product: Equation, side: int) -> bool:
     channels = tuple(at for at in range(len(grid.lines)) if (at in summed) == (_TAP in summed) and at not in batch)
     if _TAP in batch or not _is_wide(product, side) or set(grid.axes) & {*channels, *batch}:
         return False
-    _, theirs, result = labels_of(product, side)
-    other = product.inputs[1 - side]
-    sizes |= {("other", label): size for label, size in zip(theirs, other.type.shape)}
-    their_labels, result_labels = (
-        [x for label in labels for x in (runs[label] if label < len(runs) else [("other", label)])]
-        for labels in (theirs, result)
-    )
+    their_labels, their_shape, result_labels = _unmerged(product, side, runs, sizes)
 
     def multiplied(source: Array, other: Array) -> list[Array]:
-        other = reshape(other, [sizes[label] for label in their_labels])
+        other = reshape(other, their_shape)
         if _TAP in summed:
             other = _permuted(other, their_labels.index(_TAP), grid.order)
         y = contract(_patches(grid, source, channels), Labelled(other, their_labels), result_labels, product.params)
@@ -258,7 +269,7 @@ def _replace_stacked(graph: Graph, product: Equation, side: int) -> bool:
             y = _permuted(y, result_labels.index(_TAP), basics.inverse(tuple(grid.order)))
         return [reshape(y, product.outputs[0].type.shape)]
 
-    replace(graph, product.outputs, multiplied, (grid.first.source, other), product.line)
+    replace(graph, product.outputs, multiplied, (grid.first.source, product.inputs[1 - side]), product.line)
     return True
 
 
@@ -275,15 +286,30 @@ def _runs(labels: Labels, sizes: Mapping[Hashable, int], shape: Shape) -> list[l
     runs: list[list[Hashable]] = []
     rest = list(labels)
     for size in shape:
-        run, extent = list[Hashable](), 1
-        while rest and extent < size:
+        run, merged = list[Hashable](), 1
+        while rest and merged < size:
             run.append(rest.pop(0))
-            extent *= sizes[run[-1]]
-        if extent != size:
+            merged *= sizes[run[-1]]
+        if merged != size:
             return None
         runs.append(run)
+    if not runs:
+        return None
     runs[-1] += rest
     return runs
+
+
+def _unmerged(
+    product: Equation, side: int, runs: Sequence[Labels], sizes: Mapping[Hashable, int]
+) -> tuple[Labels, Shape, Labels]:
+    """The other operand's labels and shape, and the result's labels, once each axis on `side` is split into its run."""
+    _, theirs, result = labels_of(product, side)
+    sizes = {**sizes, **{("other", label): size for label, size in zip(theirs, product.inputs[1 - side].type.shape)}}
+    their_labels, result_labels = (
+        [x for label in labels for x in (runs[label] if label < len(runs) else [("other", label)])]
+        for labels in (theirs, result)
+    )
+    return their_labels, tuple(sizes[label] for label in their_labels), result_labels
 
 
 def _permuted(x: Array, axis: int, order: Sequence[int]) -> Array:

@@ -9,11 +9,9 @@ import pytest
 import ofx
 import ofx.numpy as jnp
 from ofx import lax
-from ofx.compiler.passes import convolutions
-from ofx.compiler.passes.simplify import simplify
 from ofx.compiler.planning.plan import bytes_touched, launch_sites
-from tests.compiler.interpreted import check, plan_of, staged, target_for
-from tests.compiler.random_programs import seeds
+from tests.compiler.interpreted import check, plan_of
+from tests.compiler.spellings.respelled import count_respelled, spoil
 from tests.compiler.tile_programs import BF16, small
 
 
@@ -69,21 +67,32 @@ def random_convolution(seed):
 
     x = small(rng, [sizes[name] for name in layout], rng.choice([np.float32, np.float32, np.float16]))
     w = small(rng, [len(taps), *[sizes[name] for name in f"c{group}o"]], np.float32)
-    if rng.random() < 0.4:
-        (spoilt := rng.choice([x, w])).flat[rng.randrange(spoilt.size)] = rng.choice([np.inf, np.nan])
+    spoil(rng, x, w)
     return function, x, w
 
 
 def test_random_convolutions_and_their_gradients_keep_their_results_and_their_nans(monkeypatch):
-    monkeypatch.setattr(convolutions, "_FEWEST_MULTIPLICATIONS", 1)
-    changed = 0
-    for seed in seeds(60):
-        program, given = staged(*random_convolution(seed))
-        rewritten = convolutions.recognise_convolutions(simple := simplify(program), target_for("sm_90"))
-        changed += rewritten is not simple
-        for got, want in zip(rewritten.interpret(*given), program.interpret(*given), strict=True):
-            np.testing.assert_array_equal(got, want, strict=True, err_msg=f"seed {seed}")
-    assert changed >= 25
+    assert count_respelled(random_convolution, 60, monkeypatch) >= 25
+
+
+def random_patches(seed):
+    rng = random.Random(seed)
+    rank, channels, layout = rng.choice([1, 2]), rng.choice([1, 2, 3]), rng.choice(["N{}C", "NC{}"])
+    window, strides = ([rng.randint(1, 3) for _ in range(rank)] for _ in range(2))
+    numbers = layout.format("HW"[:rank]), "HW"[:rank] + "IO", layout.format("HW"[:rank])
+
+    def convolve(x, w):
+        patches = lax.conv_general_dilated_patches(x, window, strides, "SAME", dimension_numbers=numbers)
+        return jnp.tensordot(patches, w, (numbers[0].index("C"), 0))
+
+    x = small(rng, [channels if name == "C" else rng.randint(1, 4) for name in numbers[0]], np.float32)
+    w = small(rng, (channels * np.prod(window), 3), np.float32)
+    spoil(rng, x, w)
+    return gradient(convolve), x, w
+
+
+def test_products_with_patches_keep_their_results(monkeypatch):
+    assert count_respelled(random_patches, 20, monkeypatch) >= 6
 
 
 def copies(x):
@@ -103,6 +112,11 @@ def stacked(x, w):
     return jnp.einsum("bhwck,kco->bhwo", jnp.stack(copies(x)[::-1], -1), w.reshape(9, *w.shape[2:])[::-1])
 
 
+def patches(x, w):
+    rows = lax.conv_general_dilated_patches(x, (3, 3), (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+    return rows @ w.transpose(2, 0, 1, 3).reshape(-1, w.shape[-1])
+
+
 def summed(x, w):
     return sum(copy @ w[k // 3, k % 3] for k, copy in enumerate(copies(x)))
 
@@ -115,7 +129,7 @@ def gradient(convolve):
     return ofx.grad(lambda x, w: (convolve(x, w) ** 2).sum(), (0, 1))
 
 
-@pytest.mark.parametrize("spelling", [concatenated, stacked, summed])
+@pytest.mark.parametrize("spelling", [concatenated, stacked, patches, summed])
 def test_shifted_slices_move_no_more_bytes_than_the_library_convolution(spelling):
     arguments = np.empty((8, 40, 48, 64), BF16), np.empty((3, 3, 64, 64), BF16)
     for transform in (lambda f: f, in_a_loop):

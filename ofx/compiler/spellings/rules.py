@@ -1,11 +1,12 @@
-"""What the passes that replace patterns of equations share."""
+"""What the rules share."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from ofx.compiler.graph import Graph
-from ofx.compiler.passes.simplify import simplify
-from ofx.core.ir.program import Equation, Literal, Program, Value, Var, with_programs
+from ofx.core.ir.program import Equation, Literal, Value, Var
+from ofx.core.ir.types import Axes
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array
 from ofx.core.tracing.call import call_p
@@ -13,27 +14,22 @@ from ofx.core.tracing.primitive import Params
 from ofx.core.tracing.staging import stage_closed
 from ofx.lax.primitives.products import dot_general_p
 
+# A smaller product is over before its launch is.
+_FEWEST_MULTIPLICATIONS = 2**18
+
 # Names for axes, as in `einsum`.
 Labels = Sequence[Hashable]
 
 
-def with_rewrites(program: Program, rules: Sequence[Callable[[Graph], None]]) -> Program:
-    """`program`, which is simplified, after each of `rules` has redefined what it can, in every body too."""
-    graph = Graph(program)
-    for equation in program.equations:
-        if equation.primitive.holds_programs:
-            params = with_programs(equation.params, lambda body: with_rewrites(body, rules))
-            if (
-                equation.outputs
-                and (changed := equation._replace(params=params)).subprograms() != equation.subprograms()
-            ):
-                graph.redefine(equation.outputs[:1], [changed])
-    for rule in (*rules, None):
-        if (rewritten := graph.rewritten()) is not graph.program:
-            graph = Graph(simplify(rewritten))
-        if rule:
-            rule(graph)
-    return graph.program
+def extent(x: Value, axes: Axes) -> int:
+    return math.prod(x.type.shape[axis] for axis in axes)
+
+
+def is_large_product(equation: Equation) -> bool:
+    if equation.primitive is not dot_general_p:
+        return False
+    depth = extent(equation.inputs[0], equation.params["contracting"][0])
+    return equation.outputs[0].type.size * depth >= _FEWEST_MULTIPLICATIONS
 
 
 def replace(

@@ -1,0 +1,46 @@
+"""Giving a computation its quickest spelling. docs/spellings.md lists the rules.
+
+None changes a result beyond the order of sums and the rounding inside a product, nor where it has NaN or infinity.
+"""
+
+from collections.abc import Callable, Sequence
+
+from ofx.compiler.graph import Graph
+from ofx.compiler.passes.simplify import simplify
+from ofx.compiler.spellings import batches, convolutions, narrowing, selections, sorts
+from ofx.compiler.target import Target
+from ofx.core.ir.program import Program
+from ofx.lax.primitives.products import dot_general_p
+from ofx.lax.primitives.sorting import sort_p
+
+Rule = Callable[[Graph, Target], None]
+
+_ON_SORTS: Sequence[Rule] = sorts.select_ends, sorts.invert_permutations
+_ON_PRODUCTS: Sequence[Rule] = (
+    narrowing.cut_before_products,
+    selections.look_up_rows,
+    convolutions.join_stacked,
+    convolutions.join_summed,
+    convolutions.join_side_by_side,
+    convolutions.join_shifted_results,
+    convolutions.put_channels_innermost,
+    batches.multiply_before_widening,
+    batches.contract_summed_batches,
+    batches.multiply_repeats_once,
+)
+
+
+def respell(program: Program, target: Target) -> Program:
+    """`program`, which is simplified, after each rule has redefined what it can. Bodies are left as they are."""
+    primitives = {equation.primitive for equation in program.equations}
+    rules = [*(_ON_SORTS if sort_p in primitives else ()), *(_ON_PRODUCTS if dot_general_p in primitives else ())]
+    return with_rules(program, rules, target) if rules and not target.any_size else program
+
+
+def with_rules(program: Program, rules: Sequence[Rule], target: Target) -> Program:
+    graph = Graph(program)
+    for rule in rules:
+        rule(graph, target)
+        if (rewritten := graph.rewritten()) is not graph.program:
+            graph = Graph(simplify(rewritten))
+    return graph.program
