@@ -15,7 +15,7 @@ from ofx.core.ir.program import Equation, Program, Value, Var
 from ofx.core.tracing.basics import transpose_p
 from ofx.core.tracing.primitive import Role
 from ofx.lax.primitives.indexing import dynamic_update_slice_p, gather_p, scatter_p
-from ofx.lax.primitives.movement import slice_p
+from ofx.lax.primitives.movement import concatenate_p, slice_p
 from ofx.lax.primitives.windows import windows_p
 
 # The most operations and reads in one inlined expression, and the cost up to which one is always inlined.
@@ -23,6 +23,8 @@ _MAX_EXPRESSION = 120
 _TRIVIAL_COST = 4
 # An array that fills all but the edges of another counts as being read at each of that one's points.
 _ABOUT_ONCE = 1.125
+# Choosing among pieces this many times for each element costs more than storing it.
+_MANY_CHOICES = 12
 # The bytes up to which a table stays in the nearest caches.
 _CACHED_TABLE = 2**24
 
@@ -103,7 +105,8 @@ class Storage:
                 continue
             result = equation.outputs[0]
             moves = equation.primitive.role is Role.MOVEMENT and self.is_fusible(equation)
-            onward = demands[result] if moves and result not in self.required else _Demand(1, 1)
+            is_stored = result in self.required or self._is_joined_for_windows(equation, demands[result])
+            onward = demands[result] if moves and not is_stored else _Demand(1, 1)
             points = equation.inputs[1].type.size if updates_in_place(equation) else result.type.size
             primitive = equation.primitive
             reduces = primitive.is_reduction or primitive.is_contraction or primitive is partial_sums_p
@@ -117,7 +120,7 @@ class Storage:
 
     def _needs_name(self, equation: Equation, recipe: "_Recipe", demand: "_Demand") -> bool:
         type = equation.outputs[0].type
-        if len(recipe.steps) > _MAX_EXPRESSION:
+        if len(recipe.steps) > _MAX_EXPRESSION or self._is_joined_for_windows(equation, demand):
             return True
         # Read now what will be overwritten, or the update would have to copy the whole array.
         if any(2 * type.size <= leaf.type.size for leaf in recipe.leaves & self._overwritten):
@@ -137,6 +140,14 @@ class Storage:
             return True
         each = recipe.cost
         return each > _TRIVIAL_COST and each * max(demand.places - 1, 1) > self.target.recompute_budget
+
+    def _is_joined_for_windows(self, equation: Equation, demand: "_Demand") -> bool:
+        """Whether it is a concatenation, such as a periodic padding, in which each tap of a filter would choose.
+
+        On a card, the taps of a patch share their choices.
+        """
+        is_joined = equation.primitive is concatenate_p and demand.by_windows and not self.target.machine
+        return is_joined and demand.reads * len(equation.inputs) >= _MANY_CHOICES
 
     def _continues_root(self, equation: Equation) -> bool:
         """Whether its result can be stored in place of its only operand, by the kernel that computes that."""

@@ -205,6 +205,12 @@ def test_a_loop_may_add_the_same_product_in_every_step():
     np.testing.assert_array_equal(total, w + 5 * w @ w)
 
 
+@pytest.mark.parametrize("mode", ["wrap", "reflect", "edge"])
+def test_a_padding_that_a_filter_reads_is_stored_once(mode):
+    plan = plan_of(lambda u, k: ofx.scipy.signal.convolve2d(jnp.pad(u, 2, mode), k, "valid"), (300, 400), (5, 5))
+    assert [[type.size for type in step.results] for step in steps_of(plan, Launch)] == [[304 * 404], [300 * 400]]
+
+
 def test_a_flattened_stencil_is_summed_in_whole_rows():
     plan = plan_of(lambda x: jnp.vdot(x, jnp.roll(x, 1, 1)), (750, 120))
     nodes = [node for launch in steps_of(plan, Launch) for call in launch.calls for node in call.kernel.nodes]
