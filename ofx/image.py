@@ -1,17 +1,21 @@
 """Resampling images, and any other arrays."""
 
 import enum
+import functools
+import math
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Any
 
 import ofx.numpy as jnp
 from ofx import lax
 from ofx.core.debug.errors import ShapeError
 from ofx.core.ir import dtypes
+from ofx.core.ir.sizes import variables_of
 from ofx.core.ir.types import Shape
 from ofx.core.tracing.array import Array, ArrayLike
-from ofx.lax.operands import canonical_axes, integers
-from ofx.numpy.promotion import inexact, promote_inexact
+from ofx.lax.operands import canonical_axes, integers, replaced
+from ofx.numpy.promotion import inexact, promote_inexact, widened
 from ofx.transforms.jit.jitted import jit
 
 __all__ = ["ResizeMethod", "resize", "scale_and_translate"]
@@ -54,6 +58,16 @@ _KERNELS: dict[ResizeMethod, Callable[[Array], Array]] = {
     ResizeMethod.CUBIC: _cubic(-0.5),
     ResizeMethod.CUBIC_PYTORCH: _cubic(-0.75),
 }
+# The distance from which each kernel is zero.
+_RADII = {
+    ResizeMethod.LINEAR: 1,
+    ResizeMethod.LANCZOS3: 3,
+    ResizeMethod.LANCZOS5: 5,
+    ResizeMethod.CUBIC: 2,
+    ResizeMethod.CUBIC_PYTORCH: 2,
+}
+# With more shifted slices than this, a product with all the weights is quicker.
+_MOST_TAPS = 8
 
 
 def _weights(old: int, new: int, scale: Array, shift: Array, method: ResizeMethod, antialias: bool) -> Array:
@@ -98,8 +112,12 @@ def scale_and_translate(
     x, (scales, shifts) = inexact(image), promote_inexact(scale, translation)
     for axis, factor, shift in zip(canonical_axes(spatial_dims, x.ndim), scales, shifts, strict=True):
         weights = _weights(x.shape[axis], shape[axis], factor, shift, method, antialias).astype(x.dtype)
-        x = jnp.moveaxis(jnp.tensordot(x, weights, (axis, 0), precision=precision), -1, axis)
+        x = _by_product(x, weights, axis, precision)
     return x
+
+
+def _by_product(x: Array, weights: Array, axis: int, precision: Any) -> Array:
+    return jnp.moveaxis(jnp.tensordot(x, weights, (axis, 0), precision=precision), -1, axis)
 
 
 def resize(
@@ -118,8 +136,51 @@ def _resize(image: Array, shape: Shape, method: ResizeMethod, antialias: bool, p
     axes = [axis for axis, size in enumerate(shape) if size != image.shape[axis]]
     if method is ResizeMethod.NEAREST:
         for axis in axes:
-            centres = (jnp.arange(shape[axis], dtype=dtypes.float32) + 0.5) * image.shape[axis] / shape[axis]
-            image = jnp.take(image, centres.astype(int), axis, mode="clip")
+            image = _nearest(image, axis, shape[axis])
         return image
-    scales = jnp.asarray([shape[axis] / max(image.shape[axis], 1) for axis in axes], jnp.result_type(float))
-    return scale_and_translate(image, shape, axes, scales, jnp.zeros_like(scales), method, antialias, precision)
+    x = inexact(image)
+    for axis in axes:
+        old, new = x.shape[axis], shape[axis]
+        scale = jnp.asarray(new / max(old, 1), jnp.result_type(float))
+        weights = _weights(old, new, scale, jnp.zeros_like(scale), method, antialias).astype(x.dtype)
+        reach = _reach(old, new, method, antialias)
+        is_narrow = 0 < len(reach) <= _MOST_TAPS
+        x = _by_phases(x, weights, axis, reach) if is_narrow else _by_product(x, weights, axis, precision)
+    return x
+
+
+def _nearest(image: Array, axis: int, new: int) -> Array:
+    old = image.shape[axis]
+    # The gradient of `repeat` is a sum, and no scatter.
+    if not variables_of(old, new) and 0 < old < new and new % old == 0:
+        return jnp.repeat(image, new // old, axis)
+    centres = (jnp.arange(new, dtype=dtypes.float32) + 0.5) * old / new
+    return jnp.take(image, centres.astype(int), axis, mode="clip")
+
+
+def _reach(old: int, new: int, method: ResizeMethod, antialias: bool) -> range:
+    """The pattern of weights repeats `gcd(old, new)` times. These are the old pixels that its first period may use."""
+    if variables_of(old, new) or not old or not new:
+        return range(0)
+    step, period = Fraction(old, new), old // math.gcd(old, new)
+    radius = (1 + step) / 2 if method is ResizeMethod.AREA else _RADII[method] * (step if antialias and step > 1 else 1)
+    first, last = (step - 1) / 2, period - (step + 1) / 2
+    return range(math.floor(first - radius) + 1, math.ceil(last + radius))
+
+
+def _by_phases(x: Array, weights: Array, axis: int, reach: range) -> Array:
+    """As `_by_product`, as a sum of the few shifted slices whose weights are not all zero."""
+    old, new = weights.shape
+    count, zero = math.gcd(old, new), jnp.zeros((), x.dtype)
+    period, margins = old // count, (max(-reach.start, 0), max(reach.stop - old // count, 0))
+    periods = jnp.arange(count)
+    weights = jnp.pad(weights, (margins, (0, 0))).reshape(-1, count, new // count)
+    padded = widened(lax.pad(x, zero, replaced([(0, 0, 0)] * x.ndim, axis, (*margins, 0))))
+
+    def term(tap: int) -> Array:
+        pixels = lax.slice_in_dim(padded, tap, tap + old - period + 1, period, axis)
+        shares = widened(weights[periods * period + tap, periods])
+        return jnp.expand_dims(pixels, axis + 1) * shares.reshape(*shares.shape, *[1] * (x.ndim - axis - 1))
+
+    total = functools.reduce(lax.add, [term(tap + margins[0]) for tap in reach])
+    return lax.collapse(total, axis, axis + 2).astype(x.dtype)

@@ -14,6 +14,21 @@ def test_resizing_is_that_of_jax(method):
     np.testing.assert_allclose(got, want, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("method", "antialias"),
+    [("nearest", True), ("bilinear", True), ("lanczos3", False), ("bicubic-pytorch", False), ("area", True)],
+)
+def test_simple_ratios_give_what_all_the_weights_give(method, antialias):
+    x = np.random.default_rng(0).normal(size=(12, 6, 1)).astype(np.float32)
+    for shape in ((24, 18, 3), (6, 2, 1), (18, 4, 2)):
+        if method == "nearest":
+            want = jax.image.resize(x, shape, method)
+        else:
+            scales = np.float32(shape) / np.float32(x.shape)
+            want = ofx.image.scale_and_translate(x, shape, (0, 1, 2), scales, np.zeros(3), method, antialias)
+        np.testing.assert_allclose(ofx.image.resize(x, shape, method, antialias), want, atol=2e-5)
+
+
 def test_gradient_in_the_translation_is_that_of_jax():
     def slope(library):
         def total(shift):
