@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 from scipy import special
 
+from ofx.backends.cpu.codegen import elementary
 from ofx.core.ir.scalar import apply
 from tests.backends.cpu.harness import elementwise
 
 ULPS = {"exp": 1.1, "exp2": 1.1, "expm1": 2, "log": 1, "log1p": 1, "tanh": 5, "sin": 2, "cos": 2, "erf": 1.1}
-ULPS |= {"erfc": 7, "atan": 2.5}
+ULPS |= {"erfc": 7, "atan": 2.5, "tan": 4, "asin": 3.5, "acos": 3.5, "sinh": 4, "cosh": 4, "cbrt": 1.1, "lgamma": 1}
+ULPS |= {"asinh": 2.5, "acosh": 2.5, "atanh": 2.5}
 SPECIAL = [
     0,
     np.inf,
@@ -59,12 +61,14 @@ def quiet():
 @pytest.mark.parametrize("name", ULPS)
 def test_float32_functions(name):
     x = samples(np.float32)
-    exact = getattr(special if "erf" in name else np, name)(x.astype(np.float64))
+    x = x[x > 0] if name == "lgamma" else x  # The others go to the C library.
+    exact = getattr(np, name, None) or getattr(special, name.replace("lgamma", "gammaln"))
+    exact = exact(x.astype(np.float64))
     assert worst_ulps(elementwise(lambda v: apply(name, v), x), exact) <= ULPS[name]
 
 
 @pytest.mark.skipif(np.finfo(np.longdouble).nmant <= 52, reason="needs a wider float to compare with")
-@pytest.mark.parametrize("name", ["exp", "exp2", "expm1", "log", "log1p", "tanh", "sin", "cos"])
+@pytest.mark.parametrize("name", [name for name in ULPS if elementary.is_inlined(name, "double")])
 def test_float64_functions(name):
     x = samples(np.float64, 50_000)
     assert (
@@ -92,7 +96,7 @@ def test_float32_functions_of_two(name, ulps):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_other_functions_come_from_the_c_library(dtype):
     x, y = np.linspace(0.1, 0.9, 21, dtype=dtype), np.linspace(-3, 3.5, 21, dtype=dtype)
-    unary = {"tan": np.tan, "asin": np.arcsin, "cbrt": np.cbrt, "erfc": special.erfc, "lgamma": special.gammaln}
+    x, unary = x - dtype(0.55), {"asin": np.arcsin, "erfc": special.erfc, "lgamma": special.gammaln}
     binary = {"atan2": np.arctan2, "nextafter": np.nextafter}
     got = elementwise(lambda a, b: [apply(name, a) for name in unary] + [apply(name, a, b) for name in binary], x, y)
     np.testing.assert_allclose(got, [f(x) for f in unary.values()] + [f(x, y) for f in binary.values()], rtol=1e-6)

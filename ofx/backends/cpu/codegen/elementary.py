@@ -78,6 +78,7 @@ _TANH_LIMIT = 8.189612
 # erf(x) / x - 1 in x**2 for |x| <= 1, and log(erfc(x)) in x - 1 for 1 <= x <= 4.
 _ERF_TERMS = (0.12837917, -0.37612626, 0.11283579, -0.026853347, 0.005187162, -0.0007997853, 7.806903e-05)
 _LOG_ERFC_TERMS = (-1.8496056, -2.6389627, -0.8431724, -0.041262165, 0.00945244, -0.0014806791, 8.99248e-05)
+_STIRLING_TERMS = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
 
 
 def _fma(a: Value, b: Value | float, c: Value | float) -> Value:
@@ -235,6 +236,78 @@ def atan(x: Value) -> Value:
     return atan2(x, x.code.constant(1, x.element))
 
 
+def tan(x: Value) -> Value:
+    return sin(x) / cos(x)
+
+
+def _other_leg(x: Value) -> Value:
+    """Of a right triangle whose hypotenuse is 1."""
+    return x.code.intrinsic("sqrt", _fma(-x, x, 1))
+
+
+def asin(x: Value) -> Value:
+    return atan2(x, _other_leg(x))
+
+
+def acos(x: Value) -> Value:
+    return atan2(_other_leg(x), x)
+
+
+def _hyperbolic(size: Value, near: Callable[[Value], Value]) -> Value:
+    """`near` takes `expm1(size)`. Further out that would overflow too soon, so the result is a square."""
+    far = size > 40
+    grown = expm1(size.code.select(far, size * 0.5, size))
+    return size.code.select(far, (grown + 1) * ((grown + 1) * 0.5), near(grown))
+
+
+def sinh(x: Value) -> Value:
+    return _with_sign_of(_hyperbolic(abs(x), lambda grown: (grown + grown / (grown + 1)) * 0.5), x)
+
+
+def cosh(x: Value) -> Value:
+    return _hyperbolic(abs(x), lambda grown: _fma(grown * 0.5, grown / (grown + 1), 1))
+
+
+def _area(size: Value, near: Value) -> Value:
+    """`log1p(near)`, or the logarithm of twice a `size` whose square might overflow."""
+    far = size > 2.0**60
+    value = log1p(size.code.select(far, size, near))
+    return size.code.select(far, value + _LN2, value)
+
+
+def asinh(x: Value) -> Value:
+    size = abs(x)
+    return _with_sign_of(_area(size, _fma(size, size / (x.code.intrinsic("sqrt", _fma(x, x, 1)) + 1), size)), x)
+
+
+def acosh(x: Value) -> Value:
+    return x.code.select(x < 1, math.nan, _area(x, (x - 1) + x.code.intrinsic("sqrt", _fma(x, x, -1))))
+
+
+def atanh(x: Value) -> Value:
+    return _with_sign_of(log1p(abs(x) * 2 / (1 - abs(x))) * 0.5, x)
+
+
+def cbrt(x: Value) -> Value:
+    guess = exp(log(abs(x)) * (1 / 3))
+    root = _fma(abs(x) / (guess * guess) - guess, 1 / 3, guess)
+    return x.code.select(x.equals(0) | abs(x).equals(math.inf), x, _with_sign_of(root, x))
+
+
+def lgamma(x: Value) -> Value:
+    """Stirling's series, eight steps further up if `x` is small. In float64, since it cancels near 1 and 2."""
+    code, wide = x.code, x.cast("fpext", "double")
+    # x (x + 1) ... (x + 7), by pairs from the outside in.
+    small, outer = x < 8, wide * (wide + 7)
+    steps, z = outer * (outer + 6) * ((outer + 10) * (outer + 12)), code.select(small, wide + 8, wide)
+    inverse = 1 / z
+    series = _fma(_polynomial(inverse * inverse, _STIRLING_TERMS), inverse, math.log(2 * math.pi) / 2 - z)
+    value = (_fma(z - 0.5, log(z), series) - log(code.select(small, steps, 1.0))).cast("fptrunc", "float")
+    far = (x <= 0) | x.equals(math.inf)
+    near = code.select(x.equals(1) | x.equals(2), 0.0, value)
+    return code.select(far, code.rarely(code.any(far), _library_call("lgamma", x), x), near)
+
+
 def erfc(x: Value) -> Value:
     size = _at_most(abs(x), 10.2)
     t, square = 2 / (size + 2), size * size
@@ -276,9 +349,11 @@ def fmod(x: Value, y: Value) -> Value:
     return code.select(far, code.rarely(code.any(far), _library_call("fmod", x, y), x), near)
 
 
-_BOTH: dict[str, Callable[..., Value]] = {f.__name__: f for f in (exp, exp2, expm1, tanh, log, log1p, sin, cos, fmod)}
-_FLOAT32_ONLY: dict[str, Callable[..., Value]] = {"atan": atan, "atan2": atan2, "erf": erf, "erfc": erfc, "pow": power}
-_INLINED = {"double": _BOTH, "float": _BOTH | _FLOAT32_ONLY}
+_BOTH = exp, exp2, expm1, log, log1p, sin, cos, tan, sinh, cosh, tanh, asinh, acosh, atanh, cbrt, fmod
+_INLINED: dict[str, dict[str, Callable[..., Value]]] = {
+    "double": {f.__name__: f for f in _BOTH},
+    "float": {f.__name__: f for f in (*_BOTH, asin, acos, atan, atan2, erf, erfc, lgamma)} | {"pow": power},
+}
 
 
 def is_inlined(name: str, element: str) -> bool:

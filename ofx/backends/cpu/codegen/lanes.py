@@ -29,6 +29,8 @@ _COSTS = {
     "erfc": 40,
     "log": 28,
     "log1p": 34,
+    "lgamma": 180,
+    **dict.fromkeys(("tan", "asin", "acos", "sinh", "cosh", "asinh", "acosh", "atanh", "cbrt"), 45),
     "bitcast": 0,
 }
 _ROUNDINGS = ("floor", "ceil", "rint", "trunc")

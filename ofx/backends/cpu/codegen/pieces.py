@@ -31,6 +31,10 @@ def pieces(kernel: Kernel, runs: int) -> list[Kernel]:
     edges = _edges(kernel)
     last = kernel.rows[-1]
     can_unroll = last.extent <= _LONGEST_UNROLLED and last.extent * len(kernel.nodes) <= _MOST_UNROLLED_NODES
+    # Each point of a short axis that picks among stacked arrays keeps only its own.
+    can_unroll |= (
+        len(edges.get(last, ())) + 1 == last.extent <= _SHORTEST_PIECE and len(kernel.nodes) <= _MOST_UNROLLED_NODES
+    )
     if last.extent < _SHORTEST_PIECE * (len(edges.get(last, ())) + 1):
         edges.pop(last, None)
     if not (edges or can_unroll) or (cost := choose_lanes(kernel)[1]) * runs < 2 * _SAVING:
