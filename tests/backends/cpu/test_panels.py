@@ -56,6 +56,14 @@ def test_narrow_operands_are_not_copied(dtype, layout):
     assert plan.arena_bytes <= result.nbytes + 256
 
 
+@pytest.mark.parametrize("m", [3, 40])
+@pytest.mark.parametrize("layout", LAYOUTS[:3:2])
+def test_long_sums_of_large_bytes_are_exact(m, layout):
+    x, w = (each // 3 * 2 + 125 for each in operands(layout, np.int8, m=m, k=40_001, n=67))
+    result, _ = run(lambda x, w: jnp.einsum(f"{layout}->mn", x, w, preferred_element_type="int32"), x, w)
+    assert_array_equal(result, np.einsum(f"{layout}->mn", x.astype("f8"), w.astype("f8"), optimize=True))
+
+
 def test_doubles():
     x, w = integers(75, 301, dtype=np.float64) + 2**30, integers(301, 301, dtype=np.float64)
     for product in lambda x, w: x @ w, lambda x, w: x @ w.T:

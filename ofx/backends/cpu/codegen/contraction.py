@@ -10,7 +10,7 @@ from ofx.backends.cpu.codegen.builder import Function, Value
 from ofx.backends.cpu.codegen.evaluation import Evaluator
 from ofx.backends.cpu.codegen.lanes import Lanes, register_lanes
 from ofx.backends.cpu.codegen.substitution import substituting
-from ofx.core.ir import scalar
+from ofx.core.ir import dtypes, scalar
 from ofx.core.ir.index import Axis, Digit, Index
 from ofx.core.ir.interning import Node, in_order
 from ofx.core.ir.scalar import Load, Scalar
@@ -35,7 +35,9 @@ class Vectors(NamedTuple):
 
 
 def factors(dot: Dot) -> tuple[Scalar, Scalar]:
-    return scalar.convert(scalar.convert(dot.left, dot.right.dtype), dot.dtype), scalar.convert(dot.right, dot.dtype)
+    """Bytes are multiplied as floats, which is quicker, and exact while a sum has at most 1,024 terms."""
+    dtype = dtypes.float32 if dot.right.dtype == dtypes.int8 else dot.dtype
+    return scalar.convert(scalar.convert(dot.left, dot.right.dtype), dtype), scalar.convert(dot.right, dtype)
 
 
 def lanes_of(values: Sequence[Scalar], lane: Axis) -> Lanes:
@@ -85,7 +87,7 @@ class ContractionRenderer:
         self.product, self.code = product, Function(frame="ptr", begin="i64", end="i64")
         (self.dot,) = product.dots
         self.left, self.right = factors(self.dot)
-        self.element = operations.element_of(self.dot.dtype)
+        self.element, self.sum_element = map(operations.element_of, (self.right.dtype, self.dot.dtype))
         self.axes: dict[Node, Value] = {}
 
     def index(self, name: str, value: Value, highest: int, multiple: int = 1) -> Index:
@@ -122,7 +124,9 @@ class ContractionRenderer:
             total = Load(self.dot.dtype, -1, lane.as_index(), None)
             stores = tuple(map(substituting({product.column: column, self.dot: total}), product.stores))
             evaluator = self.evaluator(Lanes(Kernel((lane,), (), (), (), stores, 1), lane, lanes))
-            evaluator.values[total] = code.load(sums.advanced(place, self.element), self.element, lanes, hoist=False)
+            evaluator.values[total] = code.load(
+                sums.advanced(place, self.element), self.sum_element, lanes, hoist=False
+            )
             evaluator.evaluate([operand for store in stores for operand in store.inputs])
             fresh = None
             if new:

@@ -14,8 +14,7 @@ _FLUSHING_BITS = 0x8040
 
 
 def multiply_add(left: Value, right: Value, total: Value) -> Value:
-    is_fused = left.is_float and llvm.host().has_fma
-    return left.code.intrinsic("fma", left, right, total) if is_fused else left * right + total
+    return left.code.intrinsic("fma", left, right, total) if llvm.host().has_fma else left * right + total
 
 
 def _pinned(vector: Value) -> Value:
@@ -64,9 +63,10 @@ class Microkernel(NamedTuple):
     """Does a `Block` in tiles of `rows` by `vectors`, whose sums stay in registers.
 
     A slab of rows stays in the first-level cache while it meets each panel. Masks keep to the `last_lanes`.
+    Sums of integers are taken from factors that are floats.
     """
 
-    element: str
+    sum_element: str
     rows: int
     vectors: int
     masks_stores: bool
@@ -75,12 +75,16 @@ class Microkernel(NamedTuple):
     @property
     def name(self) -> str:
         masks = ".stores" * self.masks_stores + ".loads" * self.masks_loads
-        return f"multiply.{self.element}.{self.rows}x{self.vectors}{masks}"
+        return f"multiply.{self.sum_element}.{self.rows}x{self.vectors}{masks}"
 
     def function(self) -> Function:
         code = Function(**{name: "ptr" if place < 5 else "i64" for place, name in enumerate(Block._fields)})
         result, left, row_offsets, term_offsets, right, rows, panels, depth, first, *pitches, last = code.parameters
-        (result_pitch, panel_pitch, right_pitch), element, lanes = pitches, self.element, whole_lanes(self.element)
+        (result_pitch, panel_pitch, right_pitch), element, lanes = (
+            pitches,
+            "float" if self.sum_element == "i32" else self.sum_element,
+            whole_lanes(self.sum_element),
+        )
         nothing = code.table([0] * (self.vectors * lanes * BITS[element] // 64))
 
         def vectors_at(pointer: Value, is_masked: bool) -> list[tuple[Value, Value | None]]:
@@ -106,7 +110,8 @@ class Microkernel(NamedTuple):
                 # All rows are read before any is written, since the spare ones are the same as another.
                 olds = [vectors_at(code.select(first.equals(1), nothing, start), self.masks_stores) for start in starts]
                 sums = [
-                    total + code.load(place, element, lanes, mask, hoist=False)
+                    total.cast("fptosi", self.sum_element)
+                    + code.load(place, self.sum_element, lanes, mask, hoist=False)
                     for total, (place, mask) in zip(terms.updated, itertools.chain(*olds))
                 ]
                 places = [place for start in starts for place in vectors_at(start, self.masks_stores)]

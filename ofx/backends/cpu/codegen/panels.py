@@ -133,14 +133,14 @@ class _Renderer(ContractionRenderer):
     def multiply(self, block: gemm.Block, is_last: Value | None) -> None:
         blocking, last_lanes = self.blocking, self.blocking.rest % self.lanes
         if self.whole:
-            call(self.code, gemm.microkernel(self.element, *blocking.tile), *block)
+            call(self.code, gemm.microkernel(self.sum_element, *blocking.tile), *block)
         if blocking.rest:
             result = block.result.advanced(block.panels * self.width, self.element)
             right = block.right.advanced(block.panels * block.panel_pitch, self.element)
             masks = bool(last_lanes) and not blocking.has_epilogue, bool(last_lanes) and not blocking.right
             rest = block._replace(result=result, right=right, panels=1, last_lanes=last_lanes or self.lanes)
             with self.code.when(is_last):
-                call(self.code, gemm.microkernel(self.element, *blocking.rest_tile, *masks), *rest)
+                call(self.code, gemm.microkernel(self.sum_element, *blocking.rest_tile, *masks), *rest)
 
     def sums(self, number: Value, chunk: _Span, columns: _Span) -> tuple[Value, int]:
         """Where those of a chunk are, and how far apart their rows."""

@@ -101,7 +101,7 @@ class _Renderer(ContractionRenderer):
             for row, parts in enumerate(tile(column, down.counter, packed, first, steps, rest)):
                 pointer = sums.advanced(row * self.sums_pitch, self.element)
                 for part in parts:
-                    code.store(pointer, part + code.load(pointer, self.element, part.lanes, hoist=False))
+                    code.store(pointer, part + code.load(pointer, self.sum_element, part.lanes, hoist=False))
                     pointer = pointer.advanced(part.lanes, self.element)
 
     def pack(self, pointer: Value, step: Value | None) -> None:
@@ -115,6 +115,9 @@ class _Renderer(ContractionRenderer):
             left = code.load(packed.advanced(row * self.packed_pitch, self.element), self.element, lanes, hoist=False)
             updated += [multiply_add(left, right, total) for right, total in zip(rights, before)]
         return updated
+
+    def as_sums(self, totals: Sequence[Value]) -> list[Value]:
+        return [total.cast("fptosi", self.sum_element) for total in totals]
 
     def tile_along_depth(
         self, column: Index, group: Value, packed: Value, first: Value, steps: int, rest: int
@@ -133,7 +136,7 @@ class _Renderer(ContractionRenderer):
 
         with code.loop(0, steps, [code.constant(0, self.element, lanes)] * (self.blocking.rows * lines)) as along:
             along.updated = add_step(along.carries, along.counter, first + along.counter)
-        totals = _across_lanes(add_step(along.updated, steps, None) if rest else along.updated)
+        totals = _across_lanes(self.as_sums(add_step(along.updated, steps, None) if rest else along.updated))
         starts = [divmod(row * lines, lanes) for row in range(self.blocking.rows)]
         return [[_run_of(totals[vector : vector + 2], place, lines)] for vector, place in starts]
 
@@ -154,7 +157,7 @@ class _Renderer(ContractionRenderer):
             self.prefetch(points[::period], lane, group, depth, self.blocking.depth, self.vectors.run)
             rights = self.read_at(self.right, points, lane)
             along.updated = self.multiply_add(along.carries, packed.advanced(along.counter, self.element), 1, rights)
-        runs = [interleaved(along.updated[at : at + period]) for at in range(0, len(zeros), period)]
+        runs = [interleaved(self.as_sums(along.updated[at : at + period])) for at in range(0, len(zeros), period)]
         return [runs[at : at + self.blocking.lines] for at in range(0, len(runs), self.blocking.lines)]
 
     def prefetch(
