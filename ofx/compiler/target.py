@@ -85,6 +85,9 @@ class Target:
     # A CPU has no `machine`, but generates products too: the bytes of its vectors, and the most rows of a thin product.
     vector_bytes: int = 0
     thin_rows: int = 0
+    # And how many threads it has, with the bytes of tiles that each may keep.
+    threads: int = 1
+    tile_bytes: int = 0
     # A target that generates products and block programs has these facts.
     machine: Machine | None = None
     # Whether the target is one block of that machine, whose arena is shared memory and whose launches are stages.

@@ -54,7 +54,7 @@ class Rewriter:
     def _field(self, value: Any) -> Any:
         if isinstance(value, tuple):
             return tuple([self._field(item) for item in value])
-        return self._done[value] if isinstance(value, Node) and not isinstance(value, Axis) else value
+        return self._done.get(value, value) if isinstance(value, Node) and not isinstance(value, Axis) else value
 
 
 def operands_if(node: Node, operation: str) -> tuple[scalar.Scalar, ...]:

@@ -9,8 +9,10 @@ from functools import cache
 import numpy as np
 
 from ofx.backends.cpu.codegen import lapack, llvm, panel_blocking, products, thin_blocking
+from ofx.backends.cpu.codegen.block_program import render_block_program
 from ofx.backends.cpu.codegen.builder import Function, module
 from ofx.backends.cpu.codegen.fourier import render_fourier
+from ofx.backends.cpu.codegen.lanes import SCRATCH_BYTES
 from ofx.backends.cpu.codegen.objects import compile_functions
 from ofx.backends.cpu.codegen.panels import render_panels
 from ofx.backends.cpu.codegen.pieces import pieces
@@ -44,7 +46,7 @@ from ofx.core.ir.scalar import Load
 from ofx.core.runtime.backend import Compilation, KernelReport
 from ofx.kernel.loop_ir import Kernel, Nest, Store
 from ofx.kernel.sizes import round_up
-from ofx.kernel.tile_ir import Contraction
+from ofx.kernel.tile_ir import BlockProgram, Contraction
 
 # A launch that moves more than this is taken to flush the caches.
 _CACHED_BYTES = 20 * 2**20
@@ -67,6 +69,8 @@ def target() -> Target:
         chunk_bytes=2**21,
         thin_rows=32,
         vector_bytes=llvm.host().vector_bytes,
+        threads=threads,
+        tile_bytes=SCRATCH_BYTES,
     )
 
 
@@ -109,6 +113,11 @@ class _Kernels:
             runs[call.kernel] += count
         streams = _streams(plan)
         for kernel in calls:
+            if isinstance(kernel, BlockProgram):
+                name = f"kernel{len(self.code)}"
+                self.code[name], cost = render_block_program(kernel, name)
+                self._works[kernel] = [Work(name, (), kernel.block.extent, cost)]
+                continue
             in_place = _any_in_place(kernel, calls[kernel])
             if isinstance(kernel, Contraction):
                 self._works[kernel] = [self._contraction(kernel, in_place)]

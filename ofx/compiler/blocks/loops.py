@@ -1,20 +1,26 @@
-"""Running a whole loop inside one kernel, where that is estimated to be quicker than a launch for each of its steps."""
+"""Running a whole loop inside one kernel, or several of its steps, where that is estimated to be quicker."""
 
 from collections.abc import Sequence
 
 from ofx.compiler import estimates
 from ofx.compiler.blocks.planning import Unsuited, in_blocks, planned
+from ofx.compiler.blocks.temporal import block_in_time, may_be_a_stencil, plain_time
 from ofx.compiler.passes.legalize import Legalizer
 from ofx.core.ir.program import Literal
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array
 from ofx.core.tracing.primitive import Params, Primitive
 from ofx.core.tracing.staging import stage_closed
+from ofx.lax.control.scan import scan_p
+
+# Patches take longer to compile, so they must be estimated to be this many times as quick.
+_GAIN_OF_PATCHES = 1.3
 
 
 def plan_loop(trace: Legalizer, primitive: Primitive, operands: Sequence[Array], params: Params) -> list[Array] | str:
     target, machine = trace.target, trace.target.machine
-    if machine is None or params.get("length", 2) < 2:
+    may_shift = primitive is scan_p and may_be_a_stencil(params, target)
+    if not (machine or may_shift) or params.get("length", 2) < 2:
         return ""
     # Constants, such as the zeros that a carry starts from, need not come from memory.
     fillers = [trace.value_of(trace.scalar_behind(x)) for x in operands]
@@ -31,10 +37,18 @@ def plan_loop(trace: Legalizer, primitive: Primitive, operands: Sequence[Array],
     program = stage_closed(loop, [x.type for x in arguments])
     if not program.outputs:
         return ""
+    kernel, reason = None, ""
     try:
-        kernel = in_blocks(program, target, machine)
-    except Unsuited as reason:
-        return str(reason)
-    if kernel.seconds >= estimates.of_steps(machine, planned(program, target).steps):
+        kernel = in_blocks(program, target, machine) if machine else None
+    except Unsuited as unsuited:
+        reason = str(unsuited)
+    blocked = block_in_time(program, target) if may_shift else None
+    if blocked:
+        plain = plain_time(blocked, target)
+        if not kernel or min(blocked.time, plain) < kernel.seconds:
+            return blocked.emit(trace, arguments, in_patches=blocked.time * _GAIN_OF_PATCHES < plain)
+    if not (kernel and machine):
+        return reason
+    if not blocked and kernel.seconds >= estimates.of_steps(machine, planned(program, target).steps):
         return "that is estimated to be quicker than running it in blocks"
     return kernel.emit(arguments, program.output_types)

@@ -61,9 +61,11 @@ class InBlocks(NamedTuple):
 
 def planned(program: Program, target: Target) -> Plan:
     """The plan of a program in which nothing more goes into blocks."""
-    return assign_buffers(
-        schedule(legalize(program, target), target), program.input_types, program.output_types, frozenset()
-    )
+    return plan_of_legal(legalize(program, target), target)
+
+
+def plan_of_legal(program: Program, target: Target) -> Plan:
+    return assign_buffers(schedule(program, target), program.input_types, program.output_types, frozenset())
 
 
 def all_equations(program: Program) -> Iterator[Equation]:
@@ -238,11 +240,11 @@ class _Attempt:
         )
         lines = {line: None for step in walk(self.plan.steps) if isinstance(step, Launch) for line in step.lines}
         return InBlocks(
-            _renumbered(nest, sorted(read | written), is_long), seconds, used, types, self.partial, tuple(lines)
+            renumbered(nest, sorted(read | written), is_long), seconds, used, types, self.partial, tuple(lines)
         )
 
 
-def _renumbered(nest: BlockProgram, slots: list[int], interruptible: bool) -> BlockProgram:
+def renumbered(nest: BlockProgram, slots: list[int], interruptible: bool) -> BlockProgram:
     """`nest` without gaps among its `slots`."""
     numbers = {slot: number for number, slot in enumerate(slots)}
 
