@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from ofx.compiler.blocks.patches import Patch, plane_size
+from ofx.compiler.blocks.patches import VECTOR, Patch, plane_size
 from ofx.compiler.blocks.stages import Stages
 from ofx.compiler.blocks.stencils import Field, Neighbour
 from ofx.core.ir import dtypes, scalar
@@ -15,8 +15,8 @@ from ofx.core.ir.scalar import TRUE, Load, Position, Scalar
 from ofx.kernel.barriers import with_barriers
 from ofx.kernel.loop_ir import Kernel, Store
 from ofx.kernel.rewriting import Rewriter
-from ofx.kernel.sizes import round_up
-from ofx.kernel.tile_ir import VECTOR_BYTES, BlockProgram, For, Statement, Tile
+from ofx.kernel.sizes import ceil_div, round_up
+from ofx.kernel.tile_ir import BLOCK_THREADS, VECTOR_BYTES, BlockProgram, For, Statement, Tile
 
 
 def overlapped(stages: Stages, patch: Patch, first_step: int) -> BlockProgram:
@@ -59,10 +59,27 @@ class _Writer:
 
     def program(self) -> BlockProgram:
         carries, step = range(self.stencil.carries), tuple(map(self._stage, self.stages.levels))
-        body: list[Statement] = [*self._clear_gaps(), *map(self._load, carries), *self._load_constants()]
+        body: list[Statement] = list(self._clear_gaps())
+        body += map(self._several_at_once, [*map(self._load, carries), *self._load_constants()])
         body += [For(self.step, step)] if self.patch.steps > 1 else step
         body += map(self._store, carries)
         return BlockProgram(self.block, tuple(self.tiles), with_barriers(body, self.tiles), False, frozenset())
+
+    def _several_at_once(self, stage: Kernel) -> Kernel:
+        """`stage` with several points to each of its own, so that a thread waits for all of their loads together."""
+        options = [
+            (count, axis)
+            for axis in stage.rows
+            for count in range(1, self.patch.loads_in_flight + 1)
+            if axis.extent % (count * VECTOR if axis is stage.rows[-1] else count) == 0
+        ]
+        if not options:
+            return stage
+        count, axis = min(options, key=lambda x: (ceil_div(stage.row_count, x[0] * BLOCK_THREADS * VECTOR), x[0]))
+        part = Axis(axis.name, axis.extent // count)
+        copies = [Rewriter({axis: part.as_index() + start}) for start in range(0, axis.extent, part.extent)]
+        rows = [part if row is axis else row for row in stage.rows]
+        return _kernel(rows, [copy(store) for copy in copies for store in stage.stores])
 
     def _address(self, home: int, component: Index | int, at: Sequence[Index], step: Index | int) -> tuple[int, Index]:
         """Where a point of the tile is before `step`."""

@@ -19,9 +19,11 @@ _STEPS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 25, 32)
 _HEIGHTS = (1, 2, 4, 8, 12, 16, 20, 24, 32, 40, 48, 64, 80, 96, 128, 192)
 _WIDTHS = (32, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096, 8192)
 # Planes start at multiples of this many elements. A thread takes this many points of a line at once.
-PLANE_ALIGNMENT, _VECTOR = 16, 4
+_PLANE_ALIGNMENT, VECTOR = 16, 4
 # The most nodes for which a thread takes several lines at once, and so loads their common neighbours once.
 _NODES_IN_A_STRIP, _TALLEST_STRIP = 120, 4
+# The vectors that a thread of a card asks memory for before it waits.
+_LOADS_IN_FLIGHT = 12
 # A second kernel, for the steps that are left over, is only worth compiling for this gain.
 _GAIN_OF_A_REMAINDER = 1.05
 
@@ -50,6 +52,7 @@ class Patch(NamedTuple):
     counts: Shape
     strip: int
     gap: int
+    loads_in_flight: int
 
     @property
     def points(self) -> int:
@@ -90,13 +93,13 @@ def candidates(stages: Stages, count: int, target: Target) -> Iterator[tuple[Pat
     for extents in _extents(stencil.grid, room // point_bytes, strip):
         strides = [math.prod(extents[axis + 1 :]) for axis in range(len(extents))]
         farthest = max(abs(sum(map(math.prod, zip(shift, strides)))) for shift in shifts)
-        gap = round_up(farthest, PLANE_ALIGNMENT)
+        gap = round_up(farthest, _PLANE_ALIGNMENT)
         if (nbytes := tile_bytes(stages, math.prod(extents), gap)) > room:
             continue
         for steps in (steps for steps in _STEPS if steps <= count):
             if not (cut := _cut(stages, extents, steps)):
                 break
-            patch = Patch(steps, extents, *cut, strip, gap)
+            patch = Patch(steps, extents, *cut, strip, gap, _LOADS_IN_FLIGHT if machine else 1)
             launches = ceil_div(count, steps)
             if machine:
                 yield patch, launches * _on_a_card(machine, stages, work, patch, count / launches, nbytes)
@@ -129,7 +132,7 @@ def _cut(stages: Stages, extents: Shape, steps: int) -> tuple[Shape, Shape, Shap
     """Where the core starts, its extents, and how many cover the grid. Lines are cut between vectors."""
     stencil, parts = stages.stencil, []
     for axis, (extent, size, (low, high)) in enumerate(zip(extents, stencil.grid, stages.reach)):
-        multiple = _VECTOR if axis == len(extents) - 1 else 1
+        multiple = VECTOR if axis == len(extents) - 1 else 1
         before = round_up(steps * low, multiple)
         core = (extent - before - steps * high) // multiple * multiple
         if 2 * core < extent:
@@ -167,7 +170,7 @@ def _moved(stages: Stages, patch: Patch) -> tuple[float, float]:
 def _on_a_card(machine: Machine, stages: Stages, work: list[_Work], patch: Patch, steps: float, nbytes: int) -> float:
     rounds = ceil_div(patch.blocks, machine.processors)
     residents = min(machine.shared_bytes // (nbytes + _RESERVED_BYTES), rounds, len(_BUSY))
-    points = round_up(patch.points, BLOCK_THREADS * _VECTOR * patch.strip)
+    points = round_up(patch.points, BLOCK_THREADS * VECTOR * patch.strip)
     issue = cost.RATES.issue / 32
     each = [cost.soft_maximum((x.arithmetic + x.accesses / 2) * issue, x.nbytes * _TILE_BYTE_CYCLES) for x in work]
     cycles = steps * (points * sum(each) / _BUSY[residents - 1] + len(stages.levels) * _STAGE_CYCLES / residents)

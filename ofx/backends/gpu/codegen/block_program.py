@@ -55,7 +55,14 @@ class _BlockWriter:
         if program.interruptible:
             writer.line("u32 ticks = 0;")
         self._statements(program.body)
-        return writer.finish("block", program.block.extent, BLOCK_THREADS, writer.shared_bytes)
+        residents = 2 if self._gains_by_a_second_block() else 1
+        return writer.finish("block", program.block.extent, BLOCK_THREADS, writer.shared_bytes, residents)
+
+    def _gains_by_a_second_block(self) -> bool:
+        """Whether to leave registers for one. A product has better uses for them."""
+        hardware, program = self.writer.hardware, self.program
+        fits = 2 * self.writer.shared_bytes < hardware.shared_bytes and program.block.extent > hardware.processors
+        return fits and not any(isinstance(node, Contraction) for node in program.nodes)
 
     def _statements(self, statements: Sequence[Statement]) -> None:
         writer = self.writer
