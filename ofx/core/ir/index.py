@@ -6,9 +6,13 @@ which is how a chain of reshapes, transposes and slices collapses into one strid
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 from ofx.core.ir.interning import Node
 from ofx.core.ir.types import Shape
+
+# A network's layers ask for the same arithmetic over and over.
+_remembered = lru_cache(maxsize=4096)
 
 
 class Atom(Node):
@@ -115,6 +119,7 @@ class Index(Node):
 
     __rmul__ = __mul__
 
+    @_remembered
     def __floordiv__(self, divisor: int) -> "Index":
         if divisor == 1:
             return self
@@ -130,6 +135,7 @@ class Index(Node):
                 return whole + _digit(digit.number, digit.divisor * divisor, digit.modulus // divisor)
         return whole + _digit(rest, divisor, None)
 
+    @_remembered
     def __mod__(self, modulus: int) -> "Index":
         rest = self._divide(modulus)[1]
         if rest.high < modulus:
@@ -178,6 +184,11 @@ def _digit(number: Index, divisor: int, modulus: int | None) -> Index:
 
 
 def weighted_sum(parts: Sequence[tuple[Index, int]]) -> Index:
+    return _weighted_sum(tuple(parts))
+
+
+@_remembered
+def _weighted_sum(parts: tuple[tuple[Index, int], ...]) -> Index:
     weights: dict[Atom, int] = {}
     offset = 0
     for part, factor in parts:
