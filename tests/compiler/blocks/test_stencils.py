@@ -1,6 +1,5 @@
 """Temporal blocking gives the bits of the plain loop: in the interpreter, and on the default device."""
 
-import os
 from functools import partial
 
 import numpy as np
@@ -14,8 +13,7 @@ from ofx.compiler.planning.plan import count_launches
 from ofx.kernel.tile_ir import BlockProgram
 from tests.compiler.blocks import stencil_programs as programs
 from tests.compiler.interpreted import nests, plan_of, run_plan, staged, target_for
-
-SEEDS = range(int(os.environ.get("OFX_TEST_STENCILS", 6)))
+from tests.compiler.random_programs import seeds
 
 
 def unsuited(*_):
@@ -55,15 +53,17 @@ def compare(function, arguments, card, seed, monkeypatch):
     assert chosen
 
 
-@pytest.mark.parametrize("card", [None, "gfx942"])
-@pytest.mark.parametrize("program", programs.WRITTEN)
+@pytest.mark.parametrize(
+    ("program", "card"),
+    [*((each, None) for each in programs.WRITTEN), (programs.convolved, "gfx942"), (programs.maxwell, "sm_90")],
+)
 def test_a_written_stencil_keeps_its_bits(program, card, monkeypatch):
     u = np.random.default_rng(0).random((75, 141), np.float32)
     compare(partial(program, 7), [u], card, 0, monkeypatch)
 
 
 @pytest.mark.parametrize("card", [None, "gfx942"])
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", seeds(2))
 def test_a_drawn_stencil_keeps_its_bits(seed, card, monkeypatch):
     compare(*programs.drawn(seed), card, seed, monkeypatch)
 

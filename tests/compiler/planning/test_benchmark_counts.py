@@ -19,6 +19,7 @@ LIMITS = [
     (field, "nearest_neighbours", 680, 170),
     (field, "convnext_grad", 28, 1000),
     (workloads, "lstm_grad", 2060, 560),
+    (workloads, "heat_stencil", 13, 70),
     (workloads, "leapfrog", 3, 3),
     (workloads, "ensemble_grad", 1, 1),
     (applications, "asian_option_greeks", 15, 115),
