@@ -4,7 +4,7 @@ import ctypes
 import importlib
 import os
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from ofx.backends.cuda import nvrtc, structures
@@ -40,6 +40,11 @@ def _checked(returned: tuple[Any, ...]) -> Any:
     return returned[-1]
 
 
+def _pointer(handle: Any) -> Any:
+    """A binding's handle, converted once for the calls that go through ctypes, which is quicker than the bindings."""
+    return ctypes.c_void_p.from_param(int(handle))
+
+
 def _hardware(capability: int, processors: int, shared_bytes: int) -> Hardware:
     sizes = 32, processors, _STATIC_SHARED_BYTES, shared_bytes
     floats = ("float8_e4m3fn", "float8_e5m2") if capability >= 89 else ()
@@ -52,7 +57,7 @@ class CudaDriver(Driver):
     name = "cuda"
 
     def __init__(self) -> None:
-        self._contexts: dict[int, Any] = {}
+        self._activators: dict[int, Callable[[], int]] = {}
 
     @cached_property
     def _api(self) -> Any:
@@ -112,11 +117,11 @@ class CudaDriver(Driver):
         return nvrtc.compile(source, architecture)
 
     def activate(self, ordinal: int) -> None:
-        api = self._api
-        if ordinal not in self._contexts:
-            self._contexts[ordinal] = _checked(api.cuDevicePrimaryCtxRetain(_checked(api.cuDeviceGet(ordinal))))
-        if (returned := api.cuCtxSetCurrent(self._contexts[ordinal]))[0]:
-            _checked(returned)
+        if ordinal not in self._activators:
+            context = _checked(self._api.cuDevicePrimaryCtxRetain(_checked(self._api.cuDeviceGet(ordinal))))
+            self._activators[ordinal] = partial(self._library.cuCtxSetCurrent, _pointer(context))
+        if status := self._activators[ordinal]():
+            _checked((self._api.CUresult(status),))
 
     def allocate(self, nbytes: int) -> int:
         return int(_checked(self._api.cuMemAlloc(nbytes)))
@@ -182,14 +187,16 @@ class CudaDriver(Driver):
         config = structures.LaunchConfig.of(grid, starts_early=grid.starts_early and capability >= 90)
         first = ctypes.addressof(arguments)
         places = (ctypes.c_size_t * len(arguments))(*range(first, first + ctypes.sizeof(arguments), 8))
-        launch, given = (
-            self._library.cuLaunchKernelEx,
-            (ctypes.byref(config), ctypes.c_void_p(int(function)), places, None),
+        launch = partial(
+            self._library.cuLaunchKernelEx, ctypes.byref(config), _pointer(function), ctypes.byref(places), None
         )
+        last_stream = None
 
         def start(stream: Stream, _alive: object = arguments) -> None:
-            config.stream = int(stream)
-            if status := launch(*given):
+            nonlocal last_stream
+            if stream is not last_stream:
+                config.stream, last_stream = int(stream), stream
+            if status := launch():
                 _checked((api.CUresult(status),))
 
         return start
