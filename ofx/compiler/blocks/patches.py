@@ -21,22 +21,39 @@ _WIDTHS = (32, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096, 8192)
 # Planes start at multiples of this many elements. A thread takes this many points of a line at once.
 _PLANE_ALIGNMENT, VECTOR = 16, 4
 # The most nodes for which a thread takes several lines at once, and so loads their common neighbours once.
-_NODES_IN_A_STRIP, _TALLEST_STRIP = 120, 4
+_NODES_IN_A_STRIP, _TALLEST_STRIP = 200, 4
 # The vectors that a thread of a card asks memory for before it waits.
 _LOADS_IN_FLIGHT = 12
 # A second kernel, for the steps that are left over, is only worth compiling for this gain.
 _GAIN_OF_A_REMAINDER = 1.05
 
-# On a card: the shared memory that a block needs besides, and the share of the time that so many blocks keep a
-# processor busy. In cycles: for a byte of a tile, and for a stage however small.
-_RESERVED_BYTES, _BUSY = 1024, (0.5, 0.7, 0.8, 0.85)
-_TILE_BYTE_CYCLES, _STAGE_CYCLES = 1 / 128, 150
+# The shared memory that a block needs besides its tiles, and the most blocks that a processor gains by holding.
+_RESERVED_BYTES, _MOST_RESIDENTS = 1024, 4
 # On a CPU, in additions: for a byte from memory, and from the shared cache if the fields are no larger than this.
 _MEMORY_BYTE, _CACHE_BYTE, _CACHED_BYTES = 6.0, 2.5, 10 * 2**20
 # A line of a patch is as slow to start as so many bytes are to stream.
 _MISSED_BYTES = 800
 # For a load or a store, to start a line, and to move an element of a field whose components are interleaved.
 _ACCESS, _LINE, _INTERLEAVED = 2.0, 300, 100
+
+
+class _Rates(NamedTuple):
+    """Constants that are fitted to timings on a card. Unless they are shares, they count a processor's cycles."""
+
+    # For each point: an addition, a byte of a tile, and moving an element whose components are interleaved.
+    addition: float = 0.0066
+    tile_byte: float = 0.004
+    interleaved: float = 0.07
+    # The waits of a stage and of a block, and the share by which one block alone is slower. Others fill these.
+    stage: float = 230.0
+    block: float = 500.0
+    alone: float = 1.1
+    # The share of a copy's bandwidth, and how far each further block overlaps moving with computing.
+    memory_share: float = 0.74
+    overlap: float = 0.25
+
+
+_RATES = _Rates()
 
 
 class Patch(NamedTuple):
@@ -168,16 +185,15 @@ def _moved(stages: Stages, patch: Patch) -> tuple[float, float]:
 
 
 def _on_a_card(machine: Machine, stages: Stages, work: list[_Work], patch: Patch, steps: float, nbytes: int) -> float:
-    rounds = ceil_div(patch.blocks, machine.processors)
-    residents = min(machine.shared_bytes // (nbytes + _RESERVED_BYTES), rounds, len(_BUSY))
+    rates, rounds = _RATES, ceil_div(patch.blocks, machine.processors)
+    residents = min(machine.shared_bytes // (nbytes + _RESERVED_BYTES), rounds, _MOST_RESIDENTS)
     points = round_up(patch.points, BLOCK_THREADS * VECTOR * patch.strip)
-    issue = cost.RATES.issue / 32
-    each = [cost.soft_maximum((x.arithmetic + x.accesses / 2) * issue, x.nbytes * _TILE_BYTE_CYCLES) for x in work]
-    cycles = steps * (points * sum(each) / _BUSY[residents - 1] + len(stages.levels) * _STAGE_CYCLES / residents)
+    each = sum(cost.soft_maximum(x.arithmetic * rates.addition, x.nbytes * rates.tile_byte) for x in work)
+    cycles = steps * (points * each * (1 + rates.alone / residents) + len(stages.levels) * rates.stage / residents)
     moved, interleaved = _moved(stages, patch)
-    computing = rounds * (cycles + 8 * interleaved * issue) / machine.clock
-    moving = patch.blocks * moved / machine.bandwidth + rounds / residents * 2 * cost.FIRST_LOAD
-    return machine.launch + cost.soft_maximum(computing, moving, power=min(residents, 2))
+    computing = rounds * (cycles + interleaved * rates.interleaved + rates.block / residents) / machine.clock
+    moving = patch.blocks * moved / (rates.memory_share * machine.bandwidth)
+    return machine.launch + cost.soft_maximum(computing, moving, power=1 + rates.overlap * (residents - 1))
 
 
 def _on_a_cpu(target: Target, stages: Stages, work: list[_Work], patch: Patch, steps: float) -> float:
