@@ -44,9 +44,9 @@ def plan_loop(trace: Legalizer, primitive: Primitive, operands: Sequence[Array],
         reason = str(unsuited)
     blocked = block_in_time(program, target) if may_shift else None
     if blocked:
-        plain = plain_time(blocked, target)
-        if not kernel or min(blocked.time, plain) < kernel.seconds:
-            return blocked.emit(trace, arguments, in_patches=blocked.time * _GAIN_OF_PATCHES < plain)
+        patched, plain = blocked.time * _GAIN_OF_PATCHES, plain_time(blocked, target)
+        if not kernel or min(patched, plain) < kernel.seconds:
+            return blocked.emit(trace, arguments, in_patches=patched < plain)
     if not (kernel and machine):
         return reason
     if not blocked and kernel.seconds >= estimates.of_steps(machine, planned(program, target).steps):

@@ -180,7 +180,7 @@ def _moved(stages: Stages, patch: Patch) -> tuple[float, float]:
     fields = [field for field in stages.stencil.fields[: stages.stencil.carries] if field.dims]
     points = patch.points + math.prod(patch.core)
     nbytes = points * sum(field.components * field.type.dtype.itemsize for field in fields)
-    nbytes += patch.points * sum(load.dtype.itemsize for load in stages.constants)
+    nbytes += patch.points * (sum(load.dtype.itemsize for load in stages.constants) + patch.steps * stages.step_bytes)
     return nbytes, points * sum(x.components for x in fields if math.prod(x.type.shape[x.dims[-1] + 1 :]) > 1)
 
 

@@ -42,6 +42,9 @@ class Stages:
                     self.constants[load] = len(self.homes), field
                     self.homes.append(Home(load.dtype, 1, False))
         self.reach = self._reach()
+        # What each step reads from memory all the same, for each point.
+        loads = {x for nodes in self.nodes.values() for x in nodes if isinstance(x, Load) and x not in self.constants}
+        self.step_bytes = sum(load.dtype.itemsize for load in loads if len(load.axes) == len(stencil.grid))
 
     def _levels(self) -> list[list[int]]:
         """Each as early as it can be, except that carries wait for the end, where they share their work."""
