@@ -15,12 +15,13 @@ from ofx.core.debug.source import is_called_by_user
 from ofx.core.ir import dtypes
 from ofx.core.ir.dtypes import DType
 from ofx.core.ir.sizes import SymbolicSize, as_size
-from ofx.core.ir.types import ArrayType, Axes, Shape
+from ofx.core.ir.types import Axes, Shape
 from ofx.core.runtime.config import config
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array, ConcreteArray, as_array, constant, on_host, type_of
+from ofx.core.tracing.composites import composed
 from ofx.core.tracing.float0 import is_float0
-from ofx.core.tracing.primitive import EAGER, Primitive, current_trace
+from ofx.core.tracing.primitive import Primitive
 
 PASSES_CALLS_ON = True  # See `is_called_by_user`.
 # Kinds of dtype in the order in which a weak value gives way.
@@ -112,28 +113,12 @@ def same_shape(name: str, *operands: Array, any_rank: bool = False) -> Sequence[
 
 
 def bind_broadcasting(name: str, operation: Primitive, x: Array, y: Array) -> Array:
-    """`operation` on arrays of two shapes. Outside `jit` on a GPU that is one kernel, which stores no broadcast."""
-    shape = _allowed_shape(name, (x.type.shape, y.type.shape))
-    is_on_gpu = type(x) is type(y) is ConcreteArray and x.device.platform == "gpu"
-    if is_on_gpu and current_trace() is EAGER and not config.checks_calls and x.type.dtype not in dtypes.SMALL:
-        return _broadcasting_p.bind(x, y, operation=operation, shape=shape)
+    """`operation` on arrays of two shapes."""
+    return composed(_broadcasting, (x, y), operation, _allowed_shape(name, (x.type.shape, y.type.shape)))
+
+
+def _broadcasting(x: Array, y: Array, operation: Primitive, shape: Shape) -> Array:
     return operation.bind(*_broadcast((x, y), shape))
-
-
-class _Broadcasting(Primitive):
-    """An elementwise `operation` on operands that it first broadcasts to `shape`. No transformation meets it."""
-
-    def infer(self, *operands: ArrayType, operation: Primitive, shape: Shape) -> ArrayType:
-        return operation.infer(*[x.with_shape(shape) for x in operands])
-
-    def evaluate(self, *operands: np.ndarray, operation: Primitive, shape: Shape) -> np.ndarray:
-        return operation.evaluate(*[np.broadcast_to(x, shape) for x in operands])
-
-    def expand(self, *operands: Array, operation: Primitive, shape: Shape) -> Array:
-        return operation.bind(*_broadcast(operands, shape))
-
-
-_broadcasting_p = _Broadcasting("broadcasting")
 
 
 def _broadcast(operands: Sequence[Array], shape: Shape) -> list[Array]:

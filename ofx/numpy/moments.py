@@ -11,6 +11,7 @@ from ofx.core.ir.dtypes import DType
 from ofx.core.ir.sizes import least
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array, ArrayLike
+from ofx.core.tracing.composites import composed
 from ofx.lax.operands import canonical_axes, cast
 from ofx.lax.primitives.elementwise import select_elements
 from ofx.numpy import arithmetic
@@ -47,8 +48,14 @@ def mean(
     >>> jnp.mean(x, where=x > 0)
     Array(1.5, dtype=float32)
     """
-    x, result = _for_moments(a, dtype)
     no_out("mean", out)
+    if where is None and dtype is None and isinstance(a, Array):
+        return composed(_mean, (a,), axes_of(a, axis), None, bool(keepdims), None)
+    return _mean(a, axis, dtype, keepdims, where)
+
+
+def _mean(a: ArrayLike, axis: Axis, dtype: Any, keepdims: bool, where: Any) -> Array:
+    x, result = _for_moments(a, dtype)
     total = sum(x, axis, keepdims=keepdims, where=where)
     return basics.convert(arithmetic.divide(total, _count(x, axis, keepdims, where)), result)
 

@@ -35,6 +35,21 @@ def test_the_demo_trains_as_on_the_cpu(emulate, cards, blas):
     assert "emulator:" not in emulate(train_the_demo, cards=cards, blas=blas).stderr
 
 
+def test_a_composition_is_one_eager_operation(emulate):
+    emulate(
+        [
+            "-m",
+            "pytest",
+            "-q",
+            "-p",
+            "no:cacheprovider",
+            "tests/core/tracing/test_composites.py",
+            "-k",
+            "not (bf or int8)",
+        ]
+    )
+
+
 def multiply(kind):
     large = np.float32(1 + 2**-12) * np.eye(1024, dtype=np.float32)
     assert ofx.explain(jnp.matmul)(large, large).kernels[-1].kind == kind
