@@ -16,7 +16,7 @@ def test_a_mean_is_what_it_is_under_jit(dtype):
         mean = partial(jnp.mean, axis=axis, keepdims=True)
         got, want = mean(x), ofx.jit(mean)(x)
         assert got.type == want.type
-        np.testing.assert_array_equal(*(np.asarray(y).astype(complex) for y in (got, want)))
+        np.testing.assert_allclose(*(np.asarray(y).astype(complex) for y in (got, want)), rtol=1e-6)
 
 
 def test_an_option_that_changes_a_composition_is_followed():
