@@ -1,5 +1,7 @@
 """How a factor of a product lies in memory, as a CPU's kernels care to know."""
 
+import math
+
 from ofx.core.ir.index import Axis, Index
 from ofx.core.ir.scalar import Load
 from ofx.kernel.rewriting import Rewriter
@@ -17,6 +19,16 @@ def is_separable(load: Load, line: Axis, depth: Axis) -> bool:
 def line_pitch(load: Load, dense: Axis, other: Axis) -> int | None:
     """The step along `other`, if `load` reads a plain matrix whose lines run along `dense`."""
     return load.offset.stride(other) if load.guard is None and load.offset.stride(dense) == 1 else None
+
+
+def neighbours(offset: Index, axis: Axis, most: int) -> int:
+    """The largest power of two, up to `most`, in groups of which the elements along `axis` lie side by side."""
+    count = math.gcd(most, axis.extent)
+    if count == 1 or (stride := offset.stride(axis)) is not None:
+        return count if count == 1 or stride == 1 else 1
+    start = Axis("group", axis.extent // count).as_index() * count
+    first, *others = (Rewriter({axis: start + n})(offset) - n for n in range(count))
+    return count if all(other is first for other in others) else neighbours(offset, axis, count // 2)
 
 
 def runs_along(offset: Index, axis: Axis, lanes: int) -> bool:

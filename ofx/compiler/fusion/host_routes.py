@@ -20,7 +20,7 @@ from ofx.core.ir.interning import in_order
 from ofx.core.ir.program import Equation, Program, Var
 from ofx.core.ir.scalar import Load
 from ofx.core.tracing.basics import transpose_p
-from ofx.kernel.factors import is_separable, runs_along
+from ofx.kernel.factors import is_separable, neighbours, runs_along
 from ofx.kernel.sizes import ceil_div
 from ofx.lax.primitives.windows import windows_p
 
@@ -44,6 +44,7 @@ class _Reading(NamedTuple):
     stored: tuple[Var, ...]
     is_copy: bool
     is_separable: bool
+    neighbours: int
     runs_across: bool
     runs_along_depth: bool
 
@@ -103,7 +104,9 @@ class _Operand:
         if isinstance(element, Load) and separable:  # Each element must not have a cache line to itself.
             steps = [abs(step) for atom, step in element.offset.terms if atom.axes & {self.line, self.depth}]
             separable = min(steps, default=0) <= 2
-        return _Reading(tuple(leaves), is_copy, separable, *runs)
+        is_direct = isinstance(element, Load) and separable
+        group = max(neighbours(loads[0].offset, axis, 4) for axis in (self.line, self.depth)) if is_direct else 1
+        return _Reading(tuple(leaves), is_copy, separable, group, *runs)
 
     @cached_property
     def in_vectors(self) -> _Reading:
@@ -142,8 +145,11 @@ def _routed(graph: Graph, target: Target, equation: Equation) -> list[Equation]:
         rows, columns, reading = elements.line.extent, vectors.line.extent, vectors.in_vectors
         copied = sum(_size(each) for each in (elements.in_elements, reading) if each.is_copy) / batch
         turned = columns * k * (not reading.runs_across)
-        # With one vector, a tile waits for its loads.
-        return rows * k * max(ceil_div(columns, lanes), 1.8) / 2 + copied * _COPYING + turned * _TRANSPOSING
+        # A tile of one vector waits for its loads. Few columns fill more by meeting neighbouring elements at once.
+        group = elements.in_elements.neighbours
+        groups = [each for each in (1, 2, 4) if each == 1 or (each <= group and columns * each <= 4 * lanes)]
+        work = min(max(ceil_div(columns * each, lanes), 1.8) / each for each in groups)
+        return rows * k * work / 2 + copied * _COPYING + turned * _TRANSPOSING
 
     many = right if m <= n else left
     has_windows = many.in_elements.is_separable and _size(many.in_elements) < many.var.type.size

@@ -31,6 +31,15 @@ def test_every_layout(b, m, k, n):
         assert_array_equal(result, np.einsum(f"{spec}->bmn", x, w, optimize=True))
 
 
+@pytest.mark.parametrize("n, dtype", [(3, np.float32), (12, np.int8), (17, np.float32), (32, np.float32)])
+def test_few_columns_take_the_left_operand_in_groups(n, dtype):
+    sums = "int32" if dtype is np.int8 else "float32"
+    for layout, m, k in ("mk,kn", 1301, 52), ("mk,nk", 1203, 58), ("km,kn", 1300, 59), ("km,kn", 1302, 55):
+        x, w = operands(layout, dtype, m=m, k=k, n=n)
+        result, _ = run(lambda x, w, spec=layout: jnp.einsum(f"{spec}->mn", x, w, preferred_element_type=sums), x, w)
+        assert_array_equal(result, np.einsum(f"{layout}->mn", x.astype(sums), w.astype(sums)))
+
+
 @pytest.mark.parametrize("threads", [1, 7])
 @pytest.mark.parametrize("m, k, n", [(301, 801, 67), (700, 40, 1001), (611, 900, 333), (99, 50, 11)])
 def test_an_epilogue_in_place_adds_once(m, k, n, threads, monkeypatch):

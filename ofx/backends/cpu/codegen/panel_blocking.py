@@ -1,15 +1,17 @@
 """How a product is cut up: into tiles for the registers, panels and blocks for the caches, and units for threads."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ofx.backends.cpu.codegen import llvm
 from ofx.backends.cpu.codegen.contraction import Vectors, cheapest_reading, factors
+from ofx.backends.cpu.codegen.gemm import Tile
 from ofx.backends.cpu.codegen.lanes import register_lanes
 from ofx.backends.cpu.codegen.steps import fewest_tasks
 from ofx.core.ir.index import Axis
 from ofx.core.ir.scalar import Load, Scalar
-from ofx.kernel.factors import is_separable, line_pitch, part_along
+from ofx.kernel.factors import is_separable, line_pitch, neighbours, part_along
 from ofx.kernel.loop_ir import position
 from ofx.kernel.sizes import ceil_div, round_up
 from ofx.kernel.tile_ir import Contraction
@@ -24,13 +26,10 @@ _CHUNK, _LONGEST_TABLE = 48, 256
 _FEW_ROWS, _COMPACT_BYTES = 24, 2**15
 # From this many multiplications on, a few rows get tiles that fit them.
 _WORTH_FITTING = 2**18
+# From this many elements of the left operand on, a few columns take it in groups, of up to this many bytes.
+_WORTH_GROUPING, _GROUP_BYTES = 2**16, 16
 # Lines this many bytes apart share a few cache sets, and evict each other.
 _CONFLICTING_STRIDE = 1024
-
-
-class Tile(NamedTuple):
-    rows: int
-    vectors: int
 
 
 class Blocking(NamedTuple):
@@ -58,40 +57,48 @@ def choose_blocking(product: Contraction) -> Blocking:
     (dot,), batch, m, n = product.dots, product.batch.extent, product.row.extent, product.column.extent
     k, size, (left, right) = dot.depth.extent, dot.dtype.itemsize, factors(dot)
     lanes = register_lanes(size)
-    cycles, tile, rest, rest_tile = _tiles(m, n, lanes, batch * m * n * k >= _WORTH_FITTING)
-    width, cost = tile.vectors * lanes, batch * (2 * cycles * k + 4 * (m * k + k * n + m * n) / lanes)
-    packs_left = not _is_read_in_place(left, product.row, dot.depth, n // width)
-    lefts = cheapest_reading(left, product.row, dot.depth)[1] if packs_left else None
+    is_in_place = _is_read_in_place(left, product.row, dot.depth, n > _MOST_VECTORS * lanes)
+    lefts = None if is_in_place else cheapest_reading(left, product.row, dot.depth)[1]
     rights = cheapest_reading(right, product.column, dot.depth)[1]
     is_across = not lefts.along_depth if lefts else _runs_across(left, dot.depth)
-    most_terms = _MOST_TERMS // 3 if is_across else _MOST_TERMS
-    depth = _even_part(
-        k, ceil_div(k, most_terms), math.lcm(lanes, *(x.run for x in (lefts, rights) if x and x.along_depth))
-    )
-    # Runs across the depth must start where blocks do.
-    granule = math.lcm(_CHUNK, lefts.run) if lefts and not lefts.along_depth else tile.rows
+    options = [*_tilings(m, n, lanes, batch * m * n * k >= _WORTH_FITTING)]
+    if 2 * n <= _MOST_VECTORS * lanes and m >= 2 * _CHUNK and batch * m * k >= _WORTH_GROUPING:
+        axis, most = product.row if is_across else dot.depth, _GROUP_BYTES // size
+        most = (
+            neighbours(left.offset, axis, most)
+            if isinstance(left, Load) and is_in_place
+            else math.gcd(most, axis.extent)
+        )
+        options += _groupings(m, n, lanes, most, is_across)
+    cycles, tile, rest, rest_tile = min(options, key=lambda option: option[0])
+    width, cost = tile.vectors * lanes, batch * (2 * cycles * k + 4 * (m * k + k * n + m * n) / lanes)
+
+    # Runs must start where blocks do.
+    multiple = math.lcm(lanes, *(x.run for x in (lefts, rights) if x and x.along_depth))
+    depth = _even_part(k, ceil_div(k, _MOST_TERMS // 3 if is_across else _MOST_TERMS), multiple)
+    height = math.lcm(_CHUNK, lefts.run) if lefts and is_across else tile.rows * tile.band
     together = 1 if rights.along_depth else math.lcm(width, rights.run) // width
     plain = position((product.batch, product.row, product.column))
     has_epilogue = [(x.value, x.offset, x.guard) for x in product.stores] != [(dot, plain, None)]
-    room = _SUMS_BYTES // size if has_epilogue and depth < k else m * (n + width)
     # Processors with the widest vectors have a second-level cache of 1 MiB or more.
     packed_bytes = _PACKED_BYTES * max(llvm.host().vector_bytes // 32, 1)
     widest = max(packed_bytes // size // depth // width // together, 1) * together
-    whole, tasks, options = max((n - rest) // width, 1), fewest_tasks(cost), []
+    room = _SUMS_BYTES // size if has_epilogue and depth < k else m * (n + width)
+
+    whole, tasks, shapes = max((n - rest) // width, 1), fewest_tasks(cost), []
     for across in range(fewest := ceil_div(whole, widest), min(fewest + tasks, whole + 1)):
         panels = min(_even_part(whole, across, together), whole)
-        least = math.ceil(m / max(room // (panels * width + rest), granule))
-        blocks = batch * ceil_div(whole, panels)
+        columns, blocks = min(panels * width + rest, n), batch * ceil_div(whole, panels)
+        least = ceil_div(m, max(room // round_up(columns, lanes), height))
         for down in {least, round_up(least, tasks), max(least, ceil_div(tasks, blocks)), max(least, tasks // blocks)}:
-            rows, columns = min(_even_part(m, down, granule), m), panels * width + rest
+            rows = min(_even_part(m, down, height), m)
+            units = blocks * ceil_div(m, rows)
             # Fetching an operand takes as long as some more rows or columns would.
-            time = ceil_div(blocks * ceil_div(m, rows), tasks) * (rows * columns + 8 * rows + 12 * columns)
-            options.append((time, blocks * ceil_div(m, rows), rows, panels))
-    _, units, rows, panels = min(options)
-    packs_right = not _is_dense(right, product.column, dot.depth, rows, min(depth, k), rest % lanes)
-    is_whole = rows <= (2 * _CHUNK if lefts or has_epilogue else _LONGEST_TABLE)
-    chunk = rows if is_whole else math.lcm(_CHUNK, granule)
-    packed = lefts, rights if packs_right else None
+            shapes.append((ceil_div(units, tasks) * (rows * columns + 8 * rows + 12 * columns), units, rows, panels))
+    _, units, rows, panels = min(shapes)
+    is_dense = tile.group == 1 and _is_dense(right, product.column, dot.depth, rows, min(depth, k), rest % lanes)
+    chunk = rows if rows <= (2 * _CHUNK if lefts or has_epilogue else _LONGEST_TABLE) else math.lcm(_CHUNK, height)
+    packed = lefts, None if is_dense else rights
     return Blocking(tile, rest, rest_tile, rows, chunk, panels, depth, *packed, has_epilogue, units, cost)
 
 
@@ -99,33 +106,40 @@ def _even_part(size: int, parts: int, multiple: int) -> int:
     return round_up(ceil_div(size, parts), multiple)
 
 
-def _tiles(m: int, n: int, lanes: int, fits: bool) -> tuple[float, Tile, int, Tile]:
-    """The fewest cycles for each term, with the tile of whole panels, the columns that those leave, and their tile."""
-    registers = llvm.host().vector_registers
+# The cycles for each term, the tile of whole panels, the columns that those leave, and their tile.
+_Tiling = tuple[float, Tile, int, Tile]
 
-    def quickest(vectors: int) -> tuple[float, Tile]:
-        most, options = min((registers - 1) // vectors - 1, _MOST_ROWS), []
-        # Most products get the tallest tile, so that few microkernels are compiled.
-        for rows in range(most, 0, -1) if m < most or (fits and m < _CHUNK) else [most]:
-            sums, loads = rows * vectors, rows + vectors + 1
-            options.append(
-                (ceil_div(m, rows) * (max(sums, 1.5 * loads, _FEWEST_SUMS) + loads / 4) / 2, Tile(rows, vectors))
-            )
-        return min(options, key=lambda option: option[0])
 
-    options = []
+def _tilings(m: int, n: int, lanes: int, fits: bool) -> Iterator[_Tiling]:
     for vectors in range(min(_MOST_VECTORS, ceil_div(n, lanes)), 0, -1):
-        (panels, rest), (cycles, tile) = divmod(n, vectors * lanes), quickest(vectors)
-        more, rest_tile = quickest(ceil_div(rest, lanes)) if rest else (0, tile)
-        options.append((panels * cycles + more, tile, rest, rest_tile))
+        (panels, rest), (cycles, tile) = divmod(n, vectors * lanes), _quickest(m, vectors, fits)
+        more, rest_tile = _quickest(m, ceil_div(rest, lanes), fits) if rest else (0, tile)
+        yield panels * cycles + more, tile, rest, rest_tile
+
+
+def _groupings(m: int, n: int, lanes: int, most: int, of_rows: bool) -> Iterator[_Tiling]:
+    for group in 2, 4:
+        if group <= min(most, lanes) and (vectors := ceil_div(n * group, lanes)) <= _MOST_VECTORS:
+            cycles, tile = _quickest(m // group if of_rows else m, vectors, False)
+            tile = tile._replace(band=group) if of_rows else tile._replace(terms=group)
+            yield cycles / tile.terms + 2 * vectors, tile, n, tile
+
+
+def _quickest(m: int, vectors: int, fits: bool) -> tuple[float, Tile]:
+    most, options = min((llvm.host().vector_registers - 1) // vectors - 1, _MOST_ROWS), []
+    # Most products get the tallest tile, so that few microkernels are compiled.
+    for rows in range(most, 0, -1) if m < most or (fits and m < _CHUNK) else [most]:
+        sums, loads = rows * vectors, rows + vectors + 1
+        cycles = (max(sums, 1.5 * loads, _FEWEST_SUMS) + loads / 4) / 2
+        options.append((ceil_div(m, rows) * cycles, Tile(rows, vectors)))
     return min(options, key=lambda option: option[0])
 
 
-def _is_read_in_place(left: Scalar, row: Axis, depth: Axis, panels: int) -> bool:
+def _is_read_in_place(left: Scalar, row: Axis, depth: Axis, is_wide: bool) -> bool:
     if not (isinstance(left, Load) and is_separable(left, row, depth)):
         return False
     step = (left.offset.stride(depth) or 1) * left.dtype.itemsize
-    return step % _CONFLICTING_STRIDE != 0 or left.offset.stride(row) != 1 or panels < 2
+    return step % _CONFLICTING_STRIDE != 0 or left.offset.stride(row) != 1 or not is_wide
 
 
 def _runs_across(left: Scalar, depth: Axis) -> bool:

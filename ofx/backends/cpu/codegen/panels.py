@@ -119,8 +119,8 @@ class _Renderer(ContractionRenderer):
                 left, (sums, pitch) = self.left_rows(chunk, terms), self.sums(number, chunk, columns)
                 first = turn.equals(0).resized("i64")
                 operands = sums, left, self.row_offsets, self.term_offsets, right
-                sizes = chunk.size, panels, terms.size, first, pitch, panel_pitch, right_pitch, self.lanes
-                self.multiply(gemm.Block(*operands, *sizes), is_last)
+                numbers = [code.constant(each, "i64") for each in (pitch, panel_pitch, right_pitch, self.lanes)]
+                self.multiply(gemm.Block(*operands, chunk.size, panels, terms.size, first, *numbers), is_last)
                 if blocking.has_epilogue:
                     is_done = turn.equals((k - 1) // blocking.depth) if blocking.depth < k else None
                     lanes = min(self.lanes, product.column.extent)
@@ -133,14 +133,15 @@ class _Renderer(ContractionRenderer):
     def multiply(self, block: gemm.Block, is_last: Value | None) -> None:
         blocking, last_lanes = self.blocking, self.blocking.rest % self.lanes
         if self.whole:
-            call(self.code, gemm.microkernel(self.sum_element, *blocking.tile), *block)
+            call(self.code, gemm.microkernel(self.sum_element, blocking.tile), *block)
         if blocking.rest:
             result = block.result.advanced(block.panels * self.width, self.element)
             right = block.right.advanced(block.panels * block.panel_pitch, self.element)
             masks = bool(last_lanes) and not blocking.has_epilogue, bool(last_lanes) and not blocking.right
-            rest = block._replace(result=result, right=right, panels=1, last_lanes=last_lanes or self.lanes)
+            one, last = (self.code.constant(each, "i64") for each in (1, last_lanes or self.lanes))
+            rest = block._replace(result=result, right=right, panels=one, last_lanes=last)
             with self.code.when(is_last):
-                call(self.code, gemm.microkernel(self.sum_element, *blocking.rest_tile, *masks), *rest)
+                call(self.code, gemm.microkernel(self.sum_element, blocking.rest_tile, *masks), *rest)
 
     def sums(self, number: Value, chunk: _Span, columns: _Span) -> tuple[Value, int]:
         """Where those of a chunk are, and how far apart their rows."""
@@ -171,9 +172,8 @@ class _Renderer(ContractionRenderer):
         if stride is None and isinstance(self.left, Load):
             with self.code.loop(0, span.size) as points:
                 self.axes[span.axis] = span.start + points.counter
-                self.code.store(
-                    table.advanced(points.counter, "i64"), self.offset(part_along(self.left.offset, span.axis))
-                )
+                offset = self.offset(part_along(self.left.offset, span.axis))
+                self.code.store(table.advanced(points.counter, "i64"), offset)
 
     def left_rows(self, rows: _Span, terms: _Span) -> Value:
         """The address to which the two tables are added."""
@@ -204,45 +204,40 @@ class _Renderer(ContractionRenderer):
         packed = self.scratch(pitch * ceil_div(round_up(count, vectors.run), width))
 
         def place(term: Value, column: Value) -> Value:
-            return packed.advanced(term * width, self.element).advanced(
-                column // width * pitch + column % width, self.element
-            )
+            start = packed.advanced(term * width, self.element)
+            return start.advanced(column // width * pitch + column % width, self.element)
+
+        def copy(panels: Value, source: Value, count: Value, apart: int) -> None:
+            packing = gemm.Packing(self.element, vectors.along_depth)
+            call(self.code, packing, panels, source, count, terms.size, apart, width, pitch)
 
         along, lines = (terms, columns) if vectors.along_depth else (columns, terms)
-        packing = gemm.Packing(self.element, vectors.along_depth)
-        if isinstance(right, Load) and (apart := line_pitch(right, along.axis, lines.axis)) is not None:
+        if blocking.tile.group > 1:
+            self.pack_in_groups(packed, terms)
+        elif isinstance(right, Load) and (apart := line_pitch(right, along.axis, lines.axis)) is not None:
             self.axes |= {columns.axis: columns.start, terms.axis: terms.start}
-            call(
-                self.code,
-                packing,
-                packed,
-                self.address(right.slot, right.offset),
-                columns.size,
-                terms.size,
-                apart,
-                width,
-                pitch,
-            )
+            copy(packed, self.address(right.slot, right.offset), columns.size, apart)
         elif vectors.along_depth:
-            strips = self.scratch(self.lanes * (apart := blocking.depth + self.lanes))
+            own = self.scratch(self.lanes * (apart := blocking.depth + self.lanes))
             with self.parts(columns, self.lanes) as (number, strip):
-                self.pack(
-                    right, vectors, terms, strip, lambda line, at: strips.advanced(line * apart + at, self.element)
-                )
-                call(
-                    self.code,
-                    packing,
-                    place(self.zero, number * self.lanes),
-                    strips,
-                    strip.size,
-                    terms.size,
-                    apart,
-                    width,
-                    0,
-                )
+                self.pack(right, vectors, terms, strip, lambda line, at: own.advanced(line * apart + at, self.element))
+                copy(place(self.zero, number * self.lanes), own, strip.size, apart)
         else:
             self.pack(right, vectors, columns, terms, place)
         return packed, pitch, width
+
+    def pack_in_groups(self, packed: Value, terms: _Span) -> None:
+        """The only panel, with a lane for each column and each member of a group of the left operand."""
+        tile, column, depth = self.blocking.tile, self.product.column, self.dot.depth
+        with self.code.loop(0, terms.size // tile.terms) as steps:
+            term = self.index("term", terms.start + steps.counter * tile.terms, depth.extent - 1, tile.terms)
+            for first in range(0, column.extent, self.lanes):
+                lane = Axis("lane", min(self.lanes, column.extent - first))
+                points = [{column: lane.as_index() + first, depth: term + n % tile.terms} for n in range(tile.group)]
+                values = interleaved(self.read([substituting(x)(self.right) for x in points], lane, self.lanes))
+                for at in range(0, lane.extent * tile.group, self.lanes):
+                    place = packed.advanced(steps.counter * self.width + (first * tile.group + at), self.element)
+                    self.code.store(place, values.shuffled(range(at, at + self.lanes)))
 
     def pack(
         self, factor: Scalar, vectors: Vectors, along: _Span, lines: _Span, place: Callable[[Value, Value], Value]
