@@ -167,7 +167,7 @@ def test_samplers_do_not_compile_for_new_shapes_and_give_the_compiled_bits(monke
 
 @on_a_gpu
 @pytest.mark.parametrize("count", [0, 1, 8, 37])
-def test_a_small_while_loop_reads_its_flag_once_a_chunk(count, monkeypatch):
+def test_a_small_while_loop_never_waits_to_read_its_flag(count, monkeypatch):
     from ofx.backends.gpu.runtime.context import Context
 
     def step(state):
@@ -180,7 +180,7 @@ def test_a_small_while_loop_reads_its_flag_once_a_chunk(count, monkeypatch):
         want = loop(count, *start)
     monkeypatch.setattr(Context, "read", lambda *given: reads.append(0) or read(*given))
     got = loop(count, *start)
-    assert len(reads) == 1 + -(-count // 8)
+    assert not reads
     for one, other in zip(got, want):
         np.testing.assert_allclose(one, other, rtol=1e-5)
 

@@ -19,13 +19,13 @@ def looping(x, w):
 
 
 def test_loops_are_summed_by_launch_site_against_the_users_lines(tmp_path):
-    # Over 1 MiB, or a GPU would run the second loop in chunks, with launches to spare.
     arguments = jnp.ones((4200, 64)), jnp.eye(64)
     profile = ofx.profile(looping)(*arguments)
     assert [k.lines for k in profile.kernels] == [k.lines for k in ofx.explain(looping)(*arguments).kernels]
     products = [k for k in profile.kernels if k.kind == "library" or k.name.startswith(("product", "staged"))]
     assert sum(kernel.launches for kernel in products) == 7
-    assert max(kernel.launches for kernel in profile.kernels if kernel.lines[0] not in products[0].lines) == 5
+    later = [kernel for kernel in profile.kernels if kernel.lines[0] not in products[0].lines]
+    assert sum(kernel.launches for kernel in later if any(type.size == 4200 * 64 for type in kernel.results)) == 5
     assert all(kernel.seconds > 0 for kernel in profile.kernels)
     assert 1e8 < profile.bandwidth < 2e13
     assert "x @ w" in str(profile)
