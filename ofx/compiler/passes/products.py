@@ -163,6 +163,9 @@ def sum_as_product(trace: Simplifier, target: Target, terms: Array, axes: Axes) 
     for spread, x in zip(filter(None, spreads), narrow if narrow[0].dtype == narrow[1].dtype else wide):
         owns.append([axis for axis, size in zip(spread.params["axes"], x.shape) if size > 1])
         factors.append(reshape(x, [size for size in x.shape if size > 1]))
+    # The factor that has the result's last axis goes on the right.
+    if max(set(owns[0]) - set(axes), default=-1) > max(set(owns[1]) - set(axes), default=-1):
+        factors, owns = factors[::-1], owns[::-1]
     shared = [axis for axis in owns[0] if axis in owns[1]]
     summed, batch = [axis for axis in shared if axis in axes], [axis for axis in shared if axis not in axes]
     free = [[axis for axis in own if axis not in shared] for own in owns]

@@ -7,15 +7,16 @@ from collections.abc import Callable, Sequence
 
 from ofx.compiler.graph import Graph
 from ofx.compiler.passes.simplify import simplify
-from ofx.compiler.spellings import batches, convolutions, narrowing, selections, sorts
+from ofx.compiler.spellings import batches, convolutions, narrowing, selections, shifts, sorts
 from ofx.compiler.target import Target
 from ofx.core.ir.program import Program
+from ofx.core.tracing.primitive import Primitive
+from ofx.lax.primitives.movement import concatenate_p
 from ofx.lax.primitives.products import dot_general_p
 from ofx.lax.primitives.sorting import sort_p
 
 Rule = Callable[[Graph, Target], None]
 
-_ON_SORTS: Sequence[Rule] = sorts.select_ends, sorts.invert_permutations
 _ON_PRODUCTS: Sequence[Rule] = (
     narrowing.cut_before_products,
     selections.look_up_rows,
@@ -27,13 +28,20 @@ _ON_PRODUCTS: Sequence[Rule] = (
     batches.multiply_before_widening,
     batches.contract_summed_batches,
     batches.multiply_repeats_once,
+    batches.swap_transposed,
 )
+# The rules in order, by a primitive that a program must have for them.
+_RULES: dict[Primitive, Sequence[Rule]] = {
+    sort_p: (sorts.select_ends, sorts.invert_permutations),
+    dot_general_p: _ON_PRODUCTS,
+    concatenate_p: (shifts.cut_stacks_as_windows,),
+}
 
 
 def respell(program: Program, target: Target) -> Program:
     """`program`, which is simplified, after each rule has redefined what it can. Bodies are left as they are."""
     primitives = {equation.primitive for equation in program.equations}
-    rules = [*(_ON_SORTS if sort_p in primitives else ()), *(_ON_PRODUCTS if dot_general_p in primitives else ())]
+    rules = [rule for primitive, listed in _RULES.items() if primitive in primitives for rule in listed]
     return with_rules(program, rules, target) if rules and not target.any_size else program
 
 

@@ -1,4 +1,4 @@
-"""Products whose operands are repeated or widened, and those whose results are summed over a batch."""
+"""Products whose operands are repeated or widened, and those whose results are transposed or summed over a batch."""
 
 from collections.abc import Hashable, Sequence
 from functools import partial
@@ -18,6 +18,7 @@ from ofx.lax.operands import other_axes, replaced
 from ofx.lax.primitives import movement
 from ofx.lax.primitives.movement import reshape_p, slice_p
 from ofx.lax.primitives.products import dot_general_p
+from ofx.lax.primitives.windows import windows_p
 
 _VIEWS = broadcast_in_dim_p, reshape_p, slice_p, transpose_p
 _MOST_STEPS = 8
@@ -53,6 +54,28 @@ def _on_narrow(product: Equation, histories: Sequence[Sequence[Equation]], *sour
             x = step.primitive.bind(x, **step.params)
         operands.append(x)
     return [dot_general_p.bind(*operands, **product.params)]
+
+
+def swap_transposed(graph: Graph, target: Target) -> None:
+    """`vmap(lambda v: w @ v)` transposes its result, and `v @ w.T` need not."""
+    for product in filter(is_large_product, graph.program.equations):
+        user = graph.only_user(product.outputs[0])
+        # A convolution wants its windows on the left.
+        steps = _history(graph, product.inputs[0], (*_VIEWS, windows_p))
+        if not user or user.primitive is not transpose_p or any(step.primitive is windows_p for step in steps):
+            continue
+        (own, _, result), shape = labels_of(product, 0), product.outputs[0].type.shape
+        wanted = [result[axis] for axis in user.params["permutation"]]
+        long = [label for label in wanted if shape[result.index(label)] > 1]
+        batch = product.params["batch"][0]
+        swapped = [x for x in (*batch, *sorted(result[len(batch) :], key=own.__contains__)) if x in long]
+        if long == swapped != [label for label in result if label in long]:
+            replace(graph, user.outputs, partial(_swapped, product, wanted), product.inputs, product.line)
+
+
+def _swapped(product: Equation, wanted: Sequence[int], *operands: Array) -> list[Array]:
+    left, right = map(Labelled, operands, labels_of(product, 0))
+    return [contract(right, left, wanted, product.params)]
 
 
 def contract_summed_batches(graph: Graph, target: Target) -> None:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ofx.compiler.graph import Graph
 from ofx.compiler.passes.movement import reshape
 from ofx.compiler.spellings.rules import Labelled, Labels, contract, extent, is_large_product, labels_of, replace
-from ofx.compiler.spellings.shifts import Grid, as_grid, as_shifted
+from ofx.compiler.spellings.shifts import Grid, as_grid, as_shifted, grid_of_stack
 from ofx.compiler.target import Target
 from ofx.core.ir import dtypes
 from ofx.core.ir.dtypes import DType
@@ -21,7 +21,7 @@ from ofx.core.ir.program import Equation, Value, Var
 from ofx.core.ir.types import Axes, Shape
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array
-from ofx.lax.operands import inserted, other_axes
+from ofx.lax.operands import other_axes
 from ofx.lax.primitives import movement
 from ofx.lax.primitives.movement import concatenate_p, pad_p, reshape_p, slice_p
 from ofx.lax.primitives.windows import windows_p
@@ -249,7 +249,7 @@ def _replace_stacked(graph: Graph, product: Equation, side: int) -> bool:
     if not maker or maker.primitive is not concatenate_p:
         return False
     axis = maker.params["axis"]
-    if not (grid := as_grid([as_shifted(graph, _before_stacking(graph, x, axis)) for x in maker.inputs])):
+    if not (grid := grid_of_stack(graph, maker)):
         return False
     sizes: dict[Hashable, int] = {**dict(enumerate(grid.first.shape)), _TAP: len(grid.order)}
     if not (runs := _runs([*range(axis), _TAP, *range(axis, len(grid.lines))], sizes, operand.type.shape)):
@@ -271,14 +271,6 @@ def _replace_stacked(graph: Graph, product: Equation, side: int) -> bool:
 
     replace(graph, product.outputs, multiplied, (grid.first.source, product.inputs[1 - side]), product.line)
     return True
-
-
-def _before_stacking(graph: Graph, x: Value, axis: int) -> Value:
-    """`x` without its `axis`, if a reshape has just inserted that."""
-    maker = graph.definitions.get(x)
-    if maker and maker.primitive is reshape_p and inserted(maker.inputs[0].type.shape, axis, 1) == x.type.shape:
-        return maker.inputs[0]
-    return x
 
 
 def _runs(labels: Labels, sizes: Mapping[Hashable, int], shape: Shape) -> list[list[Hashable]] | None:

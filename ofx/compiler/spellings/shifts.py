@@ -3,22 +3,26 @@
 import itertools
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from ofx.compiler.graph import Graph
 from ofx.compiler.passes.movement import reshape
-from ofx.compiler.spellings.rules import is_zero
+from ofx.compiler.passes.reductions import UNROLLED_EXTENT
+from ofx.compiler.spellings.rules import is_zero, replace
+from ofx.compiler.target import Target
 from ofx.core.ir.dtypes import DType
 from ofx.core.ir.program import Equation, Value
 from ofx.core.ir.types import Axes, Shape
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array
-from ofx.lax.operands import other_axes, replaced
+from ofx.lax.operands import inserted, other_axes, replaced
 from ofx.lax.primitives import movement
-from ofx.lax.primitives.movement import concatenate_p, dilated, pad_p, slice_p
+from ofx.lax.primitives.movement import concatenate_p, dilated, pad_p, reshape_p, slice_p
 from ofx.lax.primitives.windows import windows_p
 
 _MOST_STEPS = 8
+_MANY_ELEMENTS = 2**16
 
 
 class Shifted(NamedTuple):
@@ -118,3 +122,31 @@ def as_grid(copies: Sequence[Shifted]) -> Grid | None:
     if not is_full or any(list(line) != each for line, each in zip(lines, places)):
         return None
     return Grid(copies[0], lines, [numbers[offsets] for offsets in itertools.product(*lines)])
+
+
+def grid_of_stack(graph: Graph, joining: Equation) -> Grid | None:
+    """That of the copies which a concatenation joins, along an axis of theirs or a new one."""
+    return as_grid([as_shifted(graph, _before_stacking(graph, x, joining.params["axis"])) for x in joining.inputs])
+
+
+def _before_stacking(graph: Graph, x: Value, axis: int) -> Value:
+    """`x` without its `axis`, if a reshape has just inserted that."""
+    maker = graph.definitions.get(x)
+    if maker and maker.primitive is reshape_p and inserted(maker.inputs[0].type.shape, axis, 1) == x.type.shape:
+        return maker.inputs[0]
+    return x
+
+
+def cut_stacks_as_windows(graph: Graph, target: Target) -> None:
+    """Each element of `stack([x[i : i + n] for i in range(25)])` would choose among 25 slices."""
+    for joining in graph.program.equations:
+        is_long = joining.primitive is concatenate_p and len(joining.inputs) > UNROLLED_EXTENT
+        grid = grid_of_stack(graph, joining) if is_long and joining.outputs[0].type.size >= _MANY_ELEMENTS else None
+        if grid and list(grid.order) in (sorted(grid.order), sorted(grid.order, reverse=True)):
+            replace(graph, joining.outputs, partial(_stacked, grid, joining), [grid.first.source], joining.line)
+
+
+def _stacked(grid: Grid, joining: Equation, source: Array) -> list[Array]:
+    x = grid.patches(source, ())
+    x = movement.rev(x, (source.ndim,)) if grid.order[0] else x
+    return [reshape(basics.move_axis(x, source.ndim, joining.params["axis"]), joining.outputs[0].type.shape)]

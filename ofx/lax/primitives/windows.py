@@ -32,6 +32,8 @@ Arrays = Sequence[Array]
 Margins = tuple[tuple[int, int], ...]
 # Windows of up to this many elements are written out element by element.
 _SMALL = 16
+# Adding up to this many shifted copies beats a scatter.
+_MOST_SHIFTS = 64
 
 
 def window_count(length: int, size: int, stride: int, dilation: int = 1) -> int:
@@ -57,7 +59,7 @@ class Windows(LinearPrimitive):
         length, count = x.type.shape[axis], cotangent.shape[axis]
         if dilation == 1 and _SMALL < size <= _SMALL * stride and count:
             return [_overlap_added(cotangent, axis, stride, length)]
-        if size > _SMALL or not count:
+        if size > _MOST_SHIFTS or not count:
             starts, offsets = (movement.broadcasted_iota(index_dtype(length), (count, size), i) for i in (0, 1))
             index = lax.add(lax.mul(starts, stride), lax.mul(offsets, dilation))
             updates = basics.transpose(cotangent, (axis, axis + 1, *other_axes(cotangent.ndim, (axis, axis + 1))))

@@ -82,6 +82,8 @@ BATCHES = [
     lambda x, w: jnp.repeat(x, 2, 2) @ jnp.repeat(w[0], 2, 0),
     lambda x, w: (x[:2] @ w).transpose(2, 0, 1).sum(1),
     lambda x, w: (x[:2] @ w).sum((0, 1)),
+    lambda x, w: (x[:2] @ w).mT,
+    lambda x, w: (w[0].T @ x[..., None])[..., 0],
     lambda x, w: jnp.einsum("bni,bnj->bnij", x, x).sum(1),
     lambda x, w: x.astype(np.float32).mT.reshape(12, 5) @ w.astype(np.float32)[1],
 ]
@@ -181,6 +183,11 @@ def test_gradients_that_are_summed_over_examples_are_not_stored():
         return ofx.vmap(ofx.grad(lambda w, x: jnp.tanh(x @ w).sum()), (None, 0))(w, x).mean(0)
 
     assert plan_of(total, f32(512, 512), f32(256, 16, 512)).arena_bytes < 256 * 512 * 512 // 2
+
+
+@pytest.mark.parametrize("apply", [ofx.vmap(jnp.dot, (None, 0)), lambda w, x: (w * x[:, None]).sum(-1)])
+def test_a_matrix_that_is_applied_to_each_row_takes_one_launch(apply):
+    assert len(list(launch_sites(plan_of(apply, f32(256, 128), f32(100_000, 128))))) == 1
 
 
 def test_widened_factors_are_read_as_they_are():

@@ -10,6 +10,7 @@ import ofx
 import ofx.numpy as jnp
 from ofx import lax
 from ofx.compiler.planning.plan import bytes_touched, launch_sites
+from ofx.compiler.spellings import shifts
 from tests.compiler.interpreted import check, plan_of
 from tests.compiler.spellings.respelled import count_respelled, spoil
 from tests.compiler.tile_programs import BF16, small
@@ -73,6 +74,28 @@ def random_convolution(seed):
 
 def test_random_convolutions_and_their_gradients_keep_their_results_and_their_nans(monkeypatch):
     assert count_respelled(random_convolution, 60, monkeypatch) >= 25
+
+
+def random_stack(seed):
+    rng = random.Random(seed)
+    axes, join, place = (
+        rng.choice([[0], [2], [0, 1], [1, 2]]),
+        rng.choice([jnp.stack, jnp.concatenate]),
+        rng.randrange(3),
+    )
+    lines = [
+        range(start := rng.randint(-3, 1), start + 6 // len(axes) * step, step) for step in rng.choices([1, 2], k=2)
+    ]
+    taps = list(itertools.product(*lines[: len(axes)]))
+    taps = rng.choice([taps, taps[::-1], rng.sample(taps, len(taps))])
+    counts, strides = rng.choices([1, 3, 4], k=2), rng.choices([1, 2], k=2)
+    x = small(rng, (5, 4, 6), rng.choice([np.float32, np.int8, bool]), 50)
+    return lambda x: join([shifted(x, axes, tap, counts, strides, "pad") for tap in taps], place), x
+
+
+def test_stacks_of_shifted_slices_keep_their_elements(monkeypatch):
+    monkeypatch.setattr(shifts, "_MANY_ELEMENTS", 1)
+    assert count_respelled(random_stack, 30, monkeypatch) >= 10
 
 
 def random_patches(seed):
