@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ofx.compiler import cost
 from ofx.compiler.algorithms.factorizations import lower_routine
 from ofx.compiler.algorithms.fourier import lower_fft
 from ofx.compiler.algorithms.scans import lower_associative_scan
@@ -36,6 +37,8 @@ from ofx.lax.primitives.sorting import sort_p
 
 # The longest reduction that a loop within a kernel writes out.
 _UNROLLED_IN_A_LOOP = 32
+# The least cost of an invariant function that is stored for a loop, and the most steps that may lead to it.
+_TABULATED_COST, _LONGEST_RECIPE = 4, 32
 # From this size on, an array of bytes is likely to be quantised weights, which are best widened as they are read.
 _QUANTISED_BYTES = 2**15
 
@@ -86,6 +89,9 @@ class Legalizer(Simplifier):
         if self.in_loop and self._is_invariant(primitive, operands):
             with under(self.parent):
                 return primitive.bind(*operands, **params)
+        if self.in_loop and self._is_worth_a_table(primitive, operands):
+            with under(self.parent):
+                return primitive.bind(*map(self._before_loop, operands), **params)
         if primitive is scan_p and not self.target.is_block and (results := move_work(operands, **params)):
             return results
         if primitive is scan_p or primitive is while_p:
@@ -138,6 +144,28 @@ class Legalizer(Simplifier):
         """A sum starts from 0.0, so it is never -0.0. One that is unrolled would start from its first term."""
         longest = _UNROLLED_IN_A_LOOP if self.in_loop else reductions.UNROLLED_EXTENT
         return add(total, zero_like(total)) if 0 < terms <= longest and dtypes.kind(total.dtype) == "f" else total
+
+    def _is_worth_a_table(self, primitive: Primitive, operands: Sequence[Array]) -> bool:
+        """Whether this is a costly function of invariants that are spread out, which a CPU's cache can hold."""
+        if not self.target.vector_bytes or cost.operation_cost(primitive.name) < _TABULATED_COST:
+            return False
+        if primitive.role is not Role.ELEMENTWISE or max(x.type.nbytes for x in operands) > self.target.chunk_bytes:
+            return False
+        pending = list(operands)
+        for _ in range(_LONGEST_RECIPE):
+            if not pending:
+                return any(isinstance(x, StagedTracer) for x in operands)
+            if isinstance(x := pending.pop(), StagedTracer) and x.owner is self:
+                equation = self.producer(x)
+                if not equation or equation.primitive.role is Role.OTHER or x.dtype.itemsize < 4:
+                    break
+                pending += self.operands_of(equation)
+        return False
+
+    def _before_loop(self, x: Array) -> Array:
+        if not (equation := self.producer(x)):
+            return x
+        return equation.primitive.bind(*map(self._before_loop, self.operands_of(equation)), **equation.params)
 
     def _is_invariant(self, primitive: Primitive, operands: Sequence[Array]) -> bool:
         """Whether to compute this once before the loop. Movement stays, since it is free where it is read."""

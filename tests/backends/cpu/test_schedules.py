@@ -120,3 +120,13 @@ def test_a_reduction_prefetches_only_a_large_array(dtype, columns):
     if columns == 576:
         sources = [ofx.explain(row_maxima, "cpu")(x).kernels[0].source for x in (large, large[:1])]
         assert ["prefetch" in source for source in sources] == [True, False]
+
+
+def test_a_costly_function_of_spread_invariants_is_computed_before_its_loop():
+    def relax(x, y):
+        return ofx.lax.fori_loop(0, 5, lambda _, best: (jnp.sqrt(abs(x[:, None] - y)) + best[::-1]).min(1), x)
+
+    x, y = np.arange(40, dtype=np.float32) ** 2, np.zeros(40, np.float32)
+    repeated = [kernel for kernel in ofx.explain(relax, "cpu")(x, y).kernels if kernel.launches > 1]
+    assert repeated and not any("sqrt" in kernel.source for kernel in repeated)
+    np.testing.assert_array_equal(ofx.jit(relax)(x, y), np.arange(40))
