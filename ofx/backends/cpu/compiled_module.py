@@ -18,11 +18,12 @@ from ofx.backends.cpu.codegen.panels import render_panels
 from ofx.backends.cpu.codegen.pieces import pieces
 from ofx.backends.cpu.codegen.render import render
 from ofx.backends.cpu.codegen.schedule import schedule
+from ofx.backends.cpu.codegen.small_matrices import render_small_matrices
 from ofx.backends.cpu.codegen.steps import CANCEL_FLAG, PYTHON, WORKSPACE, Encoder, Job, Word, Work
 from ofx.backends.cpu.codegen.thin import render_thin
+from ofx.backends.cpu.codegen.triangular import render_solve
 from ofx.backends.cpu.runtime.memory import POOLED_BYTES
 from ofx.backends.cpu.runtime.pool import thread_count
-from ofx.compiler.algorithms.fourier import fourier_lines_p
 from ofx.compiler.passes.products import is_thin
 from ofx.compiler.planning.plan import (
     ALIGNMENT,
@@ -104,7 +105,7 @@ class _Kernels:
 
     def __init__(self, plan: Plan) -> None:
         self.code: dict[str, Function] = {}
-        self._transforms: dict[Hashable, Work] = {}
+        self._routines: dict[Hashable, Work | None] = {}
         self._works: dict[Nest, list[Work]] = {}
         calls: dict[Nest, list[Call]] = defaultdict(list)
         runs: Counter[Nest] = Counter()
@@ -140,12 +141,15 @@ class _Kernels:
         self.code[name] = render_panels(product, blocking, in_place=in_place)
         return Work(name, (), blocking.units, blocking.cost)
 
-    def transform(self, step: Routine) -> Work:
-        if (key := (step.operands[0].type, *step.params.items())) not in self._transforms:
-            name = f"kernel{len(self.code)}"
-            self.code[name], units, cost = render_fourier(step)
-            self._transforms[key] = Work(name, (), units, cost)
-        return self._transforms[key]
+    def routine(self, step: Routine) -> Work | None:
+        """A generated kernel for `step`, if there is one. Its frame is the operands and then the results."""
+        if step.name not in ("fourier_lines", "potrf", "getrf", "trsm"):
+            return None
+        if (key := (step.name, *[x.type for x in step.operands], *step.params.items())) not in self._routines:
+            self._routines[key], name = None, f"kernel{len(self.code)}"
+            if rendered := render_fourier(step) or render_small_matrices(step) or render_solve(step):
+                self.code[name], self._routines[key] = rendered.code, Work(name, (), rendered.units, rendered.cost)
+        return self._routines[key]
 
     def works(self, call: Call) -> list[Work]:
         return [work._replace(frame=(*call.buffers, Word(CANCEL_FLAG, 0))) for work in self._works[call.kernel]]
@@ -197,8 +201,8 @@ def assemble(plan: Plan, stretches: Sequence[Sequence[Step]] | None = None, *, t
     def works_of(job: Job) -> list[Work]:
         if isinstance(job, Routine):
             frame = [array.buffer for array in (*job.operands, *job.results)]
-            if job.name == fourier_lines_p.name:
-                return [kernels.transform(as_written(job))._replace(frame=frame)]
+            if generated := kernels.routine(as_written(job)):
+                return [generated._replace(frame=frame)]
             if native := lapack.native(as_written(job), name := f"kernel.lapack{len(natives)}"):
                 natives.append(native)
                 return [Work(name, frame, native.units, native.cost)]

@@ -7,9 +7,9 @@ import pytest
 from llvmlite import binding
 
 from ofx.backends.cpu import compiled_module
-from ofx.backends.cpu.codegen import builder, gemm, llvm, render, schedule
+from ofx.backends.cpu.codegen import builder, gemm, llvm, packing, render, schedule
 from ofx.backends.cpu.runtime import pool
-from tests.backends.cpu import test_contraction, test_fourier, test_kernels, test_panels
+from tests.backends.cpu import test_contraction, test_fourier, test_kernels, test_matrices, test_panels
 
 
 def pretend(monkeypatch, **changes):
@@ -32,6 +32,8 @@ def test_other_vector_widths(features, monkeypatch):
     test_panels.test_every_layout(2, 101, 401, 53)
     test_panels.test_narrow_operands_are_not_copied(np.int8, "km,nk")
     test_fourier.test_lines_of_any_length(84, "float32")
+    test_matrices.test_triangular_solves_are_exact(1, 101, 37, np.float32)
+    test_matrices.test_many_small_matrices_factorise_as_in_lapack(7, np.float64)
     test_contraction.test_every_layout(13, 131, 517)
     test_contraction.test_four_bit_weights_are_unpacked_as_they_are_read(3, 16, bool(features))
 
@@ -48,6 +50,6 @@ def test_arm_code_generation(triple, monkeypatch):
     planned = schedule.schedule(test_kernels.softmax_kernel(301, 259, False))
     kernel = render.render(planned, in_place=False, streamed=frozenset({1}))
     assert b"kernel" in llvm.compile_module(builder.module({"kernel": kernel}))
-    helpers = gemm.microkernel("float", gemm.Tile(6, 4), True), gemm.Packing("float", True)
+    helpers = gemm.microkernel("float", gemm.Tile(6, 4), True), packing.Packing("float", True)
     assert b"transpose" in llvm.compile_module(builder.module({each.name: each.function() for each in helpers}))
     assert b"ofx_run" in llvm.compile_module(pool.source())

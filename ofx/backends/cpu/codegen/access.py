@@ -196,4 +196,4 @@ class Access:
         if node.combine in (None, "set"):
             return value
         old = self.code.load(pointer, value.element, value.lanes, mask, hoist=False)
-        return operations.apply(node.combine, node.value.dtype, node.value.dtype, old, value)
+        return operations.combine(node.combine, node.value.dtype, old, value)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ofx.backends.cpu.codegen.builder import Function, Value
 from ofx.backends.cpu.codegen.gemm import multiply_add
-from ofx.backends.cpu.codegen.helpers import each_vector, transposed, whole_lanes
+from ofx.backends.cpu.codegen.helpers import whole_lanes
 from ofx.compiler.algorithms.fourier import LARGEST_PRIME
 
 # The radices whose butterflies are written out.
@@ -169,26 +169,4 @@ class Untangling(NamedTuple):
             total, difference = _Complex(a.re + b.re, a.im - b.im), _Complex(a.re - b.re, a.im + b.im)
             value = difference.times(_entry(factors, each.counter, element)).plus_scaled(total, scale)
             _side_by_side(result, element).store(each.counter, value)
-        return code
-
-
-class Unpacking(NamedTuple):
-    """Writes the lanes of the vectors that `places` number, which fill whole squares, as `rows` rows of a matrix."""
-
-    element: str
-
-    @property
-    def name(self) -> str:
-        return f"unpack.{self.element}"
-
-    def function(self) -> Function:
-        code, element = Function(matrix="ptr", source="ptr", places="ptr", rows="i64", length="i64"), self.element
-        (matrix, source, places, rows, length), lanes = code.parameters, whole_lanes(element)
-        for start, mask in each_vector(length, lanes):
-            at = [code.load(places.advanced(start + line, "i64"), "i64") * lanes for line in range(lanes)]
-            square = transposed([code.load(source.advanced(x, element), element, lanes, hoist=False) for x in at])
-            # Spare lanes go to the last row, before its own does.
-            for row in reversed(range(lanes)):
-                offset = code.intrinsic("smin", row, rows - 1) * length
-                code.store(matrix.advanced(start, element).advanced(offset, element), square[row], mask)
         return code

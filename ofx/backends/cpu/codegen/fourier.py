@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ofx.backends.cpu.codegen import butterflies, gemm
+from ofx.backends.cpu.codegen import butterflies
 from ofx.backends.cpu.codegen.builder import Function, Value
 from ofx.backends.cpu.codegen.contraction import interleaved
-from ofx.backends.cpu.codegen.helpers import call, first_lanes, whole_lanes
+from ofx.backends.cpu.codegen.helpers import Rendered, call, first_lanes, whole_lanes
 from ofx.backends.cpu.codegen.operations import element_of
-from ofx.compiler.algorithms.fourier import prime_factors
+from ofx.backends.cpu.codegen.packing import Packing, Unpacking
+from ofx.compiler.algorithms.fourier import fourier_lines_p, prime_factors
 from ofx.compiler.planning.plan import Routine
 from ofx.core.ir import dtypes
 from ofx.core.ir.types import ArrayType
@@ -18,12 +19,14 @@ from ofx.kernel.sizes import ceil_div, round_up
 from ofx.lax.primitives.fourier import FftType
 
 
-def render_fourier(step: Routine) -> tuple[Function, int, float]:
-    """The function, whose frame is the operand and the result, its units, and its cost."""
+def render_fourier(step: Routine) -> Rendered | None:
+    """None if `step` is not for this kernel."""
+    if step.name != fourier_lines_p.name:
+        return None
     renderer = _Renderer(step.operands[0].type, step.results[0].type, **step.params)
     renderer.body()
     each = sum(4 * math.log2(radix) + radix * (radix not in butterflies.WRITTEN_OUT) for radix in renderer.radices)
-    return renderer.code, renderer.units, renderer.units * renderer.points * (each + 20)
+    return Rendered(renderer.code, renderer.units, renderer.units * renderer.points * (each + 20))
 
 
 def _radices(n: int) -> list[int]:
@@ -137,7 +140,7 @@ class _Renderer:
         code, lanes = self.code, self.lanes
         start, parts, length = self.matrix_of(0, self.operand, self.reads_rows)
         if self.reads_rows:
-            call(code, gemm.Packing(self.element, True), lines, start, self.count, length, length, lanes, 0)
+            call(code, Packing(self.element, True), lines, start, self.count, length, length, lanes, 0)
             return
         for number, address, mask in self.across(start, parts, length):
             both = code.load(address, self.element, lanes * parts, mask, hoist=False)
@@ -148,7 +151,7 @@ class _Renderer:
         code, table = self.code, self.code.table(vectors + [0] * (-len(vectors) % self.lanes))
         start, parts, length = self.matrix_of(1, self.result, self.writes_rows)
         if self.writes_rows:
-            call(code, butterflies.Unpacking(self.element), start, lines, table, self.count, length)
+            call(code, Unpacking(self.element), start, lines, table, self.count, length)
             return
         for number, address, mask in self.across(start, parts, length):
             place = code.load(table.advanced(number, "i64"), "i64")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ofx.backends.cpu.codegen import llvm
 from ofx.backends.cpu.codegen.builder import BITS, Function, Value
-from ofx.backends.cpu.codegen.helpers import each_vector, first_lanes, masks_freely, transposed, whole_lanes
+from ofx.backends.cpu.codegen.helpers import first_lanes, masks_freely, whole_lanes
 
 # In the control register: flush results to zero, and read denormals as zero.
 _FLUSHING_BITS = 0x8040
@@ -162,43 +162,3 @@ def _dealt(vectors: list[Value], hands: int) -> list[list[Value]]:
 def microkernel(element: str, tile: Tile, masks_stores: bool = False, masks_loads: bool = False) -> Microkernel:
     """Where a masked store costs nothing, one function serves for both."""
     return Microkernel(element, tile, masks_stores or masks_freely(), masks_loads)
-
-
-class Packing(NamedTuple):
-    """Copies `columns` by `depth` of a plain matrix to panels that are `width` wide and `panel_pitch` apart.
-
-    One that runs `along_depth` is transposed square by square, and its panels must have room for the last square.
-    """
-
-    element: str
-    along_depth: bool
-
-    @property
-    def name(self) -> str:
-        return f"{'transpose' if self.along_depth else 'pack'}.{self.element}"
-
-    def function(self) -> Function:
-        sizes = dict.fromkeys(("columns", "depth", "source_pitch", "width", "panel_pitch"), "i64")
-        code, element, lanes = Function(panels="ptr", source="ptr", **sizes), self.element, whole_lanes(self.element)
-        panels, source, columns, depth, source_pitch, width, panel_pitch = code.parameters
-
-        with code.loop(0, (columns + width - 1) // width) as across:
-            panel, first = panels.advanced(across.counter * panel_pitch, element), across.counter * width
-            count = code.intrinsic("smin", columns - first, width)
-            if not self.along_depth:
-                with code.loop(0, depth) as terms:
-                    line = source.advanced(first + terms.counter * source_pitch, element)
-                    for at, mask in each_vector(count, lanes):
-                        vector = code.load(line.advanced(at, element), element, lanes, mask, hoist=False)
-                        code.store(panel.advanced(terms.counter * width + at, element), vector)
-                return code
-            with code.loop(0, (count + (lanes - 1)) // lanes) as strips:
-                # Spare lanes repeat the last column.
-                at = strips.counter * lanes
-                lines = [code.intrinsic("smin", first + at + line, columns - 1) * source_pitch for line in range(lanes)]
-                for term, mask in each_vector(depth, lanes):
-                    corner, place = source.advanced(term, element), panel.advanced(term * width + at, element)
-                    square = [code.load(corner.advanced(x, element), element, lanes, mask, hoist=False) for x in lines]
-                    for step, vector in enumerate(transposed(square)):
-                        code.store(place.advanced(width * step, element), vector)
-        return code

@@ -1,14 +1,22 @@
 """Inner loops that take their sizes as arguments, so that a process compiles each once for all its kernels."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ofx.backends.cpu.codegen import llvm
 from ofx.backends.cpu.codegen.builder import BITS, Function, Value, module
 
 # Object code, by processor and helper.
 _objects: dict[tuple[llvm.Host, str], bytes] = {}
+
+
+class Rendered(NamedTuple):
+    """A function that does any range of its `units`, and the instructions that all of them take."""
+
+    code: Function
+    units: int
+    cost: float
 
 
 class Helper(Protocol):
@@ -47,28 +55,3 @@ def first_lanes(count: Value, lanes: int) -> Value:
 def masks_freely() -> bool:
     """Whether a masked load or store is as quick as a whole one."""
     return llvm.host().vector_bytes == 64
-
-
-def each_vector(count: Value, lanes: int) -> Iterator[tuple[Value, Value | None]]:
-    """Has its body written for the start of each vector of `count` elements, and its mask."""
-    code = count.code
-    with code.loop(0, (count + (lanes - 1)) // lanes) as vectors:
-        start = vectors.counter * lanes
-        is_whole, mask = count - start >= lanes, first_lanes(code.intrinsic("smin", count - start, lanes), lanes)
-        for condition, own in [(None, mask)] if masks_freely() else [(is_whole, None), (~is_whole, mask)]:
-            with code.when(condition):
-                yield start, own
-
-
-def transposed(square: list[Value]) -> list[Value]:
-    """Each round swaps one bit of the row's number with that bit of the lane's."""
-    side, bit = len(square), 1
-    while bit < side:
-        square = [
-            square[row & ~bit].shuffled(
-                [(lane & ~bit | row & bit) + side * bool(lane & bit) for lane in range(side)], square[row | bit]
-            )
-            for row in range(side)
-        ]
-        bit *= 2
-    return square

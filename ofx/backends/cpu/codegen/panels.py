@@ -19,6 +19,7 @@ from ofx.backends.cpu.codegen.contraction import ContractionRenderer, Vectors, i
 from ofx.backends.cpu.codegen.evaluation import Evaluator
 from ofx.backends.cpu.codegen.helpers import call
 from ofx.backends.cpu.codegen.lanes import Lanes, register_lanes
+from ofx.backends.cpu.codegen.packing import Packing
 from ofx.backends.cpu.codegen.panel_blocking import Blocking
 from ofx.backends.cpu.codegen.substitution import substituting
 from ofx.core.ir import scalar
@@ -208,7 +209,7 @@ class _Renderer(ContractionRenderer):
             return start.advanced(column // width * pitch + column % width, self.element)
 
         def copy(panels: Value, source: Value, count: Value, apart: int) -> None:
-            packing = gemm.Packing(self.element, vectors.along_depth)
+            packing = Packing(self.element, vectors.along_depth)
             call(self.code, packing, panels, source, count, terms.size, apart, width, pitch)
 
         along, lines = (terms, columns) if vectors.along_depth else (columns, terms)
