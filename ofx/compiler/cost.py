@@ -189,6 +189,9 @@ class Problem(NamedTuple):
     # A convolution's taps share the left operand: they each have a right one and are summed, or each give a result.
     summed_taps: int = 1
     results: int = 1
+    # The bytes that the epilogue needs of each sum, if not those of a factor, and whether it sums its columns.
+    kept_bytes: int = 0
+    has_totals: bool = False
 
     @property
     def taps(self) -> int:

@@ -64,9 +64,49 @@ def shared_bytes(machine: Machine, problem: Problem, staging: Staging) -> int:
     (height, width), halo = staging.shape, LONGEST_REACH * (problem.taps > 1)
     left = (height + halo) * staging.depth if problem.results == 1 else height * (staging.depth + halo)
     left, right = (round_up(size * problem.dtype.itemsize, 1024) for size in (left, width * staging.depth))
+    if staging.helpers:
+        sums = round_up(height * width * (problem.kept_bytes or problem.dtype.itemsize), 1024) * (staging.helpers > 1)
+        return sums + staging.stages * (left + problem.summed_taps * right)
     return (
         staging.stages * left + (staging.stages + 2 * transposes_right(machine, problem)) * problem.summed_taps * right
     )
+
+
+class Registers(NamedTuple):
+    """What each thread of a specialised block starts with, and what it then has in each role."""
+
+    usual: int
+    consumer: int
+    producer: int
+    epilogue: int
+
+    @property
+    def widest(self) -> int:
+        """The columns of one instruction, for which the assembler allows only the usual registers."""
+        return (self.usual - 32) // 32 * 64
+
+    @property
+    def suffice(self) -> bool:
+        return self.epilogue >= 56
+
+
+def registers(machine: Machine, problem: Problem, staging: Staging) -> Registers:
+    teams, team = staging.teams + staging.helpers, 4 * machine.wavefront
+    usual = min(REGISTERS // (teams * team) // 8 * 8, 168)
+    consumer = math.prod(staging.shape) // (staging.teams * team) + 32
+    consumer += holds_left(machine, problem) * (staging.squares * staging.depth // 2 * problem.taps + 8)
+    is_bulk = all(x.is_strided for x in (*problem.lefts, *problem.rights))
+    producer = 32 if is_bulk else 72
+    producer += transposes_right(machine, problem) * (24 * ceil_div(staging.columns * staging.depth, 16 * team))
+    consumer = round_up(consumer, 8)
+    left = usual * teams - consumer * staging.teams - producer
+    if staging.helpers == 1:
+        share = min(left // teams // 8 * 8, 232 - max(consumer, producer))
+        return Registers(usual, consumer + share, producer + share, 56 * (left >= 0))
+    if not is_bulk:
+        spare = max(left - (staging.helpers - 1) * min(56 + problem.operations, 104), 0)
+        producer, left = producer + min(spare, 112) // 8 * 8, left - min(spare, 112) // 8 * 8
+    return Registers(usual, consumer, producer, min(left // (staging.helpers - 1) // 8 * 8, 232))
 
 
 def residents(machine: Machine, problem: Problem, staging: Staging) -> int:
@@ -125,6 +165,25 @@ def seconds(machine: Machine, problem: Problem, staging: Staging, rates: Rates =
     alone = rates.block + arriving + slices * each_slice + ending * rates.lone_issue
     alone += sums * max(problem.result_bytes - itemsize, 0) / VECTOR_BYTES * rates.epilogue_latency
     rounds, room = ceil_div(blocks, machine.processors), residents(machine, problem, staging)
+    if staging.helpers:
+        feeding = (copying * staging.teams + rates.loop) * 2.5
+        slice_cycles = soft_maximum(
+            matrix_cycles,
+            passing * 0.006,
+            feeding,
+            fetched * rates.fetch,
+            arriving / (staging.stages - 1) + waits * 1000,
+            150,
+            power=4,
+        )
+        finishing = sums * threads * (problem.operations + 8) / 128 / (0.5, 0.5, 0.8)[staging.helpers - 1]
+        summing = slices * slice_cycles + sums * 4
+        each = soft_maximum(summing, finishing) if staging.helpers > 1 else summing + finishing / 2
+        moved = left.nbytes + right.nbytes + batch * m * n * problem.result_bytes
+        cycles = rounds * each + arriving + min(summing, finishing) + 1000
+        return machine.launch + soft_maximum(
+            cycles / machine.clock, moved / machine.bandwidth / rates.bandwidth_share, power=5
+        )
     # The blocks on a processor wait side by side, and take turns at working.
     whole, rest = divmod(rounds, room)
     cycles = sum(

@@ -28,6 +28,8 @@ _COUNTS = (1, 2, 3, 4, 6, 8, 16)
 _MOST_ELEMENTS, _MOST_SUMS = 192, 128
 # The shared memory in which wavefronts may add up parts of the depth: in a kernel, and beside a block's tiles.
 _SPARE_BYTES, SPARE_TILE_BYTES = 2**15, 2**13
+# The same for barriers with the gap that aligns the tiles after them, and for the column sums of one team.
+_BARRIER_BYTES, _TOTALS_BYTES, _MOST_STAGES = 2**10, 2**13, 8
 
 
 class _Choice(NamedTuple):
@@ -47,11 +49,18 @@ _COUPLED = ((2, 3, 4), (2, 5), (0, 3), (1, 3), (0, 2), (0, 1))
 
 
 def tiled(
-    nest: Contraction, machine: Machine, tiles: Container[int] | None = None, *, staged: bool = False
+    nest: Contraction,
+    machine: Machine,
+    tiles: Container[int] | None = None,
+    *,
+    staged: bool = False,
+    may_specialize: bool = True,
 ) -> Contraction:
     """`nest` with its best tiling. As a stage of a block program, it is given the slots that are `tiles`."""
     problem = describe(nest, tiles or ())
-    tiling = (staged and best_staging(machine, problem)[1]) or best_tiling(machine, problem, tiles is not None)[1]
+    tiling = (staged and best_staging(machine, problem, may_specialize)[1]) or best_tiling(
+        machine, problem, tiles is not None
+    )[1]
     return nest.replace(tiling=tiling)
 
 
@@ -67,7 +76,7 @@ def describe(nest: Contraction, tiles: Container[int] = ()) -> Problem:
     splits = nest.split.extent
     sizes = splits * nest.batch.extent, nest.row.extent, nest.column.extent, ceil_div(depth.extent, splits)
     taps = (1, nest.tap.extent) if nest.has_result_for_each_tap else (nest.tap.extent, 1)
-    details = len(dots), nbytes, cost.arithmetic(nest.epilogue), *taps
+    details = len(dots), nbytes, cost.arithmetic(nest.epilogue), *taps, nest.kept.dtype.itemsize, bool(nest.totals)
     return Problem(*sizes, dots[0].right.dtype, nest.exact, lefts, rights, *details)
 
 
@@ -209,8 +218,10 @@ def direct_tiling(machine: Machine, problem: Problem, choice: _Choice, in_block:
 
 
 @lru_cache(maxsize=1024)
-def best_staging(machine: Machine, problem: Problem) -> tuple[float, Staging | None]:
-    options = [(staged_cost.seconds(machine, problem, each), each) for each in stagings(machine, problem)]
+def best_staging(machine: Machine, problem: Problem, may_specialize: bool = True) -> tuple[float, Staging | None]:
+    found = stagings(machine, problem)
+    found += specialized_stagings(machine, problem, found) if may_specialize else []
+    options = [(staged_cost.seconds(machine, problem, each), each) for each in found]
     return min(options, key=lambda option: option[0], default=(math.inf, None))
 
 
@@ -237,6 +248,22 @@ def stagings(machine: Machine, problem: Problem) -> list[Staging]:
             )
     # Even with many taps, the smallest fits once.
     return options or [Staging(1, 16, 16, 2)]
+
+
+def specialized_stagings(machine: Machine, problem: Problem, plain: Sequence[Staging]) -> list[Staging]:
+    """The tiles of `plain` with helpers, and as many stages as fit."""
+    if not machine.is_asynchronous or problem.results > 1:
+        return []
+    options = []
+    for squares, columns, depth, teams in dict.fromkeys((x.squares, x.columns, x.depth, x.teams) for x in plain):
+        for helpers in range(max(1 + problem.has_totals, 3 - teams), 4):
+            bare, single = (Staging(squares, columns, depth, stages, teams, helpers) for stages in (0, 1))
+            fixed, each = (staged_cost.shared_bytes(machine, problem, x) for x in (bare, single))
+            stages = min((machine.shared_bytes - _BARRIER_BYTES - fixed) // (each - fixed), _MOST_STAGES)
+            has_room = not problem.has_totals or fixed >= (helpers - 1) * _TOTALS_BYTES
+            if stages > 2 and has_room and staged_cost.registers(machine, problem, single).suffice:
+                options.append(replace(single, stages=stages))
+    return options
 
 
 def _counts(extent: int, unit: int) -> list[int]:

@@ -7,12 +7,12 @@ buffer, so transposing, slicing, shifting and gathering them need no operations 
 
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
-from ofx.core.ir.dtypes import DType
+from ofx.core.ir.dtypes import NARROW_FLOATS, DType
 from ofx.core.ir.index import ZERO, Axis
 from ofx.core.ir.interning import Node, in_order
-from ofx.core.ir.scalar import Load, Scalar
+from ofx.core.ir.scalar import Apply, Load, Scalar
 from ofx.kernel.loop_ir import Kernel, Nest, Store, Total
 from ofx.kernel.sizes import ceil_div
 from ofx.kernel.tiling import TEAM_ROWS, Staging, Tiling
@@ -86,6 +86,13 @@ class Contraction(Nest):
     def epilogue(self) -> list[Node]:
         """The nodes of the stores and totals, down to the dots."""
         return in_order(self.inputs, lambda node: isinstance(node, Dot))
+
+    @cached_property
+    def kept(self) -> Scalar:
+        """What the epilogue needs of the first dot: the dot itself, unless all that it does with it is to round it."""
+        (user, *others) = [node for node in self.epilogue if self.dots[0] in node.inputs]
+        rounds = isinstance(user, Apply) and user.operation == "convert" and user.dtype in NARROW_FLOATS
+        return cast(Scalar, user) if rounds and not others else self.dots[0]
 
     @property
     def splits(self) -> int:

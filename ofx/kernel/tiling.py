@@ -143,6 +143,9 @@ class Staging:
 
     It is shared by `teams` of four wavefronts, each with `squares` times 16 of its rows. Registers are to leave room
     for `residents` blocks on a processor. This suits operands that are used many times.
+
+    With `helpers`, a block stays on its processor for many tiles (it is *persistent*) and has that many more teams
+    (*warp specialisation*). The first fills the stages, and any others do one tile's epilogue during the next's product.
     """
 
     squares: int
@@ -150,6 +153,7 @@ class Staging:
     depth: int
     stages: int
     teams: int = 1
+    helpers: int = 0
     residents: int = 1
 
     @property
@@ -157,4 +161,5 @@ class Staging:
         return TEAM_ROWS * self.squares * self.teams, self.columns
 
     def __str__(self) -> str:
-        return f"{self.stages} stages of {self.shape[0]}x{self.columns}x{self.depth} in shared memory"
+        roles = f", with {self.teams} + {self.helpers} teams" * bool(self.helpers)
+        return f"{self.stages} stages of {self.shape[0]}x{self.columns}x{self.depth} in shared memory{roles}"

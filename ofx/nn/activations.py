@@ -48,7 +48,7 @@ _tanh_gelu = Gated(
 _exact_gelu = Gated(
     "exact_gelu",
     lambda xp, x: 0.5 * xp.erfc(x * -math.sqrt(0.5)),
-    lambda x, _: lax.exp(x * x * -0.5) / math.sqrt(math.tau),
+    lambda x, _: lax.exp(x * x * -0.5) * math.tau**-0.5,
 )
 _exact_gelu.eager_limit = erfc_p.eager_limit
 

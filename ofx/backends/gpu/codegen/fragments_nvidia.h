@@ -121,16 +121,23 @@ template <int M, int N> INLINE void pin(Sums (&sums)[M][N]) {
   EACH(m, M) EACH(n, N) EACH(at, SHARE) asm volatile("" : "+f"(sums[m][n].at[at]) :: "memory");
 }
 
-// `own(m, k)` gives a fragment if OWN_TURNED is -1, and else a descriptor.
-template <int OWN_TURNED, bool TURNED, bool ADDS, Format F, int M, int N, int LINES, int WIDTH, class Own>
+template <int COUNT, int OWN_TURNED, bool TURNED, Format F, int LINES, int WIDTH, class Own>
+INLINE void start_product(Sums* sums, const Own& own, Tile<F, LINES, WIDTH> tile, int n, int depth, bool adds) {
+  const u64 other = TURNED ? describe(tile, depth, 16 * n) : describe(tile, 16 * n, depth);
+  if constexpr (OWN_TURNED < 0) Wgmma<COUNT>::template start<F, -1, TURNED>(sums + n, own, 0, other, adds);
+  else Wgmma<COUNT>::template start<F, OWN_TURNED, TURNED>(sums + n, {}, own, other, adds);
+}
+
+// `own(m, k)` gives a fragment if OWN_TURNED is -1, and else a descriptor. An instruction takes up to WIDEST squares.
+template <int OWN_TURNED, bool TURNED, bool ADDS, int WIDEST = 16, Format F, int M, int N, int LINES, int WIDTH, class Own>
 INLINE void start_products(Sums (&sums)[M][N], Tile<F, LINES, WIDTH> tile, Own own) {
   if (ADDS) pin(sums);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   const int STEP = F == F32 ? 8 : 16;
   EACH(k, (TURNED ? LINES : WIDTH) / STEP) EACH(m, M) {
-    const u64 other = TURNED ? describe(tile, STEP * k, 0) : describe(tile, 0, STEP * k);
-    if constexpr (OWN_TURNED < 0) Wgmma<N>::template start<F, -1, TURNED>(sums[m], own(m, k), 0, other, ADDS || k);
-    else Wgmma<N>::template start<F, OWN_TURNED, TURNED>(sums[m], {}, own(m, k), other, ADDS || k);
+    const int FIRST = N < WIDEST ? N : WIDEST;
+    start_product<FIRST, OWN_TURNED, TURNED>(sums[m], own(m, k), tile, 0, STEP * k, ADDS || k);
+    if constexpr (N > FIRST) start_product<N - FIRST, OWN_TURNED, TURNED>(sums[m], own(m, k), tile, FIRST, STEP * k, ADDS || k);
   }
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
@@ -146,11 +153,11 @@ INLINE void multiply(Sums (&sums)[M][N], Fragment<F> (&own)[M][K], Tile<F, LINES
   }
 }
 
-template <bool OWN_TURNED, bool TURNED, bool ADDS, Format F, int M, int N, int LINES, int WIDTH, class OwnTile>
+template <bool OWN_TURNED, bool TURNED, bool ADDS, int WIDEST = 16, Format F, int M, int N, int LINES, int WIDTH, class OwnTile>
 INLINE void multiply_in_teams(Sums (&sums)[M][N], OwnTile own, Tile<F, LINES, WIDTH> tile, int shift) {
   // A value that comes from a shuffle is known to be the same in all lanes, as a descriptor must be.
   const u32 first = __shfl_sync(~0u, threadIdx.x / 128, 0) * M * 64, STEP = F == F32 ? 8 : 16;
-  start_products<OWN_TURNED, TURNED, ADDS>(sums, tile, [&](int m, int k) {
+  start_products<OWN_TURNED, TURNED, ADDS, WIDEST>(sums, tile, [&](int m, int k) {
     return OWN_TURNED ? describe(own, STEP * k + shift, first + 64 * m) : describe(own, first + 64 * m + shift, STEP * k);
   });
 }

@@ -10,6 +10,7 @@ from ofx.kernel.rewriting import operands_if
 
 # These take narrow operands as they are, two lanes at a time.
 PAIRED = ("add", "sub", "mul", "fma")
+_QUICK = ("logistic", "exp", "erfc")
 _DEEPEST = 12
 _ONE = scalar.const(1, dtypes.float32)
 
@@ -27,11 +28,11 @@ def quickened(node: Node) -> Node:
             return Apply(node.dtype, wide.operation, tuple(operands))
     if scaling := _scaling_of_bytes(wide, node.dtype):
         return Apply(node.dtype, "fma", scaling)
-    if not (inside := _between_roundings(wide, node.dtype)) or not any(operands_if(x, "logistic") for x in inside):
+    if not (inside := _between_roundings(wide, node.dtype)) or not any(x.operation in _QUICK for x in inside):
         return node
     rebuilt: dict[Scalar, Scalar] = {}
     for each in inside:
-        operation = "quick_logistic" if each.operation == "logistic" else each.operation
+        operation = f"quick_{each.operation}" if each.operation in _QUICK and each.dtype == dtypes.float32 else each.operation
         rebuilt[each] = Apply(each.dtype, operation, tuple(rebuilt.get(x, x) for x in each.operands))
     return scalar.convert(rebuilt[wide], node.dtype)
 

@@ -8,8 +8,28 @@ template <int STAGES> INLINE void open_barriers(u64 (&barriers)[STAGES], int arr
       asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(shared_address(barriers + stage)), "r"(arrivals) : "memory");
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
-  __syncthreads();
 }
+
+// A barrier for only some of a block's threads, and their share of its registers, of which each started with USUAL.
+template <int NUMBER, int THREADS> INLINE void meet() { asm volatile("bar.sync %0, %1;" :: "n"(NUMBER), "n"(THREADS) : "memory"); }
+template <int COUNT, int USUAL> INLINE void take_registers() {
+  if constexpr (COUNT < USUAL) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COUNT));
+  if constexpr (COUNT > USUAL) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(COUNT));
+}
+INLINE void arrive(u64* barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(shared_address(barrier)) : "memory");
+}
+INLINE void arrive_as_wavefront(u64* barrier) {
+  __syncwarp();
+  if (lane_number() == 0) arrive(barrier);
+}
+
+// A place in a ring, with the parity of the laps before.
+template <int STAGES> struct Cursor {
+  u32 turn = 0, lap = 0;
+  METHOD void advance() { if (++turn == STAGES) turn = 0, lap ^= 1; }
+  METHOD u32 before() const { return turn ? turn - 1 : STAGES - 1; }
+};
 
 INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map) : "memory"); }
 
@@ -64,10 +84,12 @@ template <bool EVEN_FIRST> INLINE int term_at(int place) {
 template <int THREADS, bool EVEN_FIRST, int DEPTH, int WIDTH> struct Transposer {
   static const int COUNT = DEPTH * WIDTH / 16, ROUNDS = (COUNT + THREADS - 1) / THREADS;
   u32 reads[ROUNDS][4], writes[ROUNDS][4];
+  // In the last round.
+  bool is_busy;
 
-  METHOD Transposer() {
+  METHOD Transposer(u32 rank) : is_busy(rank + (ROUNDS - 1) * THREADS < COUNT) {
     EACH(round, ROUNDS) EACH(at, 4) {
-      const u32 number = round * THREADS + threadIdx.x, down = number % (DEPTH / 4);
+      const u32 number = round * THREADS + rank, down = number % (DEPTH / 4);
       const u32 across = number / (DEPTH / 4) ^ (!EVEN_FIRST ? down / 2 % 4 : down & (WIDTH % 32 ? 2 : 6));
       reads[round][at] = Tile<F32, DEPTH, WIDTH>::offset(term_at<EVEN_FIRST>(4 * down + at), 4 * across);
       writes[round][at] = Tile<F32, WIDTH, DEPTH>::offset(4 * across + at, 4 * down);
@@ -76,22 +98,22 @@ template <int THREADS, bool EVEN_FIRST, int DEPTH, int WIDTH> struct Transposer 
     }
   }
 
-  METHOD void operator()(Tile<F32, WIDTH, DEPTH> to, Tile<F32, DEPTH, WIDTH> from) const {
-    EACH(round, ROUNDS) {
-      if (COUNT % THREADS && round * THREADS + threadIdx.x >= COUNT) break;
-      Pack<float, 4> lines[4], turned;
-      EACH(at, 4) lines[at] = load<4>((float*)(from.start + reads[round][at]));
-      EACH(at, 4) {
-        EACH(line, 4) turned.at[line] = lines[line].at[at];
-        store<4>((float*)(to.start + writes[round][at]), rounded(turned));
-      }
+  // If the two tiles are in one place, `between` is a barrier.
+  template <class Between> METHOD void operator()(Tile<F32, WIDTH, DEPTH> to, Tile<F32, DEPTH, WIDTH> from, Between between) const {
+    Pack<float, 4> lines[ROUNDS][4], turned;
+    EACH(round, ROUNDS) EACH(at, 4)
+      if (round < COUNT / THREADS || is_busy) lines[round][at] = load<4>((float*)(from.start + reads[round][at]));
+    between();
+    EACH(round, ROUNDS) EACH(at, 4) {
+      EACH(line, 4) turned.at[line] = lines[round][line].at[at];
+      if (round < COUNT / THREADS || is_busy) store<4>((float*)(to.start + writes[round][at]), rounded(turned));
     }
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }
 };
 
 // Own lines pass through registers, so their tile may lie either way. No earlier product may still be running.
-template <bool OWN_TURNED, bool EVEN_FIRST, int M, int N, int LINES, int WIDTH, class OwnTile>
+template <bool OWN_TURNED, bool EVEN_FIRST, int WIDEST = 16, int M, int N, int LINES, int WIDTH, class OwnTile>
 INLINE void multiply_from_registers(Sums (&sums)[M][N], OwnTile own, Tile<F32, LINES, WIDTH> tile, int shift) {
   Fragment<F32> mine[M][WIDTH / 8];
   EACH(m, M) EACH(k, WIDTH / 8) {
@@ -107,5 +129,5 @@ INLINE void multiply_from_registers(Sums (&sums)[M][N], OwnTile own, Tile<F32, L
     EACH(at, 4) f.at[at] = to_tf32(bitcast<float>(f.at[at]));
   }
   EACH(m, M) EACH(k, WIDTH / 8) EACH(at, 4) asm volatile("" : "+r"(mine[m][k].at[at]) :: "memory");
-  start_products<-1, false, true>(sums, tile, [&](int m, int k) { return mine[m][k]; });
+  start_products<-1, false, true, WIDEST>(sums, tile, [&](int m, int k) { return mine[m][k]; });
 }

@@ -1,6 +1,6 @@
 """The main loop of a staged product: slices of the operands pass through a ring of stages in shared memory."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -71,10 +71,10 @@ class Pipeline:
             self.writer.bind_axis(self.ahead, "ahead", f"slice + {self.stages - 1}")
             yield
 
-    def _multiply(self, function: str) -> None:
+    def _multiply(self, function: str, *options: str) -> None:
         for sums, right, shift in self.products:
             tiles = ", ".join(operand.tile.in_stage("stage") for operand in (self.left, right))
-            flags = f"{_flag(self.left.turned)}, {_flag(right.turned)}, true"
+            flags = ", ".join([_flag(self.left.turned), _flag(right.turned), "true", *options])
             self.writer.line(f"{function}<{flags}>({sums}, {tiles}, {shift});")
 
 
@@ -83,60 +83,90 @@ class AsynchronousPipeline(Pipeline):
 
     def write(self, prepare_epilogue: Callable[[], None]) -> None:
         writer = self.writer
+        self._declare(writer.threads)
+        writer.line("__syncthreads();")
+        self._declare_transposer()
+        writer.line(self._pins)
+        super().write(prepare_epilogue)
+        writer.line(f"await_products<0>(); {self._pins}")
+
+    def _declare(self, copying_threads: int) -> None:
+        """Finds the operands that the copy engine can fetch, and opens the barriers that tell when a slice has come."""
+        writer = self.writer
         self.bulk = {operand: found for operand in self.operands if (found := _for_bulk_copy(operand))}
         maps = {operand: _tensor_map(found, operand.tile) for operand, found in self.bulk.items()}
         writer.tensor_maps = list(dict.fromkeys(maps.values()))
         self.maps = {operand: f"maps.at[{writer.tensor_maps.index(each)}]" for operand, each in maps.items()}
         writer.headers.append("pipeline.h")
-        writer.line(f"__shared__ u64 filled[{self.stages}];")
         for name in dict.fromkeys(self.maps.values()):
             writer.line(f"if (threadIdx.x == 0) prefetch_map({name});")
-        writer.line(
-            f"open_barriers(filled, {bool(self.bulk) + writer.threads * (len(self.bulk) < len(self.operands))});"
-        )
-        if (right := self.products[0].right).turned and right.tile.dtype == dtypes.float32:
-            sizes = f"{writer.threads}, {self._even_first}, {right.tile.lines}, {right.tile.width}"
-            writer.line(f"const Transposer<{sizes}> transpose;")
-        # If the zeroing of the sums moved into the loop, ptxas would wait for each instruction in turn.
-        pins = " ".join(dict.fromkeys(f"pin({product.sums});" for product in self.products))
-        writer.line(pins)
-        super().write(prepare_epilogue)
-        writer.line(f"await_products<0>(); {pins}")
+        self.open("filled", self.stages, bool(self.bulk) + copying_threads * (len(self.bulk) < len(self.operands)))
+
+    def open(self, barriers: str, count: int, arrivals: int) -> None:
+        self.writer.line(f"__shared__ u64 {barriers}[{count}];")
+        self.writer.line(f"open_barriers({barriers}, {arrivals});")
+
+    def _declare_transposer(self) -> None:
+        if self._transposes:
+            tile = self.products[0].right.tile
+            sizes = f"{self.writer.threads}, {self._even_first}, {tile.lines}, {tile.width}"
+            self.writer.line(f"const Transposer<{sizes}> transpose({self.writer.rank});")
+
+    @property
+    def _transposes(self) -> bool:
+        return self.products[0].right.turned and self.left.value.dtype == dtypes.float32
+
+    @property
+    def _holds_left(self) -> bool:
+        is_wide = self.left.value.dtype == dtypes.float32
+        return self._transposes or (is_wide and (self.left.turned or self.left not in self.bulk))
+
+    @property
+    def _pins(self) -> str:
+        """If the zeroing of the sums moved into the loop, ptxas would wait for each instruction in turn."""
+        return " ".join(dict.fromkeys(f"pin({product.sums});" for product in self.products))
 
     def _write_step(self) -> None:
-        writer, left, right = self.writer, self.left, self.products[0].right
-        is_wide = left.value.dtype == dtypes.float32
+        writer = self.writer
         with writer.block("if (slice >= first)"):
             writer.line(f"await_phase(filled + turn, (u32)(slice - first) / {self.stages} % 2);")
-            if is_wide and (left.turned or right.turned or left not in self.bulk):
+            if self._holds_left:
                 self._multiply_from_registers()
             else:
                 self._multiply("multiply_in_teams")
                 writer.line(f"await_products<{len(self.products)}>();")
                 writer.line("__syncthreads();")
         with self._refilling():
-            self._copy_in_bulk()
-            stored = []
-            for operand in (operand for operand in self.operands if operand not in self.bulk):
-                through = "rounded" if is_wide and operand is not left and not operand.turned else ""
-                stored.append(writer.copy(operand.value, *operand.spans, operand.tile.in_stage("filling"), through))
-            if stored:
-                writer.line(f"arrive_with_copies<{_flag(any(stored))}>(filled + refilled);")
+            self._refill()
+
+    def _refill(self) -> None:
+        """Starts the copies of slice `ahead` into `filling`, which is stage number `refilled`."""
+        self._copy_in_bulk()
+        stored, is_wide = [], self.left.value.dtype == dtypes.float32
+        for operand in (operand for operand in self.operands if operand not in self.bulk):
+            through = "rounded" if is_wide and operand is not self.left and not operand.turned else ""
+            stored.append(self.writer.copy(operand.value, *operand.spans, operand.tile.in_stage("filling"), through))
+        if stored:
+            self.writer.line(f"arrive_with_copies<{_flag(any(stored))}>(filled + refilled);")
 
     def _multiply_from_registers(self) -> None:
         """A right operand that is turned is first transposed, into one of two places after the ring."""
-        writer, left = self.writer, self.left
+        writer = self.writer
         rights = {product.right: product.right.tile.in_stage("stage") for product in self.products}
         for right in (right for right in rights if right.turned):
-            tile = Tile(dtypes.float32, right.tile.width, right.tile.lines, 0)
-            transposed = tile._replace(offset=self.shared_bytes).in_stage(f"tiles + (slice & 1) * {tile.end}")
-            writer.line(f"transpose({transposed}, {rights[right]});")
+            tile, size = right.tile.transposed, right.tile.end - right.tile.offset
+            transposed = tile._replace(offset=self.shared_bytes).in_stage(f"tiles + (slice & 1) * {size}")
+            writer.line(f"transpose({transposed}, {rights[right]}, [] {{}});")
             rights[right] = transposed
-            self.shared_bytes += 2 * tile.end
+            self.shared_bytes += 2 * size
         writer.line("await_products<0>();")
         writer.line("__syncthreads();")
+        self._start_from_registers(rights)
+
+    def _start_from_registers(self, rights: Mapping[Operand, str], *options: str) -> None:
+        writer, left = self.writer, self.left
         for sums, right, shift in self.products:
-            function = f"multiply_from_registers<{_flag(left.turned)}, {self._even_first}>"
+            function = f"multiply_from_registers<{', '.join([_flag(left.turned), self._even_first, *options])}>"
             writer.line(f"{function}({sums}, {left.tile.in_stage('stage')}, {rights[right]}, {shift});")
 
     @property
@@ -147,7 +177,7 @@ class AsynchronousPipeline(Pipeline):
         if not self.bulk:
             return
         writer = self.writer
-        with writer.block("if (threadIdx.x == 0)"):
+        with writer.block(f"if ({writer.rank} == 0)"):
             writer.line(f"expect_bytes(filled + refilled, {sum(operand.tile.nbytes for operand in self.bulk)});")
             for operand, (_, *dimensions) in self.bulk.items():
                 at_start = Rewriter({span.axis: span.start for span in operand.spans})

@@ -173,9 +173,19 @@ INLINE float divide_by_constant(float a, float b, float inverse) {
   const float rough = a * inverse, remainder = fmaf(-b, rough, a);
   return fabsf(remainder) > 0 && (fabsf(b) > 1 || fabsf(rough) <= 3.40282347e38f) ? fmaf(remainder, inverse, rough) : rough;
 }
-// The quarter keeps the inverse among the normal numbers. The quick one is for a result that is rounded to a narrow float.
+// The quarter keeps the inverse among the normal numbers.
 INLINE float logisticf(float x) { return 0.25f * quick_inverse(fmaf(expf(-x), 0.25f, 0.25f)); }
+
+// These are for results that are rounded to narrow floats. Their relative error is below 2e-5, and mostly below 2e-6.
 INLINE float quick_logisticf(float x) { return 0.25f * quick_inverse(0.25f + quick_exp2f(fmaf(x, -1.44269504f, -2))); }
+// Squaring reaches the denormal numbers.
+INLINE float quick_expf(float x) { x = quick_exp2f(x * 0.72134752f); return x * x; }
+INLINE float quick_erfcf(float x) {
+  const float t = quick_inverse(fmaf(fabsf(x), 0.5f, 1)), u = t - 1;
+  const float high = fmaf(fmaf(fmaf(0.0882650316f, u, 0.172841191f), u, -0.0707882941f), u, -0.20803833f);
+  const float tail = t * fmaf(fmaf(fmaf(high, u, 0.486375868f), u, 1.25672185f), u, 1) * quick_expf(x * -x);
+  return x < 0 ? 2 - tail : tail;
+}
 
 #ifdef __CUDACC_RTC__
 template <int N> static __device__ __noinline__ Pack<float, N> divide_slowly(Pack<float, N> a, Pack<float, N> b) {

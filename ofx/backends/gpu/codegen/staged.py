@@ -1,14 +1,18 @@
 """The schedule of a staged product: a block computes one tile, from slices that pass through a ring of stages."""
 
 from collections.abc import Iterator
+from typing import TypeVar
 
 from ofx.backends.gpu.codegen.entry import Entry
 from ofx.backends.gpu.codegen.epilogue import Epilogue
 from ofx.backends.gpu.codegen.matrix_cores import MatrixCores
 from ofx.backends.gpu.codegen.pipeline import AsynchronousPipeline, Multiplication, Operand, Pipeline
+from ofx.backends.gpu.codegen.specialized import SpecializedPipeline
 from ofx.backends.gpu.codegen.tiles import Span, Tile, TileWriter, Variable, counter
 from ofx.backends.gpu.driver import Hardware
-from ofx.compiler.tile_search import describe
+from ofx.backends.gpu.machines import machine_of
+from ofx.compiler import staged_cost
+from ofx.compiler.tile_search import describe, tiled
 from ofx.core.ir.index import ZERO
 from ofx.core.ir.scalar import Scalar
 from ofx.kernel.rewriting import Rewriter
@@ -16,12 +20,17 @@ from ofx.kernel.sizes import ceil_div, round_up
 from ofx.kernel.tile_ir import Contraction
 from ofx.kernel.tiling import Staging
 
+P = TypeVar("P", bound=Pipeline)
 _BAND = 8
 
 
 def render_staged(nest: Contraction, hardware: Hardware, cores: MatrixCores) -> Iterator[Entry]:
     """The kernel, and then others for the same work that leave the compiler more registers."""
     assert isinstance(nest.tiling, Staging)
+    if nest.tiling.helpers:
+        yield _StagedWriter(nest, hardware, cores).write_specialized()
+        nest = tiled(nest, machine_of(hardware, matrix_cores=True), staged=True, may_specialize=False)
+        assert isinstance(nest.tiling, Staging)
     # Room for a second block keeps the sums out of CDNA's accumulator registers, which only products can read.
     ways = [(nest.tiling.residents, False)] if cores.copies_ahead else [(2, True), (1, True), (1, False)]
     for residents, fetches_ahead in ways:
@@ -37,6 +46,7 @@ class _StagedWriter:
         self.product, self.tiling, (self.dot,) = product, tiling, product.dots
         self.writer = TileWriter(product, hardware, cores, product.row, tiling.squares, tiling.teams)
         self.across = ceil_div(product.column.extent, tiling.columns)
+        self.tiles = product.split.extent * product.batch.extent * self.writer.own_tiles * self.across
         self.slices = ceil_div(self.dot.depth.extent, tiling.depth)
         self.side, self.ahead = counter("side", self.across), counter("ahead", self.slices)
         self.columns = Span(product.column, self.side.as_index() * tiling.columns, tiling.columns)
@@ -46,46 +56,52 @@ class _StagedWriter:
 
     def write(self, residents: int) -> Entry:
         writer, tiling = self.writer, self.tiling
-        blocks = self._number_blocks()
+        self._take_tile("blockIdx.x")
         writer.line(f"Sums sums[{self.results}]{writer.shape_of_sums(tiling.columns)} = {{}};")
-        epilogues = []
-        for number, at_tap in enumerate(self.taps[: self.results]):
-            sums = Variable(self.dot.dtype, f"sums[{number}][m][n].at[at + {{lane}}]", frozenset())
-            stores = [at_tap(store) if self.results > 1 else store for store in self.product.stores]
-            epilogues.append(Epilogue(writer, stores, self.product.totals, self.dot, sums, self.columns))
-        pipeline = self._pipeline()
+        epilogues = list(map(self._epilogue, range(self.results)))
+        pipeline = self._pipeline(AsynchronousPipeline if writer.cores.is_asynchronous else Pipeline)
         pipeline.write(epilogues[0].prefetch)
         for name in dict.fromkeys(product.sums for product in pipeline.products if product.right.turned):
             writer.line(f"settle({name});")
         shared_bytes = pipeline.shared_bytes
         for epilogue in epilogues:
             shared_bytes = epilogue.write(shared_bytes)
-        return writer.entry("staged", blocks, shared_bytes, residents)
+        return writer.entry("staged", self.tiles, shared_bytes, residents)
 
-    def _number_blocks(self) -> int:
+    def write_specialized(self) -> Entry:
+        writer, pipeline, epilogue = self.writer, self._pipeline(SpecializedPipeline), self._epilogue(0)
+        machine = machine_of(writer.hardware, matrix_cores=True)
+        registers = staged_cost.registers(machine, describe(self.product), self.tiling)
+        shared_bytes = pipeline.write_roles(self.tiling, registers, epilogue, self.tiles, self._take_tile)
+        return writer.entry("staged", min(self.tiles, writer.hardware.processors), shared_bytes)
+
+    def _epilogue(self, result: int) -> Epilogue:
+        sums = Variable(self.dot.dtype, f"sums[{result}][m][n].at[at + {{lane}}]", frozenset())
+        stores = tuple(map(self.taps[result], self.product.stores)) if self.results > 1 else self.product.stores
+        return Epilogue(self.writer, self.product, stores, sums, self.columns)
+
+    def _take_tile(self, tile: str) -> None:
         writer, product, down = self.writer, self.product, self.writer.own_tiles
-        splits, each_split = product.split.extent, product.batch.extent * down * self.across
-        writer.bind_axis(product.split, "split", f"blockIdx.x / {each_split}")
-        writer.bind_axis(product.batch, "batch", f"blockIdx.x % {each_split} / {down * self.across}")
+        splits, each_split = product.split.extent, self.tiles // product.split.extent
+        writer.bind_axis(product.split, "split", f"{tile} / {each_split}")
+        writer.bind_axis(product.batch, "batch", f"{tile} % {each_split} / {down * self.across}")
         # Blocks that run together take a band of rows, column by column, so that the cache holds what they share.
         band = min(_BAND, down) if self.across > _BAND else 1
-        writer.line(f"const u32 number = blockIdx.x % {down * self.across}, within = number % {band * self.across};")
+        writer.line(f"const u32 number = {tile} % {down * self.across}, within = number % {band * self.across};")
         writer.line(f"const u32 band = number / {band * self.across} * {band};")
         height = f"least({down} - band, {band})" if down % band else band
         writer.take_own_tile(f"band + within % {height}")
         writer.bind_axis(self.side, "side", f"within / {height}")
         writer.line(f"const int first = (i64)split * {self.slices} / {splits};")
         writer.line(f"const int stop = (i64)(split + 1) * {self.slices} / {splits};")
-        return splits * each_split
 
-    def _pipeline(self) -> Pipeline:
+    def _pipeline(self, kind: type[P]) -> P:
         writer, spacing = self.writer, self.product.spacing
         problem, reach = describe(self.product), (len(self.taps) - 1) * spacing
         is_turned = self.results > 1 if reach else problem.lefts[0].runs_along_lines
         left = self._place(self.dot.left, writer.own_span, is_turned, round_up(reach, 8))
         rights = [self._place(at(self.dot.right), self.columns, problem.rights[0].runs_along_lines) for at in self.taps]
         products = [Multiplication(f"sums[{tap % self.results}]", x, tap * spacing) for tap, x in enumerate(rights)]
-        kind = AsynchronousPipeline if writer.cores.is_asynchronous else Pipeline
         return kind(writer, left, products, self.ahead, self.tiling.stages)
 
     def _place(self, value: Scalar, kept: Span, is_turned: bool, extra_lines: int = 0) -> Operand:

@@ -69,6 +69,10 @@ class Tile(NamedTuple):
         """The width of the panels that fragments.h cuts it into."""
         return math.gcd(self.width, _PANEL_BYTES // self.dtype.itemsize)
 
+    @property
+    def transposed(self) -> "Tile":
+        return self._replace(lines=self.width, width=self.lines)
+
     def in_stage(self, stage: str) -> str:
         return f"Tile<{format_of(self.dtype)}, {self.lines}, {self.width}>{{{stage} + {self.offset}}}"
 
@@ -110,20 +114,36 @@ class TileWriter(Writer):
         self.tensor_maps: list[TensorMap] = []
         self._widths: set[int] = set()
         self.own_tiles = ceil_div(own.extent, self.own_lines)
-        self.thread = Axis("thread", self.threads)
+        self._down = counter("down", self.own_tiles)
+        self.own_span = Span(own, self._down.as_index() * self.own_lines, self.own_lines)
+        # The threads that run the code being written, the C++ for the number of one among them, and their barrier.
+        self.thread, self.rank, self.barrier = Axis("thread", self.threads), "threadIdx.x", "__syncthreads();"
         self.bind(self.thread, ["(int)threadIdx.x"])
         self.is_real = Variable(dtypes.bool_, "is_real", frozenset()) if own.extent % self.own_lines else TRUE
 
+    @contextmanager
+    def role(self, header: str, first: int, threads: int, barrier: int) -> Iterator[None]:
+        """A block for only so many `threads` from the `first`, who have a barrier of their own."""
+        usual = self.threads, self.thread, self.rank, self.barrier
+        self.threads, self.thread, self.rank = threads, Axis("thread", threads), "rank"
+        self.barrier = f"meet<{barrier}, {threads}>();"
+        with self.sealed(header):
+            self.line(f"const u32 rank = threadIdx.x - {first};")
+            self.bind(self.thread, ["(int)rank"])
+            yield
+        self.threads, self.thread, self.rank, self.barrier = usual
+
     def take_own_tile(self, number: str) -> None:
-        down = counter("down", self.own_tiles)
-        self.bind_axis(down, "down", number)
+        self.bind_axis(self._down, "down", number)
         self.line(f"const int top = down * {self.own_lines};")
-        self.own_span = Span(self.own, down.as_index() * self.own_lines, self.own_lines)
 
     def shape_of_sums(self, width: int) -> str:
         """That of an array of `Sums` for the products of own lines with `width` others."""
-        self._widths.add(width // SIDE)
+        self.use_instructions(width)
         return f"[{self.squares}][{width // SIDE}]"
+
+    def use_instructions(self, *widths: int) -> None:
+        self._widths.update(width // SIDE for width in widths)
 
     def entry(self, kind: str, blocks: int, shared_bytes: int, residents: int = 1) -> Entry:
         """The launch, without its buffers. The compiler leaves room for `residents` blocks on a processor."""
@@ -279,5 +299,5 @@ class TileWriter(Writer):
                 line, place = vector // across, vector % across * lane.extent
                 indices = {lines.axis: lines.start + line, places.axis: places.start + place + lane.as_index()}
                 inside = scalar.all_of(*[within(index, axis.extent, lane) for axis, index in indices.items()])
-                with self.block(f"if (threadIdx.x < {left})") if left < self.threads else nullcontext():
+                with self.block(f"if ({self.rank} < {left})") if left < self.threads else nullcontext():
                     yield f"{self.value(line)[0]}, {self.value(place)[0]}", Substitution(indices, lane, inside, indices)
