@@ -1,6 +1,7 @@
 """The cost model of a staged product, whose wavefronts share their operands in shared memory."""
 
 import math
+import operator
 from typing import NamedTuple
 
 from ofx.compiler.cost import REGISTERS, SECTOR_BYTES, Problem, fetched_bytes, soft_maximum, transposes_right
@@ -85,12 +86,9 @@ class Registers(NamedTuple):
         """The columns of one instruction, for which the assembler allows only the usual registers."""
         return (self.usual - 32) // 32 * 64
 
-    @property
-    def suffice(self) -> bool:
-        return self.epilogue >= 56
 
-
-def registers(machine: Machine, problem: Problem, staging: Staging) -> Registers:
+def registers(machine: Machine, problem: Problem, staging: Staging) -> Registers | None:
+    """None if there are too few."""
     teams, team = staging.teams + staging.helpers, 4 * machine.wavefront
     usual = min(REGISTERS // (teams * team) // 8 * 8, 168)
     consumer = math.prod(staging.shape) // (staging.teams * team) + 32
@@ -98,15 +96,20 @@ def registers(machine: Machine, problem: Problem, staging: Staging) -> Registers
     is_bulk = all(x.is_strided for x in (*problem.lefts, *problem.rights))
     producer = 32 if is_bulk else 72
     producer += transposes_right(machine, problem) * (24 * ceil_div(staging.columns * staging.depth, 16 * team))
-    consumer = round_up(consumer, 8)
-    left = usual * teams - consumer * staging.teams - producer
-    if staging.helpers == 1:
-        share = min(left // teams // 8 * 8, 232 - max(consumer, producer))
-        return Registers(usual, consumer + share, producer + share, 56 * (left >= 0))
-    if not is_bulk:
-        spare = max(left - (staging.helpers - 1) * min(56 + problem.operations, 104), 0)
-        producer, left = producer + min(spare, 112) // 8 * 8, left - min(spare, 112) // 8 * 8
-    return Registers(usual, consumer, producer, min(left // (staging.helpers - 1) // 8 * 8, 232))
+    counts, sizes = [round_up(consumer, 8), producer, 56], (staging.teams, 1, staging.helpers - 1)
+    wishes = (
+        counts[0] + 24,
+        producer + (8 if is_bulk else 96),
+        min(64 + 2 * problem.operations + 8 * problem.result_bytes, 168),
+    )
+    left = usual * teams - sum(map(operator.mul, counts, sizes))
+    if left < 0:
+        return None
+    # What is left goes round, and registers are dealt eight at a time.
+    for role in (2, 1, 0) * 12:
+        if counts[role] < wishes[role] and left >= 8 * sizes[role]:
+            counts[role], left = counts[role] + 8, left - 8 * sizes[role]
+    return Registers(usual, *counts)
 
 
 def residents(machine: Machine, problem: Problem, staging: Staging) -> int:

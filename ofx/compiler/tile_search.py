@@ -261,7 +261,7 @@ def specialized_stagings(machine: Machine, problem: Problem, plain: Sequence[Sta
             fixed, each = (staged_cost.shared_bytes(machine, problem, x) for x in (bare, single))
             stages = min((machine.shared_bytes - _BARRIER_BYTES - fixed) // (each - fixed), _MOST_STAGES)
             has_room = not problem.has_totals or fixed >= (helpers - 1) * _TOTALS_BYTES
-            if stages > 2 and has_room and staged_cost.registers(machine, problem, single).suffice:
+            if stages > 2 and has_room and staged_cost.registers(machine, problem, single):
                 options.append(replace(single, stages=stages))
     return options
 

@@ -3,22 +3,26 @@
 from collections.abc import Sequence
 
 from ofx.backends.gpu.codegen import syntax
+from ofx.backends.gpu.codegen.access import alignment
 from ofx.backends.gpu.codegen.substitution import Substitution, within
 from ofx.backends.gpu.codegen.tiles import SIDE, Span, Tile, TileWriter, Variable
 from ofx.compiler import cost
 from ofx.core.ir import scalar
+from ofx.core.ir.dtypes import DType, bool_
 from ofx.core.ir.index import Axis, Dynamic, Index
 from ofx.core.ir.interning import in_order
-from ofx.core.ir.scalar import TRUE, Load
+from ofx.core.ir.scalar import TRUE, Load, Scalar
 from ofx.kernel.loop_ir import Store, Total
 from ofx.kernel.rewriting import Rewriter
 from ofx.kernel.sizes import ceil_div
-from ofx.kernel.tile_ir import VECTOR_BYTES, Contraction
+from ofx.kernel.tile_ir import VECTOR_BYTES, Contraction, Dot
 from ofx.kernel.tiling import TEAM_ROWS
 
 # A loop is unrolled to about this much work. An epilogue with less than the second may be written out for each sum.
 _UNROLLED_WORK, _LIGHT_WORK = 240, 30
 _LINE_BYTES = 128
+# The registers that loads of later rounds may wait in, once the sums have left theirs.
+_AHEAD_WORDS = 24
 
 
 class Epilogue:
@@ -66,8 +70,7 @@ class Epilogue:
             return shared_bytes
         writer.line("await_tiles<0>();")
         self.gather()
-        writer.line(writer.barrier)
-        return max(shared_bytes, self.write_from_tile())
+        return max(shared_bytes, self.write_from_tile(writer.barrier, _AHEAD_WORDS))
 
     def write_from_registers(self) -> None:
         writer, along = self.writer, self.writer.along_runs(self.span, {self.dot: self.sums})
@@ -80,16 +83,19 @@ class Epilogue:
         writer, tile = self.writer, self.tile
         with writer.each_run(tile.width // SIDE):
             writer.set(self.sums)
-            line = f"first_line_of<{writer.squares}>(m) + line_of(slot)"
+            line = f"first_line_of<{writer.squares}>(0) + line_of(slot)"
             lanes = writer.lanes(Rewriter({self.dot: self.sums})(self.kept))
             # A tile permutes its vectors, so a run that is longer than one goes in pieces.
             width = min(len(lanes), VECTOR_BYTES // tile.dtype.itemsize)
             for at in range(0, len(lanes), width):
-                place = f"{tile.in_stage('tiles')}.at({line}, place + {at})"
+                place = f"{tile.in_stage('tiles')}.at({line}, place + {at}) + m * {TEAM_ROWS * tile.panel}"
                 writer.line(f"store<{width}>({place}, {syntax.pack(lanes[at : at + width])});")
 
-    def write_from_tile(self) -> int:
-        """A thread keeps to its columns. Returns the shared memory needed, where threads also add up their totals."""
+    def write_from_tile(self, wait: str, spare_words: int) -> int:
+        """A thread keeps to its columns, and loads some rounds ahead into `spare_words`, from before it must `wait`.
+
+        Returns the shared memory needed, where threads also add up their totals.
+        """
         writer, tile, lane = self.writer, self.tile, Axis("lane", VECTOR_BYTES // self.tile.dtype.itemsize)
         across = tile.width // lane.extent
         down, thread = min(writer.threads // across, tile.lines), writer.thread.as_index()
@@ -97,25 +103,30 @@ class Epilogue:
         line, start = rounds.as_index() * down + thread // across % down, thread % across * lane.extent
         indices = self._indices(line, start + lane.as_index())
         inside = scalar.all_of(*[within(index, axis.extent, lane) for axis, index in indices.items()])
-        unroll = min(max(_UNROLLED_WORK // self.work, 1), 8)
-        for number, total in enumerate(self.totals):
-            writer.line(f"Pack<{syntax.type_name(total.value.dtype)}, {lane.extent}> total{number} = {{}};")
-        with (
-            writer.lanes_along(lane),
-            writer.sealed(f"if ({writer.rank} < {down * across})"),
-            writer.loop(f"int round = 0; round < {rounds.extent}; round++", unroll),
-        ):
-            writer.bind(rounds, ["round"])
-            if line.high >= tile.lines:
-                writer.line(f"if ({writer.value(line)[0]} >= {tile.lines}) break;")
-            place = f"{tile.in_stage('tiles')}.at({writer.value(line)[0]}, {writer.value(start)[0]})"
-            vector = writer.define("auto", f"load<{lane.extent}>({place})")
-            writer.set(value := Variable(tile.dtype, f"{vector}.at[{{lane}}]", frozenset()))
-            along = Substitution({**indices, self.kept: value}, lane, inside, indices)
+        is_busy = scalar.all_of(scalar.in_range(thread, down * across), scalar.in_range(line, tile.lines))
+        with writer.lanes_along(lane):
+            early = _EarlyLoads(writer, self.large_loads, Substitution(indices, lane, inside, indices), spare_words)
+            unroll = min(max(_UNROLLED_WORK // self.work, 1 + bool(early.loads)), early.most_rounds, 8)
+            unroll = ceil_div(rounds.extent, ceil_div(rounds.extent, unroll))
             for number, total in enumerate(self.totals):
-                terms = writer.lanes(scalar.select(inside, along(total.value), scalar.zero(total.value.dtype)))
-                writer.line(" ".join(f"total{number}.at[{at}] += {term};" for at, term in enumerate(terms)))
-            writer.store_all(map(along, self.stores))
+                writer.line(f"Pack<{syntax.type_name(total.value.dtype)}, {lane.extent}> total{number} = {{}};")
+            early.declare(unroll)
+            with writer.each(near=unroll):
+                early.fetch(rounds, "near", is_busy)
+            writer.line(wait)
+            with writer.loop(f"int far = 0; far < {rounds.extent}; far += {unroll}", 1), writer.each(near=unroll):
+                writer.bind(rounds, ["(far + near)"])
+                writer.line(
+                    f"if ({f'far + near >= {rounds.extent} || ' * bool(rounds.extent % unroll)}!{writer.value(is_busy)[0]}) break;"
+                )
+                place = f"{tile.in_stage('tiles')}.at({writer.value(line)[0]}, {writer.value(start)[0]})"
+                held = {self.kept: _lanes_of(writer, tile.dtype, f"load<{lane.extent}>({place})"), **early.take()}
+                early.fetch(rounds, f"far + near + {unroll}", is_busy)
+                along = Substitution({**indices, **held}, lane, inside, indices)
+                for number, total in enumerate(self.totals):
+                    terms = writer.lanes(scalar.select(inside, along(total.value), scalar.zero(total.value.dtype)))
+                    writer.line(" ".join(f"total{number}.at[{at}] += {term};" for at, term in enumerate(terms)))
+                writer.store_all(map(along, self.stores))
         for number, total in enumerate(self.totals):
             self._store_total(total, f"total{number}", down)
         return max([tile.end, *[writer.threads * lane.extent * total.value.dtype.itemsize for total in self.totals]])
@@ -138,3 +149,48 @@ class Epilogue:
 
     def _indices(self, line: Index, place: Index) -> dict[Axis, Index]:
         return {self.writer.own: self.writer.own_span.start + line, self.span.axis: self.span.start + place}
+
+
+class _EarlyLoads:
+    """Those of `loads` that are whole words once `placed`, which wait in registers for the round numbered `near`."""
+
+    def __init__(self, writer: TileWriter, loads: Sequence[Load], placed: Substitution, spare_words: int) -> None:
+        self.writer, lane, words = writer, writer.lane, 0
+        self.loads: dict[Load, tuple[str, Load, int]] = {}
+        for load in (load for load in loads if not any(isinstance(x, Dynamic | Dot) for x in in_order([load]))):
+            own, count = placed(load), lane.extent * load.dtype.itemsize // 4
+            width, phase = alignment(own.offset, lane, load.dtype.itemsize)
+            is_whole = width == min(lane.extent, VECTOR_BYTES // load.dtype.itemsize) and not phase
+            if is_whole and lane not in (own.guard or TRUE).axes and 0 < count <= spare_words - words:
+                self.loads[load], words = (writer.name("ahead"), own, count), words + count
+        self.most_rounds = spare_words // max(words, 1)
+
+    def declare(self, rounds: int) -> None:
+        for name, _, count in self.loads.values():
+            self.writer.line(f"Pack<u32, {count}> {name}[{rounds}];")
+
+    def fetch(self, rounds: Axis, round: str, is_busy: Scalar) -> None:
+        if not self.loads:
+            return
+        writer, later = self.writer, Axis("later", rounds.extent)
+        then = Rewriter({rounds: later.as_index()})
+        with writer.block(f"if ({round} < {rounds.extent})"):
+            writer.bind(later, [f"({round})"])
+            for name, load, count in self.loads.values():
+                at, wanted = (
+                    writer.value(then(x))[0] for x in (load.offset, scalar.all_of(is_busy, load.guard or TRUE))
+                )
+                writer.line(f"{name}[near] = load<{count}>((const u32*)(b{load.slot} + {at}), {wanted});")
+
+    def take(self) -> dict[Scalar, Scalar]:
+        held: dict[Scalar, Scalar] = {}
+        for load, (name, _, _) in self.loads.items():
+            kind = f"Pack<{syntax.element_name(load.dtype)}, {self.writer.lane.extent}>"
+            held[load] = _lanes_of(self.writer, load.dtype, f"bitcast<{kind}>({name}[near])")
+        return held
+
+
+def _lanes_of(writer: TileWriter, dtype: DType, pack: str) -> Variable:
+    name = writer.define("auto", pack)
+    writer.set(value := Variable(dtype, f"({name}.at[{{lane}}]{' != 0' * (dtype == bool_)})", frozenset()))
+    return value

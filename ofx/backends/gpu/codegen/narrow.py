@@ -32,7 +32,9 @@ def quickened(node: Node) -> Node:
         return node
     rebuilt: dict[Scalar, Scalar] = {}
     for each in inside:
-        operation = f"quick_{each.operation}" if each.operation in _QUICK and each.dtype == dtypes.float32 else each.operation
+        operation = (
+            f"quick_{each.operation}" if each.operation in _QUICK and each.dtype == dtypes.float32 else each.operation
+        )
         rebuilt[each] = Apply(each.dtype, operation, tuple(rebuilt.get(x, x) for x in each.operands))
     return scalar.convert(rebuilt[wide], node.dtype)
 

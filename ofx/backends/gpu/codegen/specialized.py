@@ -49,8 +49,7 @@ class SpecializedPipeline(AsynchronousPipeline):
             with writer.role("else", (staging.teams + 1) * team, (staging.helpers - 1) * team, 3):
                 self._take_registers(registers.epilogue)
                 with self._each_tile():
-                    writer.line("await_phase(gathered, visit & 1);")
-                    needed = epilogue.write_from_tile()
+                    needed = epilogue.write_from_tile("await_phase(gathered, visit & 1);", registers.epilogue // 3)
                     writer.line("arrive_as_wavefront(drained);")
             assert needed == epilogue.tile.end
         writer.threads = (staging.teams + staging.helpers) * team
@@ -69,7 +68,10 @@ class SpecializedPipeline(AsynchronousPipeline):
         writer = self.writer
         writer.line(f"Cursor<{self.stages}> read;")
         widest = str(self.registers.widest // SIDE)
-        writer.use_instructions(min(self.registers.widest, epilogue.tile.width), epilogue.tile.width % self.registers.widest or self.registers.widest)
+        writer.use_instructions(
+            min(self.registers.widest, epilogue.tile.width),
+            epilogue.tile.width % self.registers.widest or self.registers.widest,
+        )
         with self._each_tile():
             writer.line(f"Sums sums[1]{writer.shape_of_sums(epilogue.tile.width)} = {{}};")
             writer.line(self._pins)

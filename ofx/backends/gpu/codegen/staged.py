@@ -72,6 +72,7 @@ class _StagedWriter:
         writer, pipeline, epilogue = self.writer, self._pipeline(SpecializedPipeline), self._epilogue(0)
         machine = machine_of(writer.hardware, matrix_cores=True)
         registers = staged_cost.registers(machine, describe(self.product), self.tiling)
+        assert registers
         shared_bytes = pipeline.write_roles(self.tiling, registers, epilogue, self.tiles, self._take_tile)
         return writer.entry("staged", min(self.tiles, writer.hardware.processors), shared_bytes)
 
