@@ -3,22 +3,24 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ofx.backends.gpu.codegen import access
+import numpy as np
+
+from ofx.backends.gpu.codegen import access, effort
 from ofx.backends.gpu.codegen.access import Access
+from ofx.backends.gpu.codegen.effort import Effort, Grid
 from ofx.backends.gpu.codegen.substitution import Substitution, within
 from ofx.backends.gpu.codegen.writer import Procedure, Writer
 from ofx.backends.gpu.driver import Hardware
+from ofx.compiler.estimates import bytes_moved
 from ofx.core.ir import dtypes, scalar
-from ofx.core.ir.index import Axis, Digit, unflatten
-from ofx.core.ir.scalar import InRange
-from ofx.kernel.loop_ir import Kernel, Loop, spread
+from ofx.core.ir.index import ZERO, Axis, Digit, unflatten
+from ofx.core.ir.scalar import InRange, Load
+from ofx.kernel.loop_ir import Kernel, Loop, Store, spread
 from ofx.kernel.sizes import ceil_div
 
 THREADS = 256
 # Below this many points a kernel waits on latency, not bandwidth, and one lane compiles soonest.
 _FEW_POINTS = 2**16
-# With more loads than this, of arrays at most so many times smaller than the largest, a thread takes fewer points.
-_MANY_LOADS, _SMALLER = 12, 16
 
 
 class _Layout(NamedTuple):
@@ -30,10 +32,8 @@ class _Layout(NamedTuple):
 
 
 def schedule_flat(kernel: Kernel, hardware: Hardware, threads: int | None, any_size: bool) -> Procedure:
-    thread, count, rewrite = choose_layout(kernel, hardware, any_size)
-    if threads is None:
-        # Smaller blocks spread a small kernel over more processors.
-        threads = THREADS if any_size or count >= THREADS * hardware.processors else 64
+    (thread, count, rewrite), seconds = choose_layout(kernel, hardware, any_size)
+    threads = threads or (THREADS if any_size else _block_size(count, hardware))
     writer = Writer(kernel, rewrite.lane, hardware, any_size)
     writer.bind_axis(thread, "thread", f"({writer.index})block * {threads} + threadIdx.x")
     if any_size or count % threads:
@@ -41,10 +41,41 @@ def schedule_flat(kernel: Kernel, hardware: Hardware, threads: int | None, any_s
     for loop in kernel.loops:
         writer.value(rewrite(loop))
     writer.store_all(map(rewrite, kernel.stores))
-    return writer.finish("loop" if kernel.loops else "map", ceil_div(count, threads), threads)
+    return writer.finish("loop" if kernel.loops else "map", ceil_div(count, threads), threads, seconds=seconds)
 
 
-def choose_layout(kernel: Kernel, hardware: Hardware, any_size: bool) -> _Layout:
+def _block_size(count: int, hardware: Hardware) -> int:
+    """Smaller blocks spread a small kernel over more processors."""
+    return THREADS if count >= THREADS * hardware.processors else 64
+
+
+def choose_layout(kernel: Kernel, hardware: Hardware, any_size: bool) -> tuple[_Layout, float | None]:
+    """The quickest layout, with its estimate if there was a choice."""
+    found = list(layouts(kernel, hardware, any_size))
+    if len(found) == 1:
+        return found[0], None
+    return min(((x, effort.seconds(hardware, grid(kernel, hardware, x))) for x in found), key=lambda x: x[1])
+
+
+def grid(kernel: Kernel, hardware: Hardware, layout: _Layout) -> Grid:
+    """What the cost model needs to know of `kernel` in `layout`. Only its addresses are rewritten."""
+    thread, count, rewrite = layout
+    lane, threads = rewrite.lane, _block_size(count, hardware)
+    loads = [Load(x.dtype, x.slot, rewrite(x.offset), x.guard) for x in kernel.nodes if isinstance(x, Load)]
+    stores = [Store(x.slot, rewrite(x.offset), x.value, x.guard, None) for x in kernel.stores]
+    middle = count // 2 // THREADS * THREADS + np.arange(hardware.wavefront)
+    accessing = effort.Addresses({thread: middle}).accessing([*loads, *stores], lane)
+    varying = {axis for axis in kernel.rows if lane in rewrite(axis.as_index()).axes}
+    shared, own = ([x for x in kernel.nodes if varying.isdisjoint(x.axes) == side] for side in (True, False))
+    computing = effort.computing(own).times(lane.extent)
+    work = effort.total([accessing, computing, effort.computing(shared), Effort(loads=effort.depth(loads))])
+    words = sum(max(x.dtype.itemsize * lane.extent // 4, 1) if lane in x.offset.axes else 1 for x in loads)
+    return Grid(
+        ceil_div(count, threads), threads, work, min(words, 96) / 2, 0, bytes_moved(kernel.nodes), 0, sum(work[:5])
+    )
+
+
+def layouts(kernel: Kernel, hardware: Hardware, any_size: bool) -> Iterator[_Layout]:
     accesses = access.find_accesses(kernel.nodes)
     axes, points = access.in_memory_order(kernel.rows, accesses), kernel.row_count
     lane = Axis("lane", access.best_lanes(accesses, len(kernel.nodes)))
@@ -57,32 +88,29 @@ def choose_layout(kernel: Kernel, hardware: Hardware, any_size: bool) -> _Layout
         or (atomic and not (vector_add and hardware.vector_atomics))
         or any(isinstance(node, Loop) for node in kernel.nodes)
     ):
-        return _adjacent(axes, points, Axis("lane", 1))
-    if across := _transposed_axis(axes, accesses):
-        return _tiled(axes, across, points, lane)
+        yield _adjacent(axes, points, Axis("lane", 1))
+        return
+    across = _transposed_axis(axes, accesses)
     if any_size:
-        return _for_any_size(axes, points, lane, accesses)
-    # The loads of all lanes are in flight together, and each that is not a vector has its own address and guard.
-    loads = sum(found.store is None and found.nbytes * _SMALLER >= accesses[0].nbytes for found in accesses)
-    best, best_share = None, 0.5 if loads <= _MANY_LOADS else 0.75
-    for layout in _vector_layouts(axes, points, lane, accesses):
-        share = access.vector_share(layout.rewrite.accesses(accesses), lane)
-        if share > best_share + 0.05:
-            best, best_share = layout, share
-        if share > 0.9:
-            break
-    return best or _interleaved(
-        axes,
-        points,
-        Axis("lane", min(lane.extent, 4 if loads <= _MANY_LOADS else 2 if loads <= 2 * _MANY_LOADS else 1)),
-    )
+        yield _tiled(axes, across, points, lane) if across else _for_any_size(axes, points, lane, accesses)
+        return
+    for lanes in (Axis("lane", count) for count in (8, 4, 2) if count <= lane.extent):
+        yield from _vector_layouts(axes, points, lanes, accesses)
+        if across:
+            yield _tiled(axes, across, points, lanes)
+        yield _interleaved(axes, points, lanes)
+    yield _adjacent(axes, points, Axis("lane", 1))
 
 
 def _vector_layouts(axes: Sequence[Axis], points: int, lane: Axis, accesses: Sequence[Access]) -> Iterator[_Layout]:
     yield _adjacent(axes, points, lane)
     *outer, inner = axes
     start = access.line_start(accesses, inner)
-    if start is not None and inner.extent >= 8 * lane.extent:
+    if (
+        start is not None
+        and inner.extent >= 4 * lane.extent
+        and (inner.extent % lane.extent or start % lane.extent is not ZERO)
+    ):
         # Lines of odd length, or cut out of longer ones: each starts at the vector that holds its first element.
         vectors = ceil_div(inner.extent + (start % lane.extent).high, lane.extent)
         thread = Axis("thread", points // inner.extent * vectors)

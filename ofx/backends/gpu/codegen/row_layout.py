@@ -1,34 +1,31 @@
 """How the rows and columns of a kernel with passes are dealt to threads, and what they keep between passes."""
 
-from collections.abc import Sequence
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Literal, NamedTuple
 
-from ofx.backends.gpu.codegen import access
+import numpy as np
+
+from ofx.backends.gpu.codegen import access, effort
 from ofx.backends.gpu.codegen.access import Access
-from ofx.backends.gpu.codegen.online import online_sums
+from ofx.backends.gpu.codegen.effort import Effort, Grid
 from ofx.backends.gpu.codegen.substitution import Substitution, within
 from ofx.backends.gpu.driver import Hardware
+from ofx.compiler.estimates import bytes_moved
 from ofx.core.ir import scalar
 from ofx.core.ir.index import ZERO, Axis, Index
 from ofx.core.ir.interning import Node, in_order
 from ofx.core.ir.scalar import MATH, Apply, Load, Scalar
-from ofx.kernel.loop_ir import Kernel, Loop, LoopResult, Pass, needs_a_pass, spread
+from ofx.kernel.loop_ir import Kernel, Loop, LoopResult, Pass, Store, Total, needs_a_pass, spread
 from ofx.kernel.sizes import ceil_div, round_up
 
 THREADS = 256
-# The elements of a row that a thread aims to take; fewer beside totals, which need registers too.
-ELEMENTS = 16
-ELEMENTS_WITH_TOTALS = 8
-# The most threads that share a row which fits in a sector.
-_SHORT_TEAM = 4
-# The registers that a thread may fill with kept values and totals, by the threads in its block.
-_REGISTERS = {256: 80, 512: 64, 1024: 24}
-# Where neighbouring threads take neighbouring rows: the bytes of each run that a block reads, and its threads.
-_NARROWER_BLOCKS = (128, 256), (64, 256), (128, 512), (64, 512), (32, 256), (32, 512)
-# The nodes of a kernel that needs few registers besides those of its kept values.
-_LIGHT_KERNEL = 80
+# The words that a thread may fill with kept values and totals, by the threads in its block.
+_MOST_WORDS = {64: 112, 128: 112, 256: 112, 512: 64, 1024: 24}
 # The most operations to unroll, which bounds the time to compile.
-_UNROLLED_OPERATIONS = 6000
+_UNROLLED_OPERATIONS, _MOST_UNROLLED_STEPS = 6000, 16
 # Shared memory set aside for folding values across a block.
 FOLD_BYTES = 16384
 _COSTLY = MATH | {"div", "rem"}
@@ -41,6 +38,25 @@ class Lifetime(NamedTuple):
     last: int
 
 
+class _PassEffort(NamedTuple):
+    """For one step: its work, the loads that it waits for in turn, and the bytes of those that it has read before."""
+
+    effort: Effort
+    reductions: int
+    depth: int
+    reread_bytes: int
+    loaded_words: int
+
+
+class Deal(NamedTuple):
+    """A team of `column_threads` in a block of `threads` shares each row, and has what is `kept` in `storage`."""
+
+    column_threads: int
+    threads: int
+    storage: Literal["registers", "shared", "none"]
+    kept: dict[Scalar, Lifetime]
+
+
 class RowLayout:
     """A block is `row_threads` by `column_threads`, and a thread takes `steps` vectors of a row's columns.
 
@@ -50,29 +66,18 @@ class RowLayout:
 
     def __init__(self, kernel: Kernel, hardware: Hardware, threads: int | None, any_size: bool) -> None:
         self.kernel, self.hardware, self.any_size = kernel, hardware, any_size
-        # A larger block leaves each thread too few registers for many reductions.
-        crowded = max(len(each.reductions) for each in kernel.passes) > 12
-        self._most_threads = threads or (THREADS if crowded else hardware.block_threads)
-        self._given_threads = threads
         self._reduces, self._has_totals = kernel.has_reductions, kernel.has_totals
-        self.storage: Literal["registers", "shared", "none"] = "none"
-        self.kept: dict[Scalar, Lifetime] = {}
-        self.tiles = 1
-        # The blocks that a processor should have registers for.
-        self.residents = 1
-
         self._choose_axes()
         self.passes = [self.rewrite(each) for each in kernel.passes]
-        if self.rows_first:
-            self._deal_rows_first()
-        else:
-            self._deal_columns_first()
-            self.threads = self._block_size(self.column_threads)
+        self._efforts: dict[tuple[object, ...], list[_PassEffort]] = {}
+        self.seconds, deal = (None, self._for_any_size()) if any_size else self._quickest(self.deals(threads))
+        self.column_threads, self.threads, self.storage, self.kept = deal
         self.row_threads = self.threads // self.column_threads
-        if not self._reduces:
-            self.tiles = ceil_div(self.column_count, self.column_threads)
-            self.storage, self.kept = "registers", {}
+        self.tiles = 1 if self._reduces else ceil_div(self.column_count, self.column_threads)
         self.steps = ceil_div(self.column_count, self.column_threads * self.tiles)
+
+    def _quickest(self, deals: Iterable[Deal]) -> tuple[float, Deal]:
+        return min(((effort.seconds(self.hardware, self.grid(deal)), deal) for deal in deals), key=lambda x: x[0])
 
     @property
     def inner_steps(self) -> range:
@@ -132,119 +137,144 @@ class RowLayout:
         self.rewrite = Substitution(indices | spread(along, self._columns), lane, inside, self._columns)
         self.rewrite.columns = (self.column,) if self.rows_first else (self.column, lane)
 
-    def _deal_rows_first(self) -> None:
-        """Neighbouring threads take neighbouring rows. Too few rows to fill the card share out their columns."""
-        filling = self.hardware.processors * 1024 // self.row_count
-        # Long rows are cut finer still, so that the last blocks do not run alone for long.
-        wanted = max(min(filling, self.column_count // 4), min(4 * filling, self.column_count // 256))
-        if self._has_totals:
-            self.column_threads = 1
-        elif self.any_size:
-            self.column_threads = 32 if wanted >= 8 else 1
-        else:
-            # Eight rows are a sector of memory.
-            most = self._most_threads // min(8, _power_of_two(self.row_count))
-            self.column_threads = min(_power_of_two(wanted), most)
-        self.threads = self._block_size(self.column_threads)
-        if self._reduces and not self.any_size and not self._keep_in_registers(self.column_threads):
-            self._share_out_columns()
-
-    def _share_out_columns(self) -> None:
-        """Gives a block fewer rows and a row more threads, if their registers then hold what would be read again."""
-        is_online = len(self.passes) == 2 and online_sums(*self.passes)
-        if self._has_totals or is_online or not self._lifetimes(costly=False, early=False):
-            return
-        snug = max(self.column_threads, _power_of_two(self.column_count * self.lane.extent // (2 * ELEMENTS)))
-        for nbytes, threads in _NARROWER_BLOCKS:
-            team = min(snug, threads // ceil_div(nbytes, self.lane.extent * self._itemsize))
-            is_allowed = threads <= self._most_threads and self._given_threads in (None, threads)
-            if is_allowed and team >= self.column_threads and self._keep_in_registers(team, threads):
-                self.column_threads, self.threads = team, threads
-                # With a second block on the processor, one's loads overlap the other's stores.
-                is_light = len(self.kept) * ceil_div(self.column_count, team) * self.lane.extent <= 3 * ELEMENTS
-                self.residents = 2 if is_light and len(self.kernel.nodes) <= _LIGHT_KERNEL else 1
-                return
-
-    def _deal_columns_first(self) -> None:
-        vectors, lanes, processors = self.column_count, self.lane.extent, self.hardware.processors
-        if not self._reduces:
-            # The wider the tile, the fewer rows of threads have totals to fold together.
-            snug = (team for team in (256, 128, 64) if round_up(vectors, team) <= 1.15 * vectors)
-            if self.any_size:
-                self.column_threads = 32
-            elif self.kernel.splits * vectors < processors * 128:
-                self.column_threads = min(_power_of_two(vectors), 16)
-            else:
-                self.column_threads = next(snug, min(_power_of_two(vectors), 32))
-        elif self.any_size:
-            self.column_threads = THREADS if vectors > 512 else 32 if vectors > 16 else 1
-        elif vectors * lanes * self._itemsize <= access.SECTOR_BYTES:
-            # Single elements that are a row apart would each be stored in a sector of their own.
-            scatters = lanes == 1 and any(each.stores for each in self.passes) and not self._has_totals
-            self.column_threads = min(_power_of_two(vectors), _SHORT_TEAM) if scatters else 1
-            self._keep_in_registers(self.column_threads)
-        else:
-            plenty = self.row_count * vectors * lanes >= processors * 1024 * ELEMENTS
-            elements = ELEMENTS_WITH_TOTALS if self._has_totals else ELEMENTS if plenty else 4
-            team = _power_of_two(ceil_div(vectors, max(elements // lanes, 1)))
-            team = min(max(team, 2), THREADS if self.row_count >= processors else self._most_threads)
-            # Half the threads, with more to do, may leave fewer of them idle in the last step.
-            teams = [team // 2] * (round_up(vectors, team // 2) * 1.1 < round_up(vectors, team)) + [team]
-            teams += [team << doublings for doublings in range(1, 10)]
-            teams = [each for each in teams if each <= max(team, min(2 * vectors, self._most_threads))]
-            # A long row in registers leaves room for only one small block on a processor.
-            if vectors * lanes > 32 * THREADS and not self._has_totals:
-                self.column_threads = self._keep_long_row(team)
-                if self.kept:
-                    return
-            self.column_threads = next(filter(self._keep_in_registers, teams), 0) or self._keep_long_row(team)
-
-    def _keep_in_registers(self, team: int, threads: int | None = None) -> bool:
-        """Keeps values and totals in registers, if `team` of a block's `threads` can hold a row of them."""
-        registers = _REGISTERS[max(threads or self._block_size(team), THREADS)]
-        steps = ceil_div(self.column_count, team)
-        if steps * self.lane.extent * len(self.kernel.nodes) > _UNROLLED_OPERATIONS and steps > 1:
-            return False
-        totals = sum(_words(total.value) for each in self.passes for total in each.totals)
-        for early in (True, False):
-            kept = self._lifetimes(costly=True, early=early)
-            held = totals + max(
-                sum(_words(value) for value, life in kept.items() if life.first <= boundary < life.last)
-                for boundary in range(len(self.passes))
-            )
-            if (held or steps <= max(ELEMENTS // self.lane.extent, 8)) and held * steps * self.lane.extent <= registers:
-                self.storage, self.kept = "registers", kept
-                return True
-        return False
-
-    def _keep_long_row(self, team: int) -> int:
-        """Keeps what fits in shared memory, leaves the rest to be read again, and returns the team's size."""
-        loads = self._lifetimes(costly=False, early=False)
-        if not loads or team < THREADS or self._most_threads == THREADS:
-            return team
-
-        def nbytes(kept: dict[Scalar, Lifetime]) -> int:
-            owners = set(assign_slots(kept).values())
-            return round_up(self.column_count, 1024) * self.lane.extent * sum(owner.dtype.itemsize for owner in owners)
-
-        for load, life in loads.items():
-            if nbytes({**self.kept, load: life}) <= self.hardware.shared_bytes - FOLD_BYTES:
-                self.storage, self.kept[load] = "shared", life
-        # A costly value can often take the place of the load that it comes from.
-        if nbytes(costly := self._lifetimes(costly=True, early=False)) <= nbytes(self.kept):
-            self.kept = costly
-        # Two blocks on a processor, where they fit, overlap one's loads with the other's arithmetic.
-        return 512 if 0 < nbytes(self.kept) < self.hardware.shared_bytes // 2 else self._most_threads
-
-    def _block_size(self, team: int) -> int:
-        if self._given_threads:
-            return self._given_threads
+    def _for_any_size(self) -> Deal:
+        """One of a few deals, so that few distinct sources serve every shape."""
+        vectors, storage = self.column_count, "none" if self._reduces else "registers"
         if self.rows_first:
-            return max(THREADS, team * min(8, _power_of_two(self.row_count))) if not self.any_size else THREADS
-        if team >= 128 or (32 <= team < self.column_count and not self._reduces and not self.any_size):
-            return max(team, 128)
-        few = not self.any_size and self._reduces and self.row_count * team < THREADS * self.hardware.processors
-        return 64 if few else THREADS
+            is_shared = min(self.hardware.processors * 1024 // self.row_count, vectors // 4) >= 8 or vectors >= 2048
+            team = 32 if is_shared and not self._has_totals and self.row_count < 512 * self.hardware.processors else 1
+        else:
+            team = THREADS if vectors > 512 and self._reduces else 32 if vectors > 16 or not self._reduces else 1
+        return Deal(team, THREADS, storage, {})  # type: ignore[arg-type]
+
+    def deals(self, threads: int | None) -> Iterator[Deal]:
+        """Those that fit, with blocks of `threads` if that is given."""
+        # A larger block leaves each thread too few registers for many reductions.
+        crowded = max(len(each.reductions) for each in self.passes) > 12
+        most = THREADS if crowded else self.hardware.block_threads
+        sizes = [threads] if threads else [size for size in _MOST_WORDS if size <= most]
+        early, late, loads = (
+            self._lifetimes(costly=x, early=y) for x, y in ((True, True), (True, False), (False, False))
+        )
+        for size, team in itertools.product(sizes, [1 << power for power in range(11)]):
+            if team > size or team >= 2 * self.column_count or (self.rows_first and self._has_totals and team > 1):
+                continue
+            if size > sizes[0] and size >= 2 * team * self.row_count:
+                continue
+            if not self._reduces:
+                yield Deal(team, size, "registers", {})
+                continue
+            steps = ceil_div(self.column_count, team)
+            if steps == 1 or steps * self.lane.extent * len(self.kernel.nodes) <= _UNROLLED_OPERATIONS:
+                for kept in (early, late) if early != late else (late,):
+                    held = self._held(kept) * steps * self.lane.extent
+                    if held <= _MOST_WORDS[size] and (held or steps <= _MOST_UNROLLED_STEPS):
+                        yield Deal(team, size, "registers", kept)
+            if team == size >= THREADS and not self.rows_first and steps > 1 and not threads:
+                yield from (Deal(team, size, "shared", kept) for kept in self._fitting(loads, late))
+            yield Deal(team, size, "none", {})
+
+    def _held(self, kept: dict[Scalar, Lifetime]) -> int:
+        """The words for each element that registers hold at the most."""
+        totals = sum(_words(total.value) for each in self.passes for total in each.totals)
+        return totals + max(
+            sum(_words(value) for value, life in kept.items() if life.first <= boundary < life.last)
+            for boundary in range(len(self.passes))
+        )
+
+    def _fitting(self, loads: dict[Scalar, Lifetime], costly: dict[Scalar, Lifetime]) -> list[dict[Scalar, Lifetime]]:
+        """What shared memory might keep: as many loads as fit, or costly values too, often in their places."""
+        room, kept = self.hardware.shared_bytes - FOLD_BYTES, {}
+        for load, life in loads.items():
+            if self._kept_bytes({**kept, load: life}, 1024) <= room:
+                kept[load] = life
+        options = (kept, costly) if costly != kept else (kept,)
+        return [each for each in options if each and self._kept_bytes(each, 1024) <= room]
+
+    def _kept_bytes(self, kept: dict[Scalar, Lifetime], team: int) -> int:
+        owners = set(assign_slots(kept).values())
+        return round_up(self.column_count, team) * self.lane.extent * sum(owner.dtype.itemsize for owner in owners)
+
+    def grid(self, deal: Deal) -> Grid:
+        """What the cost model needs to know of the kernel under `deal`."""
+        team, threads, storage, kept = deal
+        wavefront, lanes, down = self.hardware.wavefront, self.lane.extent, threads // team
+        tiles = 1 if self._reduces else ceil_div(self.column_count, team)
+        steps, groups = (
+            ceil_div(self.column_count, team * tiles),
+            self.kernel.splits if self._has_totals else ceil_div(self.row_count, down),
+        )
+        across = wavefront // min(down, wavefront) if self.rows_first else min(team, wavefront)
+        *passes, ending = self._pass_efforts(across, kept)
+        unroll = steps if storage == "registers" else min(unrolling(self.kernel, lanes), steps)
+        turns = ceil_div(self.row_count, groups * down)
+        parts, reread, in_flight = [ending.effort], 0.0, 0.0
+        for each in passes:
+            waits = ceil_div(steps, unroll) if self._reduces else 1 / min(unrolling(self.kernel, lanes), turns)
+            waits = 1 if storage == "shared" and each is passes[0] else waits
+            folds = each.reductions * (lanes if self.rows_first else 1)
+            exchanges = folds * (math.log2(across) + min(team // across - 1, 8) / 2)
+            barriers = 2 * (team > across and folds > 0)
+            parts += [
+                each.effort.times(steps),
+                Effort(loads=waits * each.depth, exchanges=exchanges, barriers=barriers),
+            ]
+            reread, in_flight = reread + each.reread_bytes * steps * threads, max(in_flight, each.loaded_words * unroll)
+        totals = sum(len(each.totals) for each in self.passes)
+        if storage != "registers":
+            moves = steps * (totals * 2 * down + len(kept) * 2)
+            parts.append(
+                Effort(
+                    requests=moves, lines=4 * moves, loads=steps * totals * down, barriers=steps * totals * (down - 1)
+                )
+            )
+        merging = totals * lanes * steps * (storage == "registers") * math.log2(down)
+        whole = effort.total(
+            [effort.total(parts).times(turns), Effort(exchanges=merging, barriers=2 * steps * (merging > 0))]
+        )
+        held = max(self._held(kept) * steps * lanes * (storage == "registers"), min(in_flight, 64))
+        shared = self._kept_bytes(kept, team) if storage == "shared" else 0
+        unrolled = unroll * max(sum(each.effort[:5]) for each in passes)
+        return Grid(groups * tiles, threads, whole, held, shared, self._nbytes, reread, unrolled)
+
+    @cached_property
+    def _nbytes(self) -> int:
+        totals = [node for node in self.kernel.nodes if isinstance(node, Total)]
+        return bytes_moved(self.kernel.nodes) + 4 * len(totals) * self.kernel.splits * self.kernel.column_count
+
+    def _pass_efforts(self, across: int, kept: dict[Scalar, Lifetime]) -> list["_PassEffort"]:
+        """A step of each pass, and then the rest of a row's work, if a wavefront takes `across` vectors of each row."""
+        if (key := (across, *kept.items())) in self._efforts:
+            return self._efforts[key]
+        wavefront, thread = self.hardware.wavefront, np.arange(self.hardware.wavefront)
+        x, y = divmod(thread, wavefront // across) if self.rows_first else divmod(thread, across)[::-1]
+        middle = self.row_count // 2 // wavefront * wavefront
+        addresses = effort.Addresses({self.row: middle + y, self.column: x})
+        found, seen = [], set[Node]()
+
+        def measure(nodes: Sequence[Node], reductions: int) -> _PassEffort:
+            accesses = [node for node in nodes if isinstance(node, Load | Store)]
+            loads = [node for node in accesses if isinstance(node, Load) and (self.row in node.axes or not self._rows)]
+            nbytes = [load.dtype.itemsize * (self.lane.extent if self.lane in load.axes else 1) for load in loads]
+            folding = Effort(additions=reductions * self.lane.extent)
+            work = effort.total([effort.computing(nodes, self.lane), addresses.accessing(accesses, self.lane), folding])
+            reread = sum(each for load, each in zip(loads, nbytes) if load in seen)
+            seen.update(loads)
+            return _PassEffort(work, reductions, effort.depth(loads), reread, sum(ceil_div(each, 4) for each in nbytes))
+
+        for number, each in enumerate(self.passes):
+            earlier = {value for value, life in kept.items() if life.first < number}
+            roots = [*_roots(each), *[value for value, life in kept.items() if life.first == number]]
+            nodes = in_order(roots, lambda node, earlier=earlier: self.column not in node.axes or node in earlier)
+            found.append(
+                measure([x for x in nodes if self.column in x.axes and x not in earlier], len(each.reductions))
+            )
+        once = [
+            x for x in in_order([*self.passes, *map(self.rewrite, self.kernel.stores)]) if self.column not in x.axes
+        ]
+        ending = measure(once, 0)
+        self._efforts[key] = [*found, ending._replace(effort=ending.effort._replace(loads=ending.depth / 2))]
+        return self._efforts[key]
 
     def _lifetimes(self, *, costly: bool, early: bool) -> dict[Scalar, Lifetime]:
         """The loads, and `costly` values, that later passes use again. `early` moves all loads to the first pass."""
@@ -289,6 +319,7 @@ def _words(value: Scalar) -> int:
     return ceil_div(value.dtype.itemsize, 4)
 
 
-def _power_of_two(count: int) -> int:
-    """The least one that is no less than `count`."""
-    return 1 << max(count - 1, 0).bit_length()
+def unrolling(kernel: Kernel, lanes: int) -> int:
+    """The steps of a rolled loop whose loads are in flight together."""
+    operations = len(kernel.nodes) * lanes
+    return 8 if operations < 30 else 4 if operations < 400 else 2 if operations < 1000 else 1

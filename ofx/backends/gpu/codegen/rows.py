@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ofx.backends.gpu.codegen import syntax
 from ofx.backends.gpu.codegen.online import OnlineSum, online_sums
-from ofx.backends.gpu.codegen.row_layout import FOLD_BYTES, RowLayout, assign_slots
+from ofx.backends.gpu.codegen.row_layout import FOLD_BYTES, RowLayout, assign_slots, unrolling
 from ofx.backends.gpu.codegen.writer import Procedure, Writer
 from ofx.backends.gpu.driver import Hardware
 from ofx.core.ir import dtypes, scalar
@@ -21,8 +21,8 @@ from ofx.kernel.loop_ir import Kernel, Pass, Reduce, Store, Total, identity, nee
 from ofx.kernel.rewriting import operands_if
 from ofx.kernel.sizes import ceil_div
 
-# Iterations of a rolled loop whose loads may be in flight together.
-_UNROLL = 4
+# The fewest steps that are worth a loop without checks.
+_UNCHECKED_STEPS = 4
 # What all blocks together prefetch of their next long rows. Twice this is evicted before it is used.
 _PREFETCHED_BYTES = 10 * 2**20
 _CACHE_LINE_BYTES = 128
@@ -57,7 +57,7 @@ class _RowWriter:
         self.real_column = self._flag("real_column", layout.column_count % layout.column_threads)
         self.real_element = scalar.all_of(self.real_column, layout.rewrite.inside)
         self.in_registers = layout.storage == "registers"
-        self.unroll = _unrolling(len(self.kernel.nodes) * layout.lane.extent)
+        self.unroll = unrolling(self.kernel, layout.lane.extent)
         # Where each kept value and each total is during a step.
         self.places: dict[Scalar | Total, str] = {}
         self.kept_bytes = self.fold_bytes = 0
@@ -90,7 +90,7 @@ class _RowWriter:
             self._write_row(f"group * {layout.row_threads}")
         residents = 1024 // layout.threads if layout.storage == "shared" else layout.residents
         scratch_bytes = self.kept_bytes + self.fold_bytes
-        return writer.finish("rows", groups * layout.tiles, layout.threads, scratch_bytes, residents)
+        return writer.finish("rows", groups * layout.tiles, layout.threads, scratch_bytes, residents, layout.seconds)
 
     def _number_threads(self) -> None:
         layout, writer = self.layout, self.writer
@@ -117,7 +117,7 @@ class _RowWriter:
             unroll = 1
         header = f"{index} step = 0; step < {steps}; step++"
         inner = layout.inner_steps
-        if unroll and self.real_element is not TRUE and len(inner) >= _UNROLL and not layout.any_size:
+        if unroll and self.real_element is not TRUE and len(inner) >= _UNCHECKED_STEPS and not layout.any_size:
             # Away from the ends of the row nothing needs checking.
             with writer.loop(f"{index} step = {inner.start}; step < {inner.stop}; step++", unroll):
                 writer.bind_axis(layout.column, "column", position)
@@ -339,7 +339,3 @@ class _RowWriter:
                 summed = _Variable(total.value.dtype, self.places[total])
                 writer.bind(summed, self._elements(self.places[total]))
                 self._write_split(total, summed, first_row)
-
-
-def _unrolling(operations: int) -> int:
-    return 2 * _UNROLL if operations < 30 else _UNROLL if operations < 400 else 2 if operations < 1000 else 1

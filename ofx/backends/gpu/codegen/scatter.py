@@ -44,7 +44,7 @@ def gains_from_a_cache(kernel: Kernel) -> bool:
 
 
 def schedule_scatter(kernel: Kernel, hardware: Hardware) -> Procedure:
-    unit, count, rewrite = choose_layout(kernel, hardware, False)
+    (unit, count, rewrite), _ = choose_layout(kernel, hardware, False)
     writer = Writer(kernel, rewrite.lane, hardware, False)
     [update] = map(rewrite, kernel.stores)
     assert update.combine

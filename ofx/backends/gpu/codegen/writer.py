@@ -44,11 +44,13 @@ class Procedure(NamedTuple):
     residents: int
     blocks: int
     numbers: tuple[int, ...]
+    # The estimate by which its schedule was chosen, if it has one of its own.
+    seconds: float | None = None
 
     @property
     def code(self) -> tuple[object, ...]:
         """Equal for procedures that differ in their numbers alone."""
-        return self[:-2]
+        return self[:-3]
 
 
 class Block:
@@ -78,7 +80,15 @@ class Writer:
         self._serials = itertools.count()
         self._numbers: list[int] = []
 
-    def finish(self, kind: str, blocks: int, threads: int, scratch_bytes: int = 0, residents: int = 1) -> Procedure:
+    def finish(
+        self,
+        kind: str,
+        blocks: int,
+        threads: int,
+        scratch_bytes: int = 0,
+        residents: int = 1,
+        seconds: float | None = None,
+    ) -> Procedure:
         written = {node.slot for node in self.kernel.nodes if isinstance(node, Store | Total)}
         aliased = self.kernel.aliased_slots
         parameters = tuple(
@@ -88,7 +98,9 @@ class Writer:
         )
         parameters += ("const volatile u8* cancelled",) * runs_long(self.kernel)
         body = "\n".join(self._root.lines)
-        return Procedure(kind, parameters, body, threads, scratch_bytes, residents, blocks, tuple(self._numbers))
+        return Procedure(
+            kind, parameters, body, threads, scratch_bytes, residents, blocks, tuple(self._numbers), seconds
+        )
 
     def number(self, value: int) -> str:
         """A size or stride, of the index type."""
