@@ -12,6 +12,7 @@ from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array, constant
 from ofx.core.tracing.basics import Reduction
 from ofx.core.tracing.primitive import Role
+from ofx.lax.operands import other_axes
 from ofx.lax.primitives.elementwise import exp_p, mul_p, sub_p
 from ofx.lax.primitives.movement import pad_p
 from ofx.lax.primitives.reductions import reduce_max_p
@@ -38,6 +39,8 @@ def lower_reduction(trace: "Legalizer", primitive: Reduction, x: Array, *, axes:
         return basics.broadcast_to(_identity(primitive, x), type.shape)
     if x.size == type.size:
         return reshape(x, type.shape)
+    if (repeated := _of_distinct_rows(trace, primitive, x, axes)) is not None:
+        return repeated
     if x.dtype in dtypes.NARROW_FLOATS:
         return basics.convert(primitive.bind(basics.convert(x, dtypes.float32), axes=axes), x.dtype)
 
@@ -73,6 +76,19 @@ def lower_reduction(trace: "Legalizer", primitive: Reduction, x: Array, *, axes:
     row = _row_before_flattening(trace, x) if trailing == 1 else None
     chunks = _in_chunks(primitive, x, axes, last_reduced, row or x.shape[last_reduced], target)
     return reshape(primitive.bind(reduce(chunks, 2), axes=(1,)), type.shape)
+
+
+def _of_distinct_rows(trace: "Legalizer", primitive: Reduction, x: Array, axes: Axes) -> Array | None:
+    """Where a broadcast only repeats rows, reduces each once and repeats the results."""
+    if not (equation := trace.producer(x, basics.broadcast_in_dim_p)):
+        return None
+    (small,), given, kept = trace.operands_of(equation), equation.params["axes"], other_axes(x.ndim, axes)
+    sizes = dict(zip(given, small.shape))
+    shape = tuple(size if axis in axes else sizes.get(axis, 1) for axis, size in enumerate(x.shape))
+    if shape == x.shape:
+        return None
+    once = primitive.bind(basics.broadcast_in_dim(small, shape, given), axes=axes)
+    return basics.broadcast_to(once, tuple(x.shape[axis] for axis in kept))
 
 
 def _contiguous_axis(trace: "Legalizer", x: Array) -> int | None:

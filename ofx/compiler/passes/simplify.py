@@ -118,9 +118,12 @@ class Simplifier(StagingTrace):
         """`x[arange(len(x)), labels]` picks from each row by itself, as `take_along_axis` does."""
         axes, batch = params["axes"], params["batch"]
         arrays, (first, *others) = operands[: -len(axes)], operands[-len(axes) :]
-        if others and axes[0] == batch == self.counted_axis(first) and first.shape[batch] == arrays[0].shape[batch]:
-            return primitive.bind(*arrays, *others, **params | {"axes": axes[1:], "batch": batch + 1})
-        return NotImplemented
+        if not others or batch != self.counted_axis(first) or first.shape[batch] != arrays[0].shape[axes[0]]:
+            return NotImplemented
+        rest = tuple(axis + (axis < axes[0]) for axis in axes[1:])
+        x = basics.move_axis(arrays[0], axes[0], batch)
+        result = primitive.bind(x, *arrays[1:], *others, **params | {"axes": rest, "batch": batch + 1})
+        return basics.move_axis(result, batch, axes[0]) if primitive is scatter_p else result
 
     def counted_axis(self, x: Array) -> int | None:
         """The axis along which the integers `x` count up from zero, if they do."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from ofx.compiler.graph import Graph
+from ofx.compiler.passes.concatenations import split_concatenations
 from ofx.compiler.passes.layouts import assign_layouts
 from ofx.compiler.passes.padding import pad_dimensions
 from ofx.compiler.spellings import respell
@@ -21,6 +22,7 @@ def tile(program: Program, target: Target) -> Program:
     Other products are respelled and layouts are assigned in between, since attention is matched as it was written and
     a convolution reads its operands in place.
     """
+    program = split_concatenations(program)
     if target.tile_dtypes:
         program = with_local_matrices(program)
     equations = [_with_tiled_bodies(equation, target) for equation in program.equations]

@@ -30,8 +30,8 @@ from ofx.lax.primitives.movement import dilated
 
 Arrays = Sequence[Array]
 Margins = tuple[tuple[int, int], ...]
-# Windows of up to this many elements are written out element by element.
-_SMALL = 16
+# Windows of up to this many elements are written out element by element, as are those of pooling with sides this short.
+_SMALL, _SHORT = 16, 4
 # Adding up to this many shifted copies beats a scatter.
 _MOST_SHIFTS = 64
 
@@ -208,9 +208,16 @@ def reduce_window(
     monoid = _monoid(computation)
 
     def pooled() -> Any:
-        if monoid in (reductions.reduce_max, reductions.reduce_min) and dtypes.is_inexact(arrays[0].dtype):
-            extreme = _first_extreme(padded[0], monoid is reductions.reduce_max, sizes, strides, dilations)
-            return structure.unflatten([_better(extreme, starts[0], monoid is reductions.reduce_max)])
+        x, stages = padded[0], _stages(sizes, strides, dilations)
+        if monoid in (reductions.reduce_max, reductions.reduce_min) and dtypes.is_inexact(x.dtype):
+            for stage in stages:
+                x = _first_extreme(x, monoid is reductions.reduce_max, *stage)
+            return structure.unflatten([_better(x, starts[0], monoid is reductions.reduce_max)])
+        if monoid and len(stages) > 1 and len(arrays) == 1:
+            x = basics.convert(x, dtypes.float32) if x.dtype in dtypes.NARROW_FLOATS else x
+            for stage in stages:
+                x = monoid(sliding_windows(x, 0, *stage), tuple(range(ndim, 2 * ndim)))
+            return structure.unflatten([computation(starts[0], cast(x, padded[0].dtype, padded[0].type.weak_type))])
         patches = [sliding_windows(x, 0, sizes, strides, dilations) for x in padded]
         return reduce(structure.unflatten(patches), structure.unflatten(starts), computation, range(ndim, 2 * ndim))
 
@@ -218,6 +225,15 @@ def reduce_window(
     # Outside `jit` every window would be copied. Compiled as one program, they are read in place.
     is_large = least(copied) > max(eager.MOST_SCRATCH, _SMALL * least(padded[0].size))
     return as_one_call(pooled) if is_large else pooled()
+
+
+def _stages(sizes: Shape, strides: Shape, dilations: Shape) -> list[tuple[Shape, ...]]:
+    """Large windows that overlap are reduced one axis at a time. Starting from the last keeps the order of ties."""
+    axes = [axis for axis in reversed(range(len(sizes))) if sizes[axis] > 1 or strides[axis] > 1]
+    if math.prod(sizes) <= max(_SMALL, 2 * math.prod(strides)):
+        return [(sizes, strides, dilations)]
+    ones = (1,) * len(sizes)
+    return [tuple(replaced(ones, axis, each[axis]) for each in (sizes, strides, dilations)) for axis in axes]
 
 
 def _better(best: Array, other: Array, largest: bool) -> Array:
@@ -228,7 +244,7 @@ def _better(best: Array, other: Array, largest: bool) -> Array:
 def _first_extreme(x: Array, largest: bool, sizes: Shape, strides: Shape, dilations: Shape) -> Array:
     """Pooling in which the first of equal elements gets the whole gradient."""
     counts = list(map(window_count, x.shape, sizes, strides, dilations))
-    if math.prod(sizes) > _SMALL or 0 in counts:
+    if math.prod(sizes) > _SMALL or max(sizes, default=1) > _SHORT or 0 in counts:
         within: Axes = tuple(range(x.ndim, 2 * x.ndim))
         patches = reductions.merge_last(sliding_windows(x, 0, sizes, strides, dilations), within)
         first = (reductions.argmax if largest else reductions.argmin)(patches, -1, dtypes.int32)
