@@ -80,7 +80,7 @@ def _fuse(equation: Equation, graph: Graph, target: Target) -> None:
     windows = [step for step in operands.history(equation.inputs[0], graph) if step.primitive is windows_p]
     (result,), emitter = equation.outputs, Emitter(graph.slots, equation.line)
     if windows:
-        channels = math.prod(windows[-1].outputs[0].type.shape[windows[-1].params["axis"] + 2 :]) // batch.extent
+        channels = _channels(windows[-1], left, batch)
         width = VECTOR_BYTES // left.dtype.itemsize
         if channels % width and result.type.size * depth.extent >= _WORTH_FILLING:
             filled = round_up(channels, width)
@@ -97,6 +97,15 @@ def _fuse(equation: Equation, graph: Graph, target: Target) -> None:
     nest = Contraction(batch, product.row, column, (store,), (), False, None, ONCE, product.tap, product.spacing)
     emitter.tiled(nest, equation.line)
     graph.redefine([result], emitter.equations)
+
+
+def _channels(windows: Equation, left: Scalar, batch: Axis) -> int:
+    """The elements at each position of a window. The batch lies among them if it is of groups, but not under `vmap`."""
+    elements = math.prod(windows.outputs[0].type.shape[windows.params["axis"] + 2 :])
+    if not (found := as_masked_load(left)):
+        return elements // batch.extent
+    inside = [atom for atom, weight in found[0].offset.terms if atom.axes == {batch} and weight < elements]
+    return elements // math.prod(atom.extent_bound() for atom in inside)
 
 
 def _prepared(product: _Product, batch: Axis, column: Axis, emitter: Emitter) -> _Product:
