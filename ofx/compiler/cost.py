@@ -210,7 +210,7 @@ def library_product(machine: Machine, problem: Problem) -> float:
     if problem.dtype == dtypes.float32:
         is_turned = transposes_right(machine, problem) and (problem.lefts[0].runs_along_lines or n < _LIBRARY_WIDE)
         coarser = round_up(m, 2 * _LIBRARY_TILE) * round_up(n, 2 * _LIBRARY_TILE) * batch / tiles / _LIBRARY_TILE**2
-        computing *= 1.35 if problem.exact else _LIBRARY_TURNED * coarser if is_turned else 1.25
+        computing *= 1.35 if problem.exact else _LIBRARY_TURNED * coarser if is_turned else 1.1
         moved *= _LIBRARY_NARROW if min(m, n, k) < _LIBRARY_TILE and batch * m > _LIBRARY_TILE else 1.15
     # A library splits a long depth only where the batch is one.
     splits = max(min(machine.processors // tiles, k // 512), min(k // 4096, 8 * machine.processors // tiles), 1)

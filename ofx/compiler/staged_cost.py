@@ -14,44 +14,80 @@ from ofx.kernel.tiling import TEAM_ROWS, Staging
 LONGEST_REACH = 16
 # How much more a load costs if each lane's element is in a sector of its own.
 _SCATTERED = 3
+_MOST_REGISTERS = 232
 
 
 class Rates(NamedTuple):
     """The constants that are fitted to timings. Unless they say otherwise, they count a processor's cycles."""
 
     # To start a block, for each slice's barrier, and more where factors pass through registers.
-    block: float = 200.0
-    slice: float = 290.0
-    preparing: float = 290.0
+    block: float = 93.0
+    slice: float = 320.0
+    preparing: float = 200.0
     # Waits: for a slice and for each of its bytes, for loads into registers, and for each load of an epilogue.
-    latency: float = 510.0
-    lone_fetch: float = 0.013
-    loading: float = 1500.0
-    epilogue_latency: float = 510.0
+    latency: float = 400.0
+    lone_fetch: float = 0.014
+    loading: float = 780.0
+    epilogue_latency: float = 150.0
     # For a byte that comes from the shared cache, and for one that passes through shared memory.
-    fetch: float = 0.0082
-    shared: float = 0.0046
+    fetch: float = 0.0077
+    shared: float = 0.004
     # The bytes that each run of neighbours costs beyond its own, and more if it straddles lines.
-    run: float = 46.0
-    straddling: float = 210.0
+    run: float = 55.0
+    straddling: float = 220.0
     # For an instruction: with the processor full, and from one wavefront alone.
-    issue: float = 0.24
-    lone_issue: float = 0.5
+    issue: float = 0.19
+    lone_issue: float = 0.67
     # In instructions: for a slice, a vector that is copied, a narrower load, a factor that is read into a register, one
     # that is transposed, and a result.
-    loop: float = 63.0
-    vector: float = 34.0
-    narrow: float = 49.0
-    reading: float = 4.9
-    transposing: float = 10.0
-    result: float = 18.0
+    loop: float = 89.0
+    vector: float = 42.0
+    narrow: float = 64.0
+    reading: float = 9.1
+    transposing: float = 14.0
+    result: float = 20.0
     # The share of the multiplying that shows among the other work, and that of the bandwidth which is reached.
-    matrix_weight: float = 0.675
-    bandwidth_share: float = 0.94
-    overlap: float = 1.9
+    matrix_weight: float = 0.8
+    bandwidth_share: float = 1.11
+    # How well resources overlap, with each other and with memory: 1 is not at all.
+    overlap: float = 2.6
+    memory_overlap: float = 1.7
+    # The instructions for each operation of an epilogue.
+    operation: float = 1.22
+    # With helpers: the cycles to hand over a sum, and how much longer one team takes over an epilogue, or consumers do.
+    gathering: float = 0.022
+    lone_ending: float = 1.19
+    direct_ending: float = 0.919
+    # The same where lines of the tile do not divide among the threads.
+    uneven: float = 1.4
 
 
 RATES = Rates()
+SPECIALIZED_RATES = Rates(
+    block=190,
+    slice=370,
+    preparing=180,
+    latency=910,
+    lone_fetch=0.015,
+    loading=1500,
+    epilogue_latency=360,
+    fetch=0.0041,
+    shared=0.0066,
+    run=71,
+    straddling=200,
+    issue=1.3,
+    lone_issue=2.4,
+    vector=13,
+    narrow=49,
+    reading=1.5,
+    transposing=10,
+    result=10,
+    matrix_weight=0.91,
+    bandwidth_share=1.1,
+    overlap=2.2,
+    memory_overlap=1.9,
+    operation=0.79,
+)
 
 
 def holds_left(machine: Machine, problem: Problem) -> bool:
@@ -103,11 +139,11 @@ def registers(machine: Machine, problem: Problem, staging: Staging) -> Registers
         min(64 + 2 * problem.operations + 8 * problem.result_bytes, 168),
     )
     left = usual * teams - sum(map(operator.mul, counts, sizes))
-    if left < 0:
+    if left < 0 or max(counts) > _MOST_REGISTERS:
         return None
     # What is left goes round, and registers are dealt eight at a time.
     for role in (2, 1, 0) * 12:
-        if counts[role] < wishes[role] and left >= 8 * sizes[role]:
+        if counts[role] < min(wishes[role], _MOST_REGISTERS) and left >= 8 * sizes[role]:
             counts[role], left = counts[role] + 8, left - 8 * sizes[role]
     return Registers(usual, *counts)
 
@@ -124,16 +160,29 @@ def residents(machine: Machine, problem: Problem, staging: Staging) -> int:
     return max(min((machine.shared_bytes + 1024) // nbytes, int(REGISTERS / threads / registers), 4), 1)
 
 
-def seconds(machine: Machine, problem: Problem, staging: Staging, rates: Rates = RATES) -> float:
-    batch, m, n, k = problem[:4]
-    (height, width), (left,), (right,), depth = staging.shape, problem.lefts, problem.rights, staging.depth
-    blocks, slices = batch * ceil_div(m, height) * ceil_div(n, width), ceil_div(k, depth)
-    threads, itemsize, taps = staging.teams * 4 * machine.wavefront, problem.dtype.itemsize, problem.taps
-    in_teams, transposes = machine.is_asynchronous, transposes_right(machine, problem)
+class _Work(NamedTuple):
+    """What a tile takes. All but the last two are for each slice, and instructions are those of all threads."""
 
-    # For each slice: a thread's instructions, and the bytes fetched. What is not copied as it is waits for its loads.
-    copying, fetched, waits = 0.0, 0.0, False
-    for operand, lines, count in ((left, min(height, m), 1), (right, min(width, n), problem.summed_taps)):
+    copying: float
+    fetched: float
+    # Whether an operand passes through registers, and so waits for its loads.
+    waits: bool
+    reading: float
+    transposing: float
+    matrix_cycles: float
+    passing: float
+    ending: float
+    result_bytes: float
+
+
+def _work(machine: Machine, problem: Problem, staging: Staging, rates: Rates) -> _Work:
+    (height, width), (left,), (right,), depth = staging.shape, problem.lefts, problem.rights, staging.depth
+    itemsize, taps, in_teams = problem.dtype.itemsize, problem.taps, machine.is_asynchronous
+    copying, fetched, waits, transposes = 0.0, 0.0, False, transposes_right(machine, problem)
+    for operand, lines, count in (
+        (left, min(height, problem.m), 1),
+        (right, min(width, problem.n), problem.summed_taps),
+    ):
         for load in operand.loads[: 1 if operand.pieces else None]:
             is_contiguous = load.runs_along_lines if operand.runs_along_lines else load.runs_along_depth
             runs, pitch = (depth, load.depth_step) if load.runs_along_lines else (lines, load.line_step)
@@ -143,56 +192,96 @@ def seconds(machine: Machine, problem: Problem, staging: Staging, rates: Rates =
                 vector = load.alignment if is_contiguous and load.element_bytes == load.itemsize else load.itemsize
                 each = rates.vector if vector >= VECTOR_BYTES else rates.narrow * (1 if is_contiguous else _SCATTERED)
                 each *= max(load.pieces, 1)
-                copying += count * lines * depth / threads * (load.operations + each * load.itemsize / vector)
+                copying += count * lines * depth * (load.operations + each * load.itemsize / vector)
                 waits |= not operand.pieces or vector < VECTOR_BYTES
     # Without teams, each wavefront reads and rounds its own factors.
     held = height * holds_left(machine, problem) if in_teams else (height + 4 * width) * (itemsize == 4)
-    preparing = (held * taps * rates.reading + width * transposes * rates.transposing) * depth / threads
     passing = (height + width * problem.summed_taps + 2 * width * transposes) * depth * itemsize
     # On AMD's cards each of the four wavefronts reads the right operand once, for all its rows.
     passing += (height + width * (height // TEAM_ROWS if machine.copies_ahead else 4)) * taps * depth * itemsize
     matrix_cycles = height * width * depth * taps / dict(machine.staged_rates)[problem.dtype]
-    multiplying = soft_maximum(matrix_cycles * rates.matrix_weight, passing * rates.shared, power=6)
+    each_result = (
+        problem.operations * rates.operation + rates.result + rates.narrow * bool(problem.n * itemsize % VECTOR_BYTES)
+    )
+    return _Work(
+        copying,
+        fetched,
+        waits,
+        held * taps * depth * rates.reading,
+        width * transposes * depth * rates.transposing,
+        matrix_cycles,
+        passing,
+        height * width * problem.results * each_result,
+        min(height, problem.m) * min(width, problem.n) * problem.result_bytes * problem.results,
+    )
 
-    sums = height * width * problem.results / threads
-    ending = sums * (problem.operations + rates.result + rates.narrow * bool(n * itemsize % VECTOR_BYTES)) + 50
-    results = min(height, m) * min(width, n) * problem.result_bytes * problem.results
+
+def seconds(machine: Machine, problem: Problem, staging: Staging, rates: Rates | None = None) -> float:
+    rates = rates or (SPECIALIZED_RATES if staging.helpers else RATES)
+    (batch, m, n, k), (height, width), work = problem[:4], staging.shape, _work(machine, problem, staging, rates)
+    rounds = ceil_div(batch * ceil_div(m, height) * ceil_div(n, width), machine.processors)
+    slices, in_cycles = ceil_div(k, staging.depth), _in_roles if staging.helpers else _in_turns
+    cycles = max(
+        in_cycles(machine, problem, staging, rates, work, rounds, slices), rounds * slices * work.matrix_cycles
+    )
+    moved = (
+        sum(x.nbytes for x in (*problem.lefts, *problem.rights))
+        + batch * m * n * problem.result_bytes * problem.results
+    )
+    moving = moved / machine.bandwidth / rates.bandwidth_share
+    return machine.launch + soft_maximum(cycles / machine.clock, moving, power=rates.memory_overlap)
+
+
+def _in_turns(
+    machine: Machine, problem: Problem, staging: Staging, rates: Rates, work: _Work, rounds: int, slices: int
+) -> float:
+    """The blocks on a processor wait side by side, and take turns at working."""
+    threads = staging.teams * 4 * machine.wavefront
+    copying, preparing, ending = (
+        work.copying / threads,
+        (work.reading + work.transposing) / threads,
+        work.ending / threads + 50,
+    )
+    multiplying = soft_maximum(work.matrix_cycles * rates.matrix_weight, work.passing * rates.shared, power=6)
     issuing = (slices * (copying + preparing + rates.loop) + ending) * threads / 32 * rates.issue
-    busy = soft_maximum(slices * multiplying, issuing, (slices * fetched + results) * rates.fetch, power=2)
+    busy = soft_maximum(
+        slices * multiplying, issuing, (slices * work.fetched + work.result_bytes) * rates.fetch, power=2
+    )
 
     # Teams multiply while threads copy, but not while those prepare the factors.
     working = soft_maximum(multiplying, rates.slice + copying * rates.lone_issue)
-    working += preparing * rates.lone_issue + rates.preparing * bool(held)
-    arriving = rates.latency + fetched * rates.lone_fetch
-    each_slice = rates.loading + working if waits else soft_maximum(working, arriving / (staging.stages - 1))
+    working += preparing * rates.lone_issue + rates.preparing * bool(work.reading)
+    arriving = rates.latency + work.fetched * rates.lone_fetch
+    each_slice = rates.loading + working if work.waits else soft_maximum(working, arriving / (staging.stages - 1))
     alone = rates.block + arriving + slices * each_slice + ending * rates.lone_issue
-    alone += sums * max(problem.result_bytes - itemsize, 0) / VECTOR_BYTES * rates.epilogue_latency
-    rounds, room = ceil_div(blocks, machine.processors), residents(machine, problem, staging)
-    if staging.helpers:
-        feeding = (copying * staging.teams + rates.loop) * 2.5
-        slice_cycles = soft_maximum(
-            matrix_cycles,
-            passing * 0.006,
-            feeding,
-            fetched * rates.fetch,
-            arriving / (staging.stages - 1) + waits * 1000,
-            150,
-            power=4,
-        )
-        finishing = sums * threads * (problem.operations + 8) / 128 / (0.5, 0.5, 0.8)[staging.helpers - 1]
-        summing = slices * slice_cycles + sums * 4
-        each = soft_maximum(summing, finishing) if staging.helpers > 1 else summing + finishing / 2
-        moved = left.nbytes + right.nbytes + batch * m * n * problem.result_bytes
-        cycles = rounds * each + arriving + min(summing, finishing) + 1000
-        return machine.launch + soft_maximum(
-            cycles / machine.clock, moved / machine.bandwidth / rates.bandwidth_share, power=5
-        )
-    # The blocks on a processor wait side by side, and take turns at working.
-    whole, rest = divmod(rounds, room)
-    cycles = sum(
+    loaded = math.prod(staging.shape) * problem.results * max(problem.result_bytes - problem.dtype.itemsize, 0)
+    alone += loaded / threads / VECTOR_BYTES * rates.epilogue_latency
+    whole, rest = divmod(rounds, room := residents(machine, problem, staging))
+    return sum(
         count * soft_maximum(together * busy, alone, power=rates.overlap)
         for count, together in ((whole, room), (bool(rest), rest))
     )
-    cycles = max(cycles, rounds * slices * matrix_cycles)
-    moved = left.nbytes + right.nbytes + batch * m * n * problem.result_bytes * problem.results
-    return machine.launch + soft_maximum(cycles / machine.clock, moved / machine.bandwidth / rates.bandwidth_share)
+
+
+def _in_roles(
+    machine: Machine, problem: Problem, staging: Staging, rates: Rates, work: _Work, rounds: int, slices: int
+) -> float:
+    """The slowest role sets the pace, except for the first slice and the last epilogue."""
+    team, sums = 4 * machine.wavefront, math.prod(staging.shape)
+    multiplying = soft_maximum(work.matrix_cycles * rates.matrix_weight, work.passing * rates.shared, power=6)
+    # While one team prepares its factors, the other can multiply.
+    preparing = (
+        work.reading / team * rates.lone_issue / staging.teams + rates.preparing * bool(work.reading)
+    ) / staging.teams
+    producing = rates.slice + (work.copying + work.transposing) / team * rates.lone_issue + rates.loading * work.waits
+    arriving = rates.latency + work.fetched * rates.lone_fetch
+    each_slice = soft_maximum(multiplying + preparing, producing, arriving / (staging.stages - 1), power=4)
+    summing = slices * each_slice + sums * rates.gathering
+    ending = work.ending / team * rates.issue * (1 if staging.helpers == 3 else rates.lone_ending)
+    ending = ending * (1 if staging.columns.bit_count() == 1 else rates.uneven) + rates.block * (1 + problem.has_totals)
+    fetching = (slices * work.fetched + work.result_bytes) * rates.fetch
+    if staging.helpers == 1:
+        loaded = max(problem.result_bytes - problem.dtype.itemsize, 0) * rates.epilogue_latency
+        ending = ending * rates.direct_ending + sums * loaded / team / VECTOR_BYTES
+        return arriving + rounds * soft_maximum(summing + ending, fetching, power=rates.overlap)
+    return arriving + rounds * soft_maximum(summing, ending, fetching, power=rates.overlap) + min(summing, ending) / 2

@@ -114,15 +114,21 @@ def _piece_by_piece(joining: Equation, chain: list[Equation], end: Equation) -> 
         if along is not None:
             return [basics.convert(reduce(basics.add, products), dtype)]
         before = side * (end.inputs[0].type.ndim - len(contracting[0]))
-        return [lax.concatenate(products, before + other_axes(end.inputs[side].type.ndim, contracting[side]).index(axis))]
+        return [
+            lax.concatenate(products, before + other_axes(end.inputs[side].type.ndim, contracting[side]).index(axis))
+        ]
 
-    return Equation(call_p, operands, {"body": stage_closed(compute, [x.type for x in operands])}, end.outputs, end.line)
+    return Equation(
+        call_p, operands, {"body": stage_closed(compute, [x.type for x in operands])}, end.outputs, end.line
+    )
 
 
 def _reduced(reduction: Equation, pieces: list[Array], axis: int) -> Array:
     axes, dtype, primitive = reduction.params["axes"], pieces[0].dtype, reduction.primitive
     if axis not in axes:
-        return lax.concatenate([primitive.bind(x, axes=axes) for x in pieces], other_axes(pieces[0].ndim, axes).index(axis))
+        return lax.concatenate(
+            [primitive.bind(x, axes=axes) for x in pieces], other_axes(pieces[0].ndim, axes).index(axis)
+        )
     wide = dtypes.float32 if dtype in dtypes.NARROW_FLOATS else dtype
     parts = [lax.expand_dims(primitive.bind(basics.convert(x, wide), axes=axes), (0,)) for x in pieces]
     return basics.convert(primitive.bind(lax.concatenate(parts, 0), axes=(0,)), dtype)

@@ -41,7 +41,13 @@ def lower_scatter(
     if is_one_a_row and indices[0].dtype.itemsize >= 4 and not is_sparse:
         return _one_update_a_row(x, updates, indices[0], axes[0], batch, combine)
     has_few_bins = len(indices) == 1 and x.shape[axes[0]] <= _FEW_BINS and updates.size >= _MANY_UPDATES * x.size
-    if trace.target.machine and has_few_bins and combine == "add" and x.dtype != dtypes.bool_ and not trace.target.any_size:
+    if (
+        trace.target.machine
+        and has_few_bins
+        and combine == "add"
+        and x.dtype != dtypes.bool_
+        and not trace.target.any_size
+    ):
         return basics.add(x, _sum_for_each_bin(x.shape[axes[0]], updates, indices[0], axes[0], batch))
     params = {"axes": axes, "batch": batch, "combine": combine}
     is_strided = trace.target.machine and x.ndim - 1 in axes and updates.size >= _DENSE * x.size

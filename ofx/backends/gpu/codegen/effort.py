@@ -37,8 +37,9 @@ class Effort(NamedTuple):
     digits: float = 0
     requests: float = 0
     lines: float = 0
-    # Sectors: those that loads touch but do not fill, that gathers touch, and that stores touch.
+    # Sectors: those that loads leave partly to a later step, or to another block, and that gathers and stores touch.
     wasted: float = 0
+    strewn: float = 0
     gathered: float = 0
     stored: float = 0
     # What it waits for, one after another: memory, a value from another lane, and the rest of its block.
@@ -66,41 +67,46 @@ class Grid(NamedTuple):
     reread_bytes: float = 0
     # The size of the code that a compiler sees at once, in operations.
     unrolled: float = 0
+    # The words that a thread has on their way from memory at once.
+    loading: float = 0
 
 
 class Rates(NamedTuple):
     """The constants that are fitted to timings."""
 
     # In instructions.
-    function: float = 1.0
-    division: float = 9.0
-    addressing: float = 0.5
-    digit: float = 3.0
-    request: float = 2.0
-    exchange: float = 3.0
-    start: float = 20.0
+    function: float = 0.6
+    division: float = 9.4
+    addressing: float = 0.4
+    digit: float = 2.7
+    request: float = 2.8
+    exchange: float = 8.5
+    start: float = 2.4
     # In a processor's cycles: for an instruction with it full and from one wavefront alone, and in the caches.
-    issue: float = 0.3
-    lone_issue: float = 2.5
-    line: float = 1.0
-    wasted: float = 0.1
+    issue: float = 0.24
+    lone_issue: float = 3.2
+    line: float = 0.68
+    wasted: float = 0.0037
+    strewn: float = 0.26
     gathered: float = 1.0
-    stored: float = 1.0
-    reread: float = 0.02
+    stored: float = 0.88
+    reread: float = 0.0026
     # Waits, in cycles.
-    latency: float = 700.0
-    exchange_latency: float = 25.0
-    barrier: float = 60.0
-    block: float = 300.0
-    dispatch: float = 60.0
+    latency: float = 190.0
+    exchange_latency: float = 24.0
+    barrier: float = 59.0
+    block: float = 590.0
+    dispatch: float = 200.0
     # Registers: for any thread, for each word that it holds, and for the square root of the size of its code.
-    registers: float = 18.0
-    holding: float = 1.0
-    unrolling: float = 1.5
+    registers: float = 12.0
+    holding: float = 0.53
+    unrolling: float = 1.4
+    loading: float = 0.62
     # The share of the bandwidth that is reached, that of the last wave which is lost, and how well resources overlap.
-    bandwidth_share: float = 1.05
-    tail: float = 0.3
-    overlap: float = 2.5
+    bandwidth_share: float = 1.18
+    tail: float = 0.045
+    last_wave: float = 0.46
+    overlap: float = 2.6
 
 
 RATES = Rates()
@@ -122,7 +128,8 @@ def seconds(hardware: Hardware, grid: Grid, rates: Rates = RATES) -> float:
     misses = reread**2 / (reread**2 + _CACHE_BYTES**2)
     caching = e.lines * rates.line + e.wasted * rates.wasted
     fetching = (
-        waves * (e.gathered * rates.gathered + e.stored * rates.stored) + grid.reread_bytes * own_misses * rates.reread
+        waves * (e.strewn * rates.strewn + e.gathered * rates.gathered + e.stored * rates.stored)
+        + grid.reread_bytes * own_misses * rates.reread
     )
     moving = (grid.nbytes / grid.blocks + grid.reread_bytes * misses) * machine.processors
     moving *= machine.clock / (machine.bandwidth * rates.bandwidth_share)
@@ -131,13 +138,18 @@ def seconds(hardware: Hardware, grid: Grid, rates: Rates = RATES) -> float:
     alone += e.exchanges * rates.exchange_latency + e.barriers * rates.barrier
     rounds = math.ceil(each)
     busy = rounds * soft_maximum(issuing, waves * caching, fetching, rates.dispatch, power=rates.overlap)
-    waiting = alone * max(rounds / room, 1)
+    waiting = alone * (max(rounds / room, 1) * (1 - rates.last_wave) + ceil_div(rounds, room) * rates.last_wave)
     cycles = soft_maximum(busy, each * moving, waiting, power=rates.overlap) + rates.tail * alone
     return machine.launch + cycles / machine.clock
 
 
 def registers_of(grid: Grid, rates: Rates = RATES) -> float:
-    return rates.registers + grid.held * rates.holding + math.sqrt(grid.unrolled) * rates.unrolling
+    return (
+        rates.registers
+        + grid.held * rates.holding
+        + math.sqrt(grid.unrolled) * rates.unrolling
+        + min(grid.loading, 96) * rates.loading
+    )
 
 
 def computing(nodes: Iterable[Node], lane: Axis | None = None) -> Effort:
@@ -165,7 +177,8 @@ class Addresses:
         self._values: dict[Node, np.ndarray | int] = {**positions}  # type: ignore[dict-item]
         self._varying = frozenset(positions)
 
-    def accessing(self, accesses: Sequence[Load | Store], lane: Axis) -> Effort:
+    def accessing(self, accesses: Sequence[Load | Store], lane: Axis, *, returns: bool = True) -> Effort:
+        """If the wavefront `returns`, it soon reads the rest of the sectors that it has touched."""
         efforts, offsets = [Effort()], [access.offset for access in accesses]
         for access in accesses:
             is_store, offset = isinstance(access, Store), access.offset
@@ -178,14 +191,11 @@ class Addresses:
             gathers = any(isinstance(x, Dynamic) and self._is_gather(x) for x, _ in offset.terms)
             is_near = gathers and (offset.high - offset.low) * itemsize < _OWN_CACHE_BYTES // 2
             wasted = max(len(sectors) - len(places) * width * itemsize / SECTOR_BYTES, 0)
-            memory = (
-                (0, 0, len(sectors))
-                if is_store
-                else (0, len(sectors), 0)
-                if gathers and not is_near
-                else (wasted, 0, 0)
+            kind = (
+                "stored" if is_store else "gathered" if gathers and not is_near else "wasted" if returns else "strewn"
             )
-            efforts.append(Effort(0, 0, 0, bool(access.guard), 0, 1, lines, *memory).times(requests))
+            memory = {kind: len(sectors) if kind in ("stored", "gathered") else wasted}
+            efforts.append(Effort(addressing=bool(access.guard), requests=1, lines=lines, **memory).times(requests))
         for node in in_order(offsets, lambda node: isinstance(node, Dynamic)):
             if isinstance(node, Digit):
                 is_shift = node.divisor.bit_count() == (node.modulus or 1).bit_count() == 1

@@ -215,8 +215,10 @@ class RowLayout:
             folds = each.reductions * (lanes if self.rows_first else 1)
             exchanges = folds * (math.log2(across) + min(team // across - 1, 8) / 2)
             barriers = 2 * (team > across and folds > 0)
+            # A thread that has a whole row written out knows each of its columns beforehand.
+            work = each.effort._replace(digits=0) if team == 1 and storage == "registers" else each.effort
             parts += [
-                each.effort.times(steps),
+                work.times(steps),
                 Effort(loads=waits * each.depth, exchanges=exchanges, barriers=barriers),
             ]
             reread, in_flight = reread + each.reread_bytes * steps * threads, max(in_flight, each.loaded_words * unroll)
@@ -232,10 +234,10 @@ class RowLayout:
         whole = effort.total(
             [effort.total(parts).times(turns), Effort(exchanges=merging, barriers=2 * steps * (merging > 0))]
         )
-        held = max(self._held(kept) * steps * lanes * (storage == "registers"), min(in_flight, 64))
+        held = self._held(kept) * steps * lanes * (storage == "registers")
         shared = self._kept_bytes(kept, team) if storage == "shared" else 0
         unrolled = unroll * max(sum(each.effort[:5]) for each in passes)
-        return Grid(groups * tiles, threads, whole, held, shared, self._nbytes, reread, unrolled)
+        return Grid(groups * tiles, threads, whole, held, shared, self._nbytes, reread, unrolled, in_flight)
 
     @cached_property
     def _nbytes(self) -> int:
@@ -257,7 +259,13 @@ class RowLayout:
             loads = [node for node in accesses if isinstance(node, Load) and (self.row in node.axes or not self._rows)]
             nbytes = [load.dtype.itemsize * (self.lane.extent if self.lane in load.axes else 1) for load in loads]
             folding = Effort(additions=reductions * self.lane.extent)
-            work = effort.total([effort.computing(nodes, self.lane), addresses.accessing(accesses, self.lane), folding])
+            work = effort.total(
+                [
+                    effort.computing(nodes, self.lane),
+                    addresses.accessing(accesses, self.lane, returns=not self.rows_first),
+                    folding,
+                ]
+            )
             reread = sum(each for load, each in zip(loads, nbytes) if load in seen)
             seen.update(loads)
             return _PassEffort(work, reductions, effort.depth(loads), reread, sum(ceil_div(each, 4) for each in nbytes))

@@ -35,7 +35,6 @@ from ofx.kernel.tile_ir import Dot
 # Blocks that run together should stream no more than this, which then stays in the cache.
 _CACHED_BYTES = 2**24
 _CROWDED_REGISTERS = 136
-DOUBLE = 0
 # Operands and sums that leave a thread within 256 registers, and so keep the sums out of CDNA's accumulator registers.
 _LEAN_REGISTERS = 152
 _MINUS_INFINITY = scalar.const(-math.inf, dtypes.float32)
@@ -77,13 +76,13 @@ def choose_tilings(sweep: Sweep, hardware: Hardware, cores: MatrixCores) -> list
     is_lean = not any(isinstance(node, Load) and {sweep.own, sweep.streamed} <= node.axes for node in sweep.nodes)
     fits_three = cores.shared_operand_dtypes and not held and is_lean and registers(lines) <= 128
     tiling = Tiling(squares=1, lines=lines, residents=3 if fits_three else 1, shares_own=shares_own)
-    if DOUBLE and held and sweep.own.extent > SQUARE:
-        return [Tiling(2, DOUBLE, 1, False), tiling]
-    if cores.copies_ahead:
-        return [tiling]
-    # On AMD's cards each wavefront reads whole tiles from shared memory, and a second square of lines halves that.
+    # Without wgmma each wavefront reads whole tiles from shared memory, and a second square of lines halves that.
     blocks = sweep.batch.extent * ceil_div(sweep.own.extent, 2 * SQUARE)
     may_double = blocks >= hardware.processors and sweep.own.extent > SQUARE and is_lean
+    if cores.copies_ahead:
+        short = min(lines, SQUARE // 2)
+        doubles = may_double and held and not shares_own and 2 * registers(short) <= cores.tile_registers
+        return [Tiling(2, short, residents=1, shares_own=False), tiling] if doubles else [tiling]
     shapes = dict.fromkeys([(2, lines), (2, max(lines // 2, SIDE))] * may_double + [(1, lines)] * (not shares_own))
     lean = [
         Tiling(squares, length, residents=2, shares_own=False)
