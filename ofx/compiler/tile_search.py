@@ -76,8 +76,9 @@ def describe(nest: Contraction, tiles: Container[int] = ()) -> Problem:
     splits = nest.split.extent
     sizes = splits * nest.batch.extent, nest.row.extent, nest.column.extent, ceil_div(depth.extent, splits)
     taps = (1, nest.tap.extent) if nest.has_result_for_each_tap else (nest.tap.extent, 1)
-    details = len(dots), nbytes, cost.arithmetic(nest.epilogue), *taps, nest.kept.dtype.itemsize, bool(nest.totals)
-    return Problem(*sizes, dots[0].right.dtype, nest.exact, lefts, rights, *details)
+    details = len(dots), nbytes, cost.arithmetic(nest.epilogue), *taps
+    problem = Problem(*sizes, dots[0].right.dtype, nest.exact, lefts, rights, *details)
+    return problem._replace(kept_bytes=nest.kept.dtype.itemsize, has_totals=bool(nest.totals))
 
 
 def describe_operand(value: Scalar, batch: Axis, line: Axis, depth: Axis, tiles: Container[int] = ()) -> Operand:

@@ -145,7 +145,7 @@ class Staging:
     for `residents` blocks on a processor. This suits operands that are used many times.
 
     With `helpers`, a block stays on its processor for many tiles (it is *persistent*) and has that many more teams
-    (*warp specialisation*). The first fills the stages, and any others do one tile's epilogue during the next's product.
+    (*warp specialisation*). The first fills the stages, and any others finish one tile while the next is summed.
     """
 
     squares: int

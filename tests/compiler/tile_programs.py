@@ -68,10 +68,10 @@ def random_product(seed):
     sums = np.int32 if dtype is np.int8 else np.float32
     precision = rng.choice(["default", "default", "highest"])
     (xs, left), (ys, right), (zs, other) = (random_operand(rng, batch, lines, depth, dtype) for lines in (m, n, n))
-    epilogue = rng.choice(["none", "bias", "narrow", "pair", "update", "sum", "gates", "total"])
+    epilogue = rng.choice(["none", "bias", "narrow", "pair", "update", "sum", "gates", "total", "residual"])
     gates = next(count for count in (4, 3, 2, 1) if n % count == 0)
 
-    def function(xs, ys, zs, bias):
+    def function(xs, ys, zs, bias, residual, mask):
         def product(y):
             return jnp.einsum("bmk,bnk->bmn", left(*xs), y, precision=precision, preferred_element_type=sums)
 
@@ -85,11 +85,13 @@ def random_product(seed):
                 jnp.ones((batch, 3 * m, n), sums), result, (0, bias[0].astype(int) + 3, 0)
             ),
             "total": lambda: (result % 7, (result % 7 + bias).sum((0, 1))),
+            "residual": lambda: jnp.where(mask, result, residual.astype(sums)),
             "sum": lambda: result.max(-1),
             "gates": lambda: functools.reduce(lambda a, b: jnp.maximum(a, -b), jnp.split(result + bias, gates, -1)),
         }[epilogue]()
 
-    leaves, structure = ofx.tree.flatten((xs, ys, zs, small(rng, n, sums)))
+    residual = small(rng, (batch, m, n), dtype)
+    leaves, structure = ofx.tree.flatten((xs, ys, zs, small(rng, n, sums), residual, residual[::-1] > 0))
     return lambda *leaves: function(*ofx.tree.unflatten(structure, leaves)), leaves
 
 

@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from ofx.backends.gpu.codegen.algorithms import RENDERERS
-from ofx.backends.gpu.codegen.entry import Entry, module_source, render_launch
+from ofx.backends.gpu.codegen.entry import Entry, estimate, module_source, render_launch
 from ofx.backends.gpu.codegen.gates import render_control, with_gate
 from ofx.backends.gpu.codegen.matrix_cores import MatrixCores, matrix_cores
 from ofx.backends.gpu.codegen.row_layout import THREADS
@@ -43,12 +43,13 @@ from ofx.core.ir import dtypes
 from ofx.core.runtime.backend import Compilation, KernelReport
 from ofx.core.runtime.config import config
 from ofx.core.runtime.threads import in_threads
+from ofx.kernel.loop_ir import Kernel
 from ofx.kernel.tile_ir import Contraction, dots_in, is_staged
 from ofx.kernel.tiling import Staging
 
 _MOST_BINARIES = 2048
 # A kernel that starts early crowds its blocks onto the processors that fall free first. Only a short one gains by it.
-_SHORT_SECONDS = 20e-6
+_SHORT_SECONDS = 12e-6
 
 
 class MatrixPath(NamedTuple):
@@ -125,10 +126,14 @@ class Toolchain:
                 reports.append(KernelReport("product", "library", call, step.lines))
             elif isinstance(step, Routine):
                 reports.append(report(step))
-        machine = machine_of(self.hardware, matrix_cores=True)
-        seconds = [estimates.of_step(machine, x) for x in launch_sites(plan)]
-        reports = [dataclasses.replace(x, estimate=each) for x, each in zip(reports, seconds)]
+        reports = [dataclasses.replace(x, estimate=self._seconds(step)) for x, step in zip(reports, launch_sites(plan))]
         return compilation(plan, reports, self._peak_rate)
+
+    def _seconds(self, step: Step) -> float:
+        """A plain kernel's estimate is closer once it has a schedule."""
+        is_plain = isinstance(step, Launch) and all(isinstance(call.kernel, Kernel) for call in step.calls)
+        closer = estimate(step, self.hardware) if isinstance(step, Launch) and is_plain else None
+        return closer or estimates.of_step(machine_of(self.hardware, matrix_cores=True), step)
 
     def _peak_rate(self, work: Arithmetic) -> float:
         machine = machine_of(self.hardware, matrix_cores=work.is_product)

@@ -13,6 +13,7 @@ from tests.backends.gpu import (
     test_large_schedules,
     test_schedules,
 )
+from tests.backends.gpu.drawn_schedules import drawn_schedules
 from tests.compiler import tile_programs
 from tests.compiler.interpreted import check
 
@@ -26,6 +27,9 @@ if __name__ == "__main__":
     for name in names[part::parts]:
         function, *specs = test_schedules.CASES[name]
         ofx.block_until_ready(ofx.jit(function)(*test_schedules.inputs(specs)))
+    for seed in range(part, 24, parts):
+        with drawn_schedules(seed):
+            check(*(tile_programs.random_product(2 * seed + 1) if seed % 4 else tile_programs.random_convolution(seed)))
     test_large_schedules.treat_all_as_large(setattr)
     tile_programs.fuse_every_chain(setattr)
     for seed in range(part, 30, parts):

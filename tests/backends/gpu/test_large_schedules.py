@@ -151,7 +151,7 @@ def test_a_column_too_long_to_keep_is_read_once_for_its_peak_and_its_sum():
 
 @on_a_gpu
 def test_sums_made_with_their_peaks_keep_special_values(monkeypatch):
-    monkeypatch.setattr(row_layout.RowLayout, "_keep_in_registers", lambda *_: False)
+    monkeypatch.setattr(row_layout, "_MOST_WORDS", dict.fromkeys(row_layout._MOST_WORDS, -1))
     x = np.random.default_rng(0).normal(0, 30, (333, 1300)).astype(np.float32)
     x[:, 0], x[:300, 1], x[7, 2], x[9, 3], x[:, 4], x[:, 5] = -np.inf, -np.inf, np.inf, np.nan, np.arange(333), -3e38
     with np.errstate(all="ignore"):

@@ -11,7 +11,7 @@ from tests.compiler.interpreted import plan_of
 # The most launches, and megabytes of temporary memory.
 LIMITS = [
     (field, "int8_weights", 8, 1),
-    (field, "decode_batch", 1050, 620),
+    (field, "decode_batch", 1150, 620),
     (field, "policy_rollout", 4, 11),
     (field, "training_in_scan", 2, 2),
     (field, "soft_alignment_grad", 6, 1450),

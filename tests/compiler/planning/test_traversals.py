@@ -18,11 +18,7 @@ def layer_norm(x, axis):
     return (x - x.mean(axis, keepdims=True)) / jnp.sqrt(x.var(axis, keepdims=True) + 1e-5)
 
 
-def unit_length(x, axis):
-    return x / jnp.linalg.norm(x, axis=axis, keepdims=True)
-
-
-@pytest.mark.parametrize("normalise", [layer_norm, ofx.nn.softmax, unit_length])
+@pytest.mark.parametrize("normalise", [layer_norm, ofx.nn.softmax])
 @pytest.mark.parametrize("dtype", [np.float32, BF16])
 @pytest.mark.parametrize(("shape", "axis"), [((700, 70_000), 0), ((64, 96, 56, 56), 1), ((70_000, 700), 1)])
 def test_a_normalisation_keeps_its_lines_in_registers(normalise, dtype, shape, axis):

@@ -47,6 +47,10 @@ class Effort(NamedTuple):
     exchanges: float = 0
     barriers: float = 0
 
+    @property
+    def operations(self) -> float:
+        return self.additions + self.functions + self.divisions + self.addressing + self.digits
+
     def times(self, count: float) -> "Effort":
         return Effort(*[each * count for each in self])
 
@@ -59,16 +63,15 @@ class Grid(NamedTuple):
     blocks: int
     threads: int
     effort: Effort
-    # What a thread holds in words, and a block in shared memory.
-    held: float
-    shared_bytes: int
-    # The bytes that must pass to or from memory, and those that each block reads a second time.
+    # The bytes that must pass to or from memory.
     nbytes: int
+    # What takes a thread's registers: the operations of its longest straight code, and words on their way or kept.
+    unrolled: float
+    loading: float
+    held: float = 0
+    # What a block keeps in shared memory, and what it reads a second time.
+    shared_bytes: int = 0
     reread_bytes: float = 0
-    # The size of the code that a compiler sees at once, in operations.
-    unrolled: float = 0
-    # The words that a thread has on their way from memory at once.
-    loading: float = 0
 
 
 class Rates(NamedTuple):

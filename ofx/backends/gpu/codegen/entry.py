@@ -17,8 +17,10 @@ from ofx.backends.gpu.codegen.rows import schedule_rows
 from ofx.backends.gpu.codegen.scatter import gains_from_a_cache, schedule_scatter
 from ofx.backends.gpu.codegen.writer import MARK, Procedure, runs_long
 from ofx.backends.gpu.driver import MAX_ARGUMENT_BYTES, Hardware, TensorMap
+from ofx.backends.gpu.machines import machine_of
 from ofx.compiler.blocks.reordering import through_tiles
-from ofx.compiler.planning.plan import Buffer, Call
+from ofx.compiler.cost import soft_maximum
+from ofx.compiler.planning.plan import Buffer, Call, Launch
 from ofx.kernel.loop_ir import Kernel, Nest
 from ofx.kernel.sizes import ceil_div
 from ofx.kernel.tile_ir import BlockProgram, Contraction
@@ -94,6 +96,13 @@ def render_launch(calls: Sequence[Call], hardware: Hardware, any_size: bool) -> 
         kernel: _schedule(kernel, hardware, THREADS, False) for kernel in kernels if kernel not in procedures
     }
     return _packed([(procedures[call.kernel], call) for call in calls], hardware, any_size)
+
+
+def estimate(launch: Launch, hardware: Hardware) -> float | None:
+    """The seconds by which the schedules of its kernels were chosen, if they all were."""
+    threads, start = THREADS if launch.calls[1:] else None, machine_of(hardware, matrix_cores=False).launch
+    times = [_schedule(call.kernel, hardware, threads, False).seconds for call in launch.calls]
+    return None if None in times else start + soft_maximum(*[(each or 0) - start for each in times], power=1.2)
 
 
 def _buffers(call: Call) -> tuple[Buffer, ...]:

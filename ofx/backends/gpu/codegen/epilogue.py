@@ -116,9 +116,8 @@ class Epilogue:
             writer.line(wait)
             with writer.loop(f"int far = 0; far < {rounds.extent}; far += {unroll}", 1), writer.each(near=unroll):
                 writer.bind(rounds, ["(far + near)"])
-                writer.line(
-                    f"if ({f'far + near >= {rounds.extent} || ' * bool(rounds.extent % unroll)}!{writer.value(is_busy)[0]}) break;"
-                )
+                is_past = f"far + near >= {rounds.extent} || " * bool(rounds.extent % unroll)
+                writer.line(f"if ({is_past}!{writer.value(is_busy)[0]}) break;")
                 place = f"{tile.in_stage('tiles')}.at({writer.value(line)[0]}, {writer.value(start)[0]})"
                 held = {self.kept: _lanes_of(writer, tile.dtype, f"load<{lane.extent}>({place})"), **early.take()}
                 early.fetch(rounds, f"far + near + {unroll}", is_busy)

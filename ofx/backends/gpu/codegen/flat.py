@@ -70,7 +70,7 @@ def grid(kernel: Kernel, hardware: Hardware, layout: _Layout) -> Grid:
     computing = effort.computing(own).times(lane.extent)
     work = effort.total([accessing, computing, effort.computing(shared), Effort(loads=effort.depth(loads))])
     words = sum(max(x.dtype.itemsize * lane.extent // 4, 1) if lane in x.offset.axes else 1 for x in loads)
-    return Grid(ceil_div(count, threads), threads, work, 0, 0, bytes_moved(kernel.nodes), 0, sum(work[:5]), words)
+    return Grid(ceil_div(count, threads), threads, work, bytes_moved(kernel.nodes), work.operations, words)
 
 
 def layouts(kernel: Kernel, hardware: Hardware, any_size: bool) -> Iterator[_Layout]:

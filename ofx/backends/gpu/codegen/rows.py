@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from ofx.backends.gpu.codegen import syntax
 from ofx.backends.gpu.codegen.online import OnlineSum, online_sums
-from ofx.backends.gpu.codegen.row_layout import FOLD_BYTES, RowLayout, assign_slots, unrolling
+from ofx.backends.gpu.codegen.row_effort import unrolling
+from ofx.backends.gpu.codegen.row_layout import FOLD_BYTES, RowLayout, assign_slots
 from ofx.backends.gpu.codegen.writer import Procedure, Writer
 from ofx.backends.gpu.driver import Hardware
 from ofx.core.ir import dtypes, scalar
@@ -88,7 +89,7 @@ class _RowWriter:
         else:
             groups = ceil_div(layout.row_count, layout.row_threads)
             self._write_row(f"group * {layout.row_threads}")
-        residents = 1024 // layout.threads if layout.storage == "shared" else layout.residents
+        residents = 1024 // layout.threads if layout.storage == "shared" else 1
         scratch_bytes = self.kept_bytes + self.fold_bytes
         return writer.finish("rows", groups * layout.tiles, layout.threads, scratch_bytes, residents, layout.seconds)
 

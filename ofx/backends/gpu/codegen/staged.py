@@ -30,13 +30,17 @@ def render_staged(nest: Contraction, hardware: Hardware, cores: MatrixCores) -> 
     if nest.tiling.helpers:
         yield _StagedWriter(nest, hardware, cores).write_specialized()
         nest = tiled(nest, machine_of(hardware, matrix_cores=True), staged=True, may_specialize=False)
-        assert isinstance(nest.tiling, Staging)
+    assert isinstance(nest.tiling, Staging)
     # Room for a second block keeps the sums out of CDNA's accumulator registers, which only products can read.
     ways = [(nest.tiling.residents, False)] if cores.copies_ahead else [(2, True), (1, True), (1, False)]
     for residents, fetches_ahead in ways:
         staged = _StagedWriter(nest, hardware, cores)
         staged.writer.fetches_ahead = fetches_ahead
         yield staged.write(residents)
+
+
+def persistent_blocks(tiles: int, hardware: Hardware) -> int:
+    return min(tiles, hardware.processors)
 
 
 class _StagedWriter:
@@ -74,7 +78,7 @@ class _StagedWriter:
         registers = staged_cost.registers(machine, describe(self.product), self.tiling)
         assert registers
         shared_bytes = pipeline.write_roles(self.tiling, registers, epilogue, self.tiles, self._take_tile)
-        return writer.entry("staged", min(self.tiles, writer.hardware.processors), shared_bytes)
+        return writer.entry("staged", persistent_blocks(self.tiles, writer.hardware), shared_bytes)
 
     def _epilogue(self, result: int) -> Epilogue:
         sums = Variable(self.dot.dtype, f"sums[{result}][m][n].at[at + {{lane}}]", frozenset())
