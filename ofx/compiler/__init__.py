@@ -6,6 +6,7 @@ This package is internal: `ofx.explain` is how programs look at its work.
 from collections.abc import Callable
 from typing import TypeVar
 
+from ofx.compiler.arrange import arrange
 from ofx.compiler.blocks.chains import fuse_chains
 from ofx.compiler.blocks.loops import plan_loop
 from ofx.compiler.cache import cached
@@ -18,7 +19,6 @@ from ofx.compiler.planning.memory import assign_buffers
 from ofx.compiler.planning.plan import Plan
 from ofx.compiler.planning.schedule import schedule
 from ofx.compiler.target import Target
-from ofx.compiler.tiled import tile
 from ofx.core.ir.program import Program
 from ofx.core.runtime.garbage import no_garbage_collection
 from ofx.core.runtime.progress import reached
@@ -45,7 +45,7 @@ def build(program: Program, target: Target, donated: frozenset[int], finish: Cal
 def _plan(simplified: Program, target: Target, donated: frozenset[int]) -> Plan:
     reached(f"fusing {len(simplified.equations):,} operations")
     program = with_slices_in_place(without_complex(simplified))
-    program = legalize(fuse_chains(tile(program, target), target), target, plan_loop)
+    program = legalize(fuse_chains(arrange(program, target), target), target, plan_loop)
     plan = assign_buffers(schedule(program, target), simplified.input_types, simplified.output_types, donated)
     reached("writing the code")
     return plan

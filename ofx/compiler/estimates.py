@@ -4,17 +4,17 @@ import math
 from collections.abc import Container, Sequence
 from functools import lru_cache
 
-from ofx.compiler import cost, staged_cost
+from ofx.compiler import cost, staged_cost, sweep_cost
 from ofx.compiler.cost import Operand, Problem, soft_maximum
 from ofx.compiler.planning import plan
 from ofx.compiler.target import Machine
 from ofx.compiler.tile_search import describe
-from ofx.compiler.tiled.nests import SQUARE, Sweep, feature_of
 from ofx.core.ir import dtypes
 from ofx.core.ir.interning import Node, in_order
 from ofx.core.ir.scalar import Load
 from ofx.kernel.loop_ir import Kernel, Loop, Nest, Reduce, Store
 from ofx.kernel.sizes import ceil_div
+from ofx.kernel.sweep_ir import Sweep
 from ofx.kernel.tile_ir import BLOCK_THREADS, VECTOR_BYTES, Barrier, BlockProgram, Contraction, For, If, While
 from ofx.kernel.tiling import Staging, Tiling
 
@@ -24,10 +24,10 @@ TYPICAL_ITERATIONS, ROUND_TRIP = 64, 18e-6
 _STAGE_CYCLES, _FOLD_CYCLES, _SERIAL_CYCLES = 70.0, 100.0, 3.0
 # The same in a thread's loop, which has fewer others beside it.
 _LOOP_CYCLES = 4.5
-# A processor's cycles for an atomic update, and for an operation on a point of a sweep. An access there is so many.
-_ATOMIC_CYCLES, _POINT_ISSUE, _POINT_ACCESS = 2.7, 0.007, 30
+# A processor's cycles for an atomic update.
+_ATOMIC_CYCLES = 2.7
 # How many times as long as a copy of their arrays some routines take.
-_PASSES = {"sweep": 2.2, "scan": 1.7, "move_by_digit": 2.25, "order_in_lanes": 1.6, "cholesky": 1.8, "substitute": 2.3}
+_PASSES = {"scan": 1.7, "move_by_digit": 2.25, "order_in_lanes": 1.6, "cholesky": 1.8, "substitute": 2.3}
 # The library's factorisations: their multiplications over the cube of the side, those of a processor in a cycle, and
 # the wait for each row.
 _FACTORIZATIONS = {"potrf": 1 / 6, "getrf": 1 / 3, "geqrf": 2 / 3, "trsm": 1 / 2, "syevd": 5, "gesvd": 10, "geev": 25}
@@ -63,8 +63,6 @@ def of_step(machine: Machine, step: plan.Step) -> float:
 
 def _of_routine(machine: Machine, step: plan.Routine) -> float:
     nbytes, shape = plan.bytes_touched(step), step.operands[0].type.shape if step.operands else ()
-    if isinstance(nest := step.params.get("nest"), Sweep):
-        return _of_sweep(machine, nest, nbytes)
     if elements := step.params.get("elements"):
         operations = elements.counted_points * (_work(elements.nodes) + 3 * _work(step.params["step"].both.nodes))
         return cost.streaming(machine, _PASSES["scan"] * nbytes, operations)
@@ -79,20 +77,6 @@ def _of_routine(machine: Machine, step: plan.Routine) -> float:
         computing = multiplications / (_ALGEBRA_RATE * machine.processors * machine.clock)
         return cost.streaming(machine, nbytes) + n * _ROW_SECONDS + computing
     return cost.streaming(machine, _PASSES.get(step.name, 1) * nbytes)
-
-
-def _of_sweep(machine: Machine, sweep: Sweep, nbytes: int) -> float:
-    """A mask that lets it skip squares is taken to be causal."""
-    down, across = (ceil_div(axis.extent, SQUARE) for axis in (sweep.own, sweep.streamed))
-    skips = sweep.shortcuts and sweep.shortcuts.route and sweep.shortcuts.skips
-    points = sweep.batch.extent * SQUARE**2 * down * ((across + 1) / 2 if skips else across)
-    at_points = [node for node in sweep.nodes if node.axes >= {sweep.own, sweep.streamed}]
-    operations = cost.arithmetic(at_points) + _POINT_ACCESS * sum(isinstance(x, Load | Store) for x in at_points)
-    rates = dict(machine.staged_rates)
-    cycles = sum(feature_of(dot.right).extent / rates[dot.right.dtype] for dot in (*sweep.scores, *sweep.mixes))
-    cycles += operations * _POINT_ISSUE
-    computing = points * cycles / (machine.processors * machine.clock)
-    return machine.launch + soft_maximum(computing, _PASSES["sweep"] * nbytes / machine.bandwidth, power=2)
 
 
 def _problem(product: plan.Product) -> Problem:
@@ -126,6 +110,8 @@ def of_nest(machine: Machine, nest: Nest) -> float:
             return staged_cost.seconds(machine, describe(nest), nest.tiling)
         assert nest.tiling
         return cost.contraction(machine, describe(nest), nest.tiling)
+    if isinstance(nest, Sweep):
+        return sweep_cost.seconds(machine, nest, bytes_moved(nest.nodes))
     if isinstance(nest, BlockProgram):
         return _of_blocks(machine, nest)
     assert isinstance(nest, Kernel)

@@ -13,6 +13,7 @@ from ofx.core.ir.interning import Node, in_order
 from ofx.core.ir.scalar import Apply, Const, InRange, Load, Position
 from ofx.kernel import reference
 from ofx.kernel.loop_ir import Kernel, Loop, LoopResult, Nest, Reduce, Store, Total, identity
+from ofx.kernel.sweep_ir import Sweep
 from ofx.kernel.tile_ir import Barrier, BlockProgram, Contraction, Dot, For, If, While
 
 
@@ -51,6 +52,8 @@ class _Stage:
         if isinstance(self.root, Contraction):
             for total in self.root.totals:
                 self._total(total, [self.root.row])
+            return self._store(self.root.stores)
+        if isinstance(self.root, Sweep):
             return self._store(self.root.stores)
         for each in self.root.passes:
             for total in each.totals:
@@ -91,7 +94,7 @@ class _Stage:
                 return result
             case Reduce():
                 return self._fold(node.operation, values[node.value], node.columns)
-            case Dot() if self.root.split.extent > 1 or self.root.tap.extent > 1:
+            case Dot() if isinstance(self.root, Contraction) and self.root.split.extent * self.root.tap.extent > 1:
                 return self._dot_in_parts(node)
             case Dot():
                 left, right = (values[x].astype(node.right.dtype).astype(node.dtype) for x in node.inputs)

@@ -8,6 +8,7 @@ from ofx.core.ir.index import Axis, Digit, Dynamic, Index
 from ofx.core.ir.interning import Node, in_order
 from ofx.core.ir.scalar import Apply, Const, InRange, Load, Position
 from ofx.kernel.loop_ir import Carry, Kernel, Loop, LoopResult, Nest, Reduce, Store, Total
+from ofx.kernel.sweep_ir import Sweep
 from ofx.kernel.tile_ir import Barrier, BlockProgram, Contraction, Dot, For, If, While
 
 
@@ -54,6 +55,9 @@ class _Printer:
                 tiling = f" by {node.tiling}" if node.tiling else ""
                 yield f"contract {_ranges([*parts, node.batch, node.row, node.column])}{tiling}:"
                 yield from _indented(self._values(node.inputs, {}))
+            case Sweep():
+                yield f"sweep {_ranges([node.batch, node.own])}, each along {_ranges([node.streamed])}:"
+                yield from _indented(self._values(node.stores, {}))
             case Kernel():
                 columns = f", each over {_ranges(node.columns)}" if node.columns else ""
                 yield f"map {_ranges(node.rows)}{columns}:"

@@ -9,6 +9,8 @@ import pytest
 import ofx
 import ofx.numpy as jnp
 from ofx.compiler.planning.plan import Launch, Product, Repeat, walk
+from ofx.kernel.printer import show
+from ofx.kernel.sweep_ir import Sweep
 from ofx.kernel.tile_ir import Contraction
 from tests.compiler.interpreted import CARDS, check, nests, plan_of
 from tests.compiler.random_programs import seeds
@@ -20,7 +22,9 @@ from tests.compiler.tile_programs import (
     random_convolution,
     random_loop,
     random_product,
+    random_table,
     small,
+    sweep_every_chain,
 )
 
 ON_A_GPU = ofx.default_backend() == "gpu"
@@ -34,6 +38,25 @@ def card_for(seed):
 def test_products_with_prologues_and_epilogues_are_exact(seed, monkeypatch):
     generate_products(monkeypatch.setattr, staged=seed % 2)
     check(*random_product(seed), card_for(seed))
+
+
+@pytest.mark.parametrize("seed", seeds(24))
+def test_tables_that_are_never_stored_are_exact(seed, monkeypatch):
+    sweep_every_chain(monkeypatch.setattr)
+    function, arguments = random_table(seed)
+    assert nests(plan_of(function, *arguments), Sweep)
+    check(function, arguments, card_for(seed))
+
+
+@pytest.mark.parametrize(
+    "reduce",
+    [lambda s: s.min(1).sum() + s.min(0).sum(), lambda s: jnp.exp(-s).mean(), lambda s: ofx.nn.logsumexp(s, 1)],
+)
+def test_a_large_table_that_is_only_reduced_is_not_stored(reduce):
+    points = ofx.ShapeDtypeStruct((15_000, 64), np.float32)
+    plan = plan_of(lambda x, y: reduce((y * y).sum(1) - 2 * jnp.dot(x, y.T, precision="default")), points, points)
+    assert plan.arena_bytes < 15_000 * 64 * 4
+    assert show(nests(plan, Sweep)[0]).startswith("sweep batch < 1")
 
 
 FIELDS = {

@@ -13,9 +13,10 @@ import numpy as np
 import ofx
 import ofx.numpy as jnp
 from ofx import lax, nn
-from ofx.compiler import cost, tile_search
+from ofx.compiler import cost, sweep_cost, tile_search
 from ofx.compiler.blocks import chains
 from ofx.compiler.fusion import routes
+from ofx.compiler.sweeps import regions
 
 BF16 = ml_dtypes.bfloat16
 SIZES = [1, 2, 3, 7, 8, 13, 16, 24, 33, 64, 96, 131]
@@ -25,6 +26,11 @@ def generate_products(setattr, *, staged):
     """Keeps products from the library, and stages those that can be if `staged`, whatever their estimates."""
     setattr(cost, "library_product", lambda *_: 2.0)
     setattr(routes, "best_tiling", lambda *args: (tile_search.best_tiling(*args)[0] + 1e-3 * staged, None))
+
+
+def sweep_every_chain(setattr):
+    setattr(regions.Region, "may_gain", True)
+    setattr(sweep_cost, "unfused_seconds", lambda *_: 1.0)
 
 
 def small(rng, shape, dtype, limit=3):
@@ -93,6 +99,42 @@ def random_product(seed):
     residual = small(rng, (batch, m, n), dtype)
     leaves, structure = ofx.tree.flatten((xs, ys, zs, small(rng, n, sums), residual, residual[::-1] > 0))
     return lambda *leaves: function(*ofx.tree.unflatten(structure, leaves)), leaves
+
+
+def random_table(seed):
+    """A table of scores between two sets of points, and some things that are made of its lines."""
+    rng = random.Random(seed)
+    batch, m, n, depth = (
+        rng.choice([1, 3]),
+        rng.choice([16, 70, 129]),
+        rng.choice([17, 64, 200]),
+        rng.choice([8, 24, 72]),
+    )
+    dtype, width = rng.choice([BF16, np.float16, np.float32]), rng.choice([8, 40])
+    uses = rng.sample(
+        ["nearest", "farthest", "within", "spread", "weighed", "pooled", "above the rest"], rng.choice([1, 2, 3])
+    )
+
+    def function(x, y, bias, values):
+        def product(pattern, a, b):
+            return jnp.einsum(pattern, a, b, precision="default", preferred_element_type=np.float32)
+
+        table = bias - 2 * product("bmk,bnk->bmn", x, y)
+        weights = jnp.clip(table, 0, 3).astype(dtype)
+        made = {
+            "nearest": lambda: table.min(-1),
+            "farthest": lambda: table.max(-2),
+            "within": lambda: jnp.where(table < 2, 1.0, 0.0).sum(-1),
+            "spread": lambda: jnp.abs(table).sum((-2, -1)),
+            "weighed": lambda: product("bmn,bnw->bmw", weights, values),
+            "pooled": lambda: product("bmn,bmk->bnk", weights, x),
+            "above the rest": lambda: (table - table.min(-1, keepdims=True)).sum(-1),
+        }
+        return [made[use]() for use in uses]
+
+    shapes = (batch, m, depth), (batch, n, depth), (batch, n, width)
+    x, y, values = (small(rng, shape, dtype, 2) for shape in shapes)
+    return function, [x, y, small(rng, n, np.float32), values]
 
 
 def random_convolution(seed):

@@ -37,13 +37,12 @@ from ofx.compiler.planning.plan import (
 from ofx.compiler.planning.reports import Arithmetic, compilation
 from ofx.compiler.planning.routines import report
 from ofx.compiler.target import Machine, Target
-from ofx.compiler.tiled.equations import tiled_p
-from ofx.compiler.tiled.nests import Sweep
 from ofx.core.ir import dtypes
 from ofx.core.runtime.backend import Compilation, KernelReport
 from ofx.core.runtime.config import config
 from ofx.core.runtime.threads import in_threads
 from ofx.kernel.loop_ir import Kernel
+from ofx.kernel.sweep_ir import Sweep
 from ofx.kernel.tile_ir import Contraction, dots_in, is_staged
 from ofx.kernel.tiling import Staging
 
@@ -164,7 +163,7 @@ class Toolchain:
 
     def _render(self, step: Step, any_size: bool) -> Iterator[Entry]:
         """The kernels that could do `step`, best first."""
-        if isinstance(step, Launch) and is_staged(step.calls[0].kernel):
+        if isinstance(step, Launch) and (is_staged(step.calls[0].kernel) or isinstance(step.calls[0].kernel, Sweep)):
             [(nest, buffers)] = step.calls
             yield from self._render_tiled(nest, buffers)
         elif isinstance(step, Launch):
@@ -173,9 +172,6 @@ class Toolchain:
             if self.hardware.architecture.startswith("gfx"):
                 frugal = dataclasses.replace(self.hardware, block_threads=THREADS, saves_registers=True)
                 yield render_launch(step.calls, frugal, any_size)
-        elif isinstance(step, Routine) and _is_tiled(step):
-            buffers = tuple(array.buffer for array in (*step.operands, *step.results))
-            yield from self._render_tiled(step.params["nest"], buffers)
         elif isinstance(step, Routine) and step.name in RENDERERS:
             yield RENDERERS[step.name](step, self.hardware, any_size)
 
@@ -210,17 +206,12 @@ class Toolchain:
 
 
 def matrix_paths(plan: Plan) -> tuple[MatrixPath, ...]:
-    nests = {step.params["nest"]: None for step in walk(plan.steps) if _is_tiled(step)}  # type: ignore[union-attr]
-    paths = [MatrixPath("attention", dot.right.dtype) for nest in nests for dot in dots_in([nest])]
     kernels = {call.kernel: None for step in walk(plan.steps) if isinstance(step, Launch) for call in step.calls}
+    paths = [MatrixPath("attention", dot.right.dtype) for x in kernels if isinstance(x, Sweep) for dot in dots_in([x])]
     for product in (x for kernel in kernels for x in (kernel, *kernel.nodes) if isinstance(x, Contraction)):
         if isinstance(product.tiling, Staging) or (product.tiling and product.tiling.instruction.family != "scalar"):
             paths.append(MatrixPath("convolution" if is_staged(product) else "product", product.dots[0].right.dtype))
     return tuple(dict.fromkeys(paths))
-
-
-def _is_tiled(step: Step) -> bool:
-    return isinstance(step, Routine) and step.name == tiled_p.name
 
 
 @lru_cache(maxsize=256)

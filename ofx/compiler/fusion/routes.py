@@ -16,10 +16,9 @@ from ofx.compiler.fusion.fuse import MAX_PRODUCTS
 from ofx.compiler.fusion.readings import LONGEST_PROLOGUE, Reading, Readings, only_moves
 from ofx.compiler.fusion.roots import SPLIT_DEPTH, split_depth
 from ofx.compiler.graph import Graph, keeps_elements
-from ofx.compiler.primitives import contraction_p, indexed_product_p, matmul_p, partial_sums_p
+from ofx.compiler.primitives import contraction_p, indexed_product_p, matmul_p, partial_sums_p, ready_kernel_p
 from ofx.compiler.target import Machine, Target
 from ofx.compiler.tile_search import best_staging, best_tiling, describe
-from ofx.compiler.tiled.equations import tiled_p
 from ofx.core.ir import dtypes
 from ofx.core.ir.index import Axis
 from ofx.core.ir.program import Equation, Program, Value, Var
@@ -52,7 +51,7 @@ def route_products(program: Program, target: Target) -> Program:
 
 def _is_product(equation: Equation) -> bool:
     return equation.primitive is matmul_p or (
-        equation.primitive is tiled_p and isinstance(equation.params["nest"], Contraction)
+        equation.primitive is ready_kernel_p and isinstance(equation.params["nest"], Contraction)
     )
 
 
@@ -77,7 +76,7 @@ class _Router:
     def rewrite(self, equation: Equation) -> list[Equation]:
         if equation.primitive is matmul_p:
             return self._route(equation)
-        if _is_product(equation) and not self.target.is_block:
+        if _is_product(equation):
             return self._route_indexed(equation)
         if equation.primitive is partial_sums_p and (sums := self.resplit.get(equation.outputs[0])):
             return [equation._replace(params=equation.params | {"splits": sums.type.shape[0]}, outputs=(sums,))]

@@ -26,7 +26,7 @@ _FEWEST_BYTES = 2**20
 
 def with_margins_in_stacks(program: Program) -> Program:
     """`program`, which is legalized, with its own loops writing straight into what their stacks are joined to."""
-    loops = [x for x in program.equations if x.primitive in (repeat_p, ready_kernel_p)]
+    loops = [x for x in program.equations if x.primitive is repeat_p or isinstance(x.params.get("nest"), BlockProgram)]
     if not loops:
         return program
     graph = Graph(program)

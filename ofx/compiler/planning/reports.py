@@ -97,9 +97,10 @@ def _arithmetic(step: Site) -> Arithmetic | None:
         return Arithmetic(
             2 * step.batch * step.m * step.n * step.k, dtypes.int8 if step.codings else step.dtype, True, step.exact
         )
-    nests = [call.kernel for call in step.calls] if isinstance(step, Launch) else [step.params.get("nest")]
-    parts = [part for nest in nests if isinstance(nest, Nest) and (part := _arithmetic_of(nest))]
-    if len(parts) < len(nests):
+    if not isinstance(step, Launch):
+        return None
+    parts = [part for call in step.calls if (part := _arithmetic_of(call.kernel))]
+    if len(parts) < len(step.calls):
         return None
     main = max(parts, key=lambda part: (part.is_product, part.flops))
     return main._replace(flops=sum(part.flops for part in parts if part.is_product == main.is_product))

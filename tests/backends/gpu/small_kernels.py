@@ -32,7 +32,9 @@ if __name__ == "__main__":
             check(*(tile_programs.random_product(2 * seed + 1) if seed % 4 else tile_programs.random_convolution(seed)))
     test_large_schedules.treat_all_as_large(setattr)
     tile_programs.fuse_every_chain(setattr)
+    tile_programs.sweep_every_chain(setattr)
     for seed in range(part, 30, parts):
+        check(*tile_programs.random_table(seed))
         tile_programs.generate_products(setattr, staged=seed % 2)
         check(*tile_programs.random_product(seed))
         check(*test_large_schedules.PROGRAMS[seed % 3](seed))

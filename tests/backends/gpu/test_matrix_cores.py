@@ -8,10 +8,10 @@ import ofx.numpy as jnp
 from ofx import compiler, nn
 from ofx.backends.gpu.compiled_module import Toolchain
 from ofx.backends.gpu.driver import Hardware
-from ofx.compiler.planning.plan import Product, Routine, count_launches, walk
-from ofx.compiler.tiled.nests import Sweep
+from ofx.compiler.planning.plan import Product, count_launches, walk
 from ofx.core.ir.types import ArrayType
 from ofx.core.tracing.subprograms import placeholder, stage_tree
+from ofx.kernel.sweep_ir import Sweep
 from ofx.kernel.tile_ir import Contraction, is_staged
 from ofx.parallel.launch import plan_for
 from tests.backends.gpu import matrix_programs as programs
@@ -19,6 +19,7 @@ from tests.backends.gpu.matrix_programs import BF16, CASES, F32, attend, causall
 from tests.compiler import interpreted
 from tests.compiler.interpreted import NoDriver
 from tests.compiler.random_programs import seeds
+from tests.compiler.tile_programs import sweep_every_chain
 
 on_a_gpu = pytest.mark.skipif(ofx.default_backend() != "gpu", reason="needs a GPU backend")
 
@@ -34,8 +35,7 @@ def plan_of(function, *shapes, dtype=BF16, architecture="sm_80"):
 
 
 def nests(plan):
-    sweeps = [step.params["nest"] for step in walk(plan.steps) if isinstance(step, Routine)]
-    return sweeps + list(filter(is_staged, interpreted.nests(plan, Contraction)))
+    return interpreted.nests(plan, Sweep) + list(filter(is_staged, interpreted.nests(plan, Contraction)))
 
 
 def gradient(function):
@@ -65,7 +65,7 @@ def test_memory_is_linear_in_length_and_masked_squares_are_skipped(name):
     "weigh", [lambda s: jnp.nan_to_num(nn.softmax(s)), lambda s: nn.softmax(s) - nn.softmax(2 * s)]
 )
 def test_weights_that_are_cleaned_or_combined_are_not_stored(weigh):
-    assert plan_of(lambda q, k, v: weigh(causally(q @ k.mT)) @ v, *[(4096, 64)] * 3).arena_bytes < 4096 * 4096
+    assert plan_of(lambda q, k, v: weigh(causally(q @ k.mT)) @ v, *[(8, 4096, 64)] * 3).arena_bytes < 8 * 4096 * 4096
 
 
 def test_heads_are_split_and_merged_without_copies():
@@ -139,7 +139,8 @@ def test_results_and_gradients_equal_the_interpreters(name):
 
 @on_a_gpu
 @pytest.mark.parametrize("seed", seeds(24))
-def test_random_programs_equal_the_interpreter(seed):
+def test_random_programs_equal_the_interpreter(seed, monkeypatch):
+    sweep_every_chain(monkeypatch.setattr)
     programs.check(programs.random_case(seed))
 
 

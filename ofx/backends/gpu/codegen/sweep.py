@@ -23,13 +23,13 @@ from ofx.backends.gpu.codegen.tiles import (
     in_squares,
 )
 from ofx.backends.gpu.driver import Hardware
-from ofx.compiler.tiled.nests import SQUARE, SQUARES_PER_WORD, Sweep, feature_of
 from ofx.core.ir import dtypes, scalar
 from ofx.core.ir.index import ZERO, Axis
 from ofx.core.ir.interning import in_order
 from ofx.core.ir.scalar import TRUE, Load, Scalar
 from ofx.kernel.loop_ir import Store, identity
 from ofx.kernel.sizes import ceil_div, round_up
+from ofx.kernel.sweep_ir import SQUARE, SQUARES_PER_WORD, Sweep, feature_of
 from ofx.kernel.tile_ir import Dot
 
 # Blocks that run together should stream no more than this, which then stays in the cache.

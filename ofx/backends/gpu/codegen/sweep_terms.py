@@ -5,13 +5,13 @@ import math
 from collections.abc import Sequence
 
 from ofx.backends.gpu.codegen.tiles import Variable
-from ofx.compiler.tiled.masks import assuming
-from ofx.compiler.tiled.nests import Sweep
+from ofx.compiler.sweeps.masks import assuming
 from ofx.core.ir import dtypes, scalar
 from ofx.core.ir.interning import Node, in_order
 from ofx.core.ir.scalar import Apply, Const, Load, Scalar
 from ofx.kernel.loop_ir import Reduce, Store
 from ofx.kernel.rewriting import Rewriter, operands_if
+from ofx.kernel.sweep_ir import Sweep
 
 LOG2_E = math.log2(math.e)
 # Up to this peak, scaling it apart from the logit changes a weight by less than rounding to bfloat16 does.

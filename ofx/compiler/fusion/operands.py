@@ -1,4 +1,4 @@
-"""Reading the operand of a tiled product where it already lies."""
+"""Reading the operand of a product where it already lies."""
 
 from collections.abc import Container, Iterator
 
@@ -8,11 +8,29 @@ from ofx.core.ir import dtypes
 from ofx.core.ir.index import Axis, Point
 from ofx.core.ir.program import Equation, Value, Var
 from ofx.core.ir.scalar import TRUE, Scalar
+from ofx.core.ir.types import Axes
 from ofx.core.tracing import basics
 from ofx.core.tracing.primitive import Role
 from ofx.kernel.loop_ir import position
 from ofx.kernel.rewriting import Rewriter, as_masked_load
 from ofx.kernel.tile_ir import VECTOR_BYTES
+from ofx.lax.operands import other_axes
+
+
+def result_axes(product: Equation) -> list[tuple[Value, Axes]]:
+    """The three runs of a product's axes, as axes of its operands: shared, the left one's and the right one's."""
+    batch, contracting = product.params["batch"], product.params["contracting"]
+    free = [(x, other_axes(x.type.ndim, batch[side] + contracting[side])) for side, x in enumerate(product.inputs)]
+    return [(product.inputs[0], batch[0]), *free]
+
+
+def operand_point(product: Equation, side: int, shared: Point, free: Point, contracted: Point) -> Point:
+    axes = product.params["batch"][side] + result_axes(product)[1 + side][1] + product.params["contracting"][side]
+    return placed(axes, shared + free + contracted)
+
+
+def placed(axes: Axes, indices: Point) -> Point:
+    return tuple(indices[place] for place in basics.inverse(axes))
 
 
 def history(var: Value, graph: Graph, stops: Container[Value] = ()) -> list[Equation]:

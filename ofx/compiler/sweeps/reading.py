@@ -4,10 +4,11 @@ import math
 from collections import ChainMap
 from collections.abc import Container, Mapping
 
+from ofx.compiler.fusion import operands
 from ofx.compiler.fusion.expressions import Expressions
 from ofx.compiler.graph import Graph
-from ofx.compiler.tiled import operands, regions
-from ofx.compiler.tiled.regions import Region, Use
+from ofx.compiler.sweeps import regions
+from ofx.compiler.sweeps.regions import Region, Use
 from ofx.core.ir import dtypes, scalar
 from ofx.core.ir.dtypes import DType
 from ofx.core.ir.index import Axis, Index, Point, unflatten
@@ -120,7 +121,7 @@ class Reader:
 
     def _score(self, product: Equation, at: Point) -> Dot | None:
         region = self.region
-        shared, *free = cut(at, *[len(axes) for _, axes in regions.result_axes(product)[:2]])
+        shared, *free = cut(at, *[len(axes) for _, axes in operands.result_axes(product)[:2]])
         lines = [regions.axes_of(shared + part) - {region.batch} for part in free]
         if lines not in ([{region.row}, {region.column}], [{region.column}, {region.row}]):
             return None
@@ -130,7 +131,7 @@ class Reader:
         dtype = narrowest.pop() if len(narrowest) == 1 else dtypes.float32
         sides = {}
         for side, (x, (line,)) in enumerate(zip(product.inputs, lines)):
-            point = regions.operand_point(product, side, shared, free[side], unflatten(feature.as_index(), depths))
+            point = operands.operand_point(product, side, shared, free[side], unflatten(feature.as_index(), depths))
             sides[line] = self._operand(x, point, line, feature, dtype)
         return Dot(dtypes.float32, sides[region.row], sides[region.column], feature)
 

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
+from ofx.compiler.fusion import operands
+from ofx.compiler.fusion.emitter import Emitter
+from ofx.compiler.fusion.operands import operand_point, result_axes
 from ofx.compiler.graph import Graph
 from ofx.compiler.passes.movement import reshape
 from ofx.compiler.spellings.convolutions import is_tiled
 from ofx.compiler.staged_cost import LONGEST_REACH
 from ofx.compiler.target import Target
-from ofx.compiler.tiled import operands
-from ofx.compiler.tiled.equations import Emitter
-from ofx.compiler.tiled.regions import operand_point, result_axes
 from ofx.core.ir import dtypes, scalar
 from ofx.core.ir.index import ZERO, Axis, Index, Point, unflatten
 from ofx.core.ir.program import Equation, Value
@@ -95,7 +95,7 @@ def _fuse(equation: Equation, graph: Graph, target: Target) -> None:
     value = scalar.convert(Dot(dtypes.float32, product.left, product.right, product.depth), result.type.dtype)
     store = Store(graph.slots[result], product.offset, value, None, None).only_where(product.guard)
     nest = Contraction(batch, product.row, column, (store,), (), False, None, ONCE, product.tap, product.spacing)
-    emitter.tiled(nest, equation.line)
+    emitter.launch(nest, equation.line)
     graph.redefine([result], emitter.equations)
 
 

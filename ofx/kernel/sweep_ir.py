@@ -1,4 +1,4 @@
-"""Kernel IR for the matrix cores. As in `kernel.loop_ir`, a nest means what the values of its stores say."""
+"""The tile IR's chain of products. Like any nest, it means what the values of its stores say."""
 
 from ofx.core.ir.index import Axis
 from ofx.core.ir.interning import Node, in_order

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from ofx.compiler.cost import MATH_COST, elementwise_cost
 from ofx.compiler.graph import Graph
-from ofx.compiler.tiled.regions import Region, find_regions
+from ofx.compiler.sweeps.regions import Region, find_regions
 from ofx.core.ir.program import Equation, Program, Value, Var
 from ofx.core.tracing.primitive import Role
 from ofx.core.tracing.subprograms import cut
@@ -48,10 +48,14 @@ class _Scan:
         return self.equation._replace(inputs=tuple(given.values()), params=params, outputs=tuple(made))
 
 
+def _ending_in_products(graph: Graph) -> list[Region]:
+    return [region for region in find_regions(graph) if any(use.partner for use in region.uses)]
+
+
 def with_local_matrices(program: Program) -> Program:
     for localise in (_recompute_residuals, _recompute_masks):
         scans = {place: _Scan(e) for place, e in enumerate(program.equations) if e.primitive is scan_p}
-        if found := [(scan, region) for scan in scans.values() for region in find_regions(scan.graph)]:
+        if found := [(scan, region) for scan in scans.values() for region in _ending_in_products(scan.graph)]:
             outside = Graph(program)
             for scan, region in found:
                 localise(scan, region, scans, outside)

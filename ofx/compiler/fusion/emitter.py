@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ofx.compiler.fusion.expressions import Slots
+from ofx.compiler.primitives import ready_kernel_p
 from ofx.core.ir.index import Axis, Index, Point, flatten, unflatten
 from ofx.core.ir.interning import Node
 from ofx.core.ir.program import Equation, Var
@@ -16,16 +17,6 @@ from ofx.core.tracing.primitive import Primitive
 from ofx.core.tracing.staging import stage_closed
 from ofx.kernel.loop_ir import Nest, Store, extents, spread
 from ofx.kernel.rewriting import N, Rewriter
-
-
-class Tiled(Primitive):
-    """Runs `nest` on the matrix cores. Its slots are the operands, and then the results."""
-
-    multiple_results = True
-    is_routine = True
-
-    def infer(self, *operands: ArrayType, nest: Nest, types: tuple[ArrayType, ...]) -> Sequence[ArrayType]:
-        return types
 
 
 class Tabulate(Primitive):
@@ -44,7 +35,6 @@ class Tabulate(Primitive):
         return Rewriter({element: flatten(at, shape)}, read)(value)
 
 
-tiled_p = Tiled("tiled")
 tabulate_p = Tabulate("tabulate")
 
 
@@ -55,12 +45,14 @@ class Emitter:
         self.slots, self.line = slots, line
         self.equations: list[Equation] = []
 
-    def tiled(self, nest: Nest, line: str) -> None:
+    def launch(self, nest: Nest, line: str) -> None:
         written = [self.slots.variables[node.slot] for node in nest.nodes if isinstance(node, Store)]
         read = [self.slots.variables[node.slot] for node in nest.nodes if isinstance(node, Load)]
         operands, results = tuple(dict.fromkeys(read)), tuple(dict.fromkeys(written))
         params = {"nest": self._renumbered(nest, Slots([*operands, *results])), "types": tuple(y.type for y in results)}
-        self.equations.append(Equation(tiled_p, operands, params, results, line))
+        self.equations.append(
+            Equation(ready_kernel_p, operands, params | {"lines": tuple(filter(None, [line]))}, results, line)
+        )
 
     def table(self, value: Scalar, axes: Sequence[Axis]) -> Var:
         """A new array of `value` along `axes`."""

@@ -1,32 +1,30 @@
-"""Finding the work that is done in tiles on a GPU's matrix cores. docs/matrix-cores.md describes it."""
+"""Arranging a program around its products: their chains, their spellings, their layouts and their index maps."""
 
 from collections.abc import Callable
 
+from ofx.compiler.fusion.index_maps import fuse_convolutions
 from ofx.compiler.graph import Graph
 from ofx.compiler.passes.concatenations import split_concatenations
 from ofx.compiler.passes.layouts import assign_layouts
 from ofx.compiler.passes.padding import pad_dimensions
 from ofx.compiler.spellings import respell
+from ofx.compiler.sweeps.loops import with_local_matrices
+from ofx.compiler.sweeps.planning import fuse_sweeps
 from ofx.compiler.target import Target
-from ofx.compiler.tiled.attention import fuse_attention
-from ofx.compiler.tiled.convolution import fuse_convolutions
-from ofx.compiler.tiled.loops import with_local_matrices
 from ofx.core.ir.program import Equation, Program, with_programs
 
-__all__ = ["tile"]
 
+def arrange(program: Program, target: Target) -> Program:
+    """`program`, which is simplified, with a ready kernel for each sweep and each convolution.
 
-def tile(program: Program, target: Target) -> Program:
-    """`program`, which is simplified, with a `tiled` equation for each kernel of attention and convolution.
-
-    Other products are respelled and layouts are assigned in between, since attention is matched as it was written and
+    Other products are respelled and layouts are assigned in between, since a chain is followed as it was written and
     a convolution reads its operands in place.
     """
     program = split_concatenations(program)
     if target.tile_dtypes:
         program = with_local_matrices(program)
-    equations = [_with_tiled_bodies(equation, target) for equation in program.equations]
-    program = _fused(fuse_attention, Program(program.inputs, equations, program.outputs), target)
+    equations = [_with_arranged_bodies(equation, target) for equation in program.equations]
+    program = _fused(fuse_sweeps, Program(program.inputs, equations, program.outputs), target)
     program = _fused(fuse_convolutions, assign_layouts(respell(program, target)), target)
     return pad_dimensions(program) if target.machine and not target.any_size else program
 
@@ -38,7 +36,7 @@ def _fused(fuse: Callable[[Graph, Target], None], program: Program, target: Targ
     return graph.rewritten()
 
 
-def _with_tiled_bodies(equation: Equation, target: Target) -> Equation:
+def _with_arranged_bodies(equation: Equation, target: Target) -> Equation:
     if not equation.primitive.holds_programs:
         return equation
-    return equation._replace(params=with_programs(equation.params, lambda body: tile(body, target)))
+    return equation._replace(params=with_programs(equation.params, lambda body: arrange(body, target)))

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from ofx.compiler.tiled.nests import feature_of
-from ofx.compiler.tiled.regions import Region
+from ofx.compiler.sweeps.regions import Region
 from ofx.core.ir import dtypes, scalar
 from ofx.core.ir.index import Axis
 from ofx.core.ir.interning import Node, in_order
 from ofx.core.ir.scalar import FALSE, TRUE, Apply, Const, Scalar
 from ofx.kernel.loop_ir import Reduce
 from ofx.kernel.rewriting import Rewriter, operands_if
+from ofx.kernel.sweep_ir import feature_of
 from ofx.kernel.tile_ir import Dot
 
 ONE, _MINUS_ONE, _MINUS_INFINITY = (scalar.const(value, dtypes.float32) for value in (1, -1, -math.inf))
@@ -113,18 +113,6 @@ def factors(value: Scalar) -> list[Scalar]:
     if (choice := operands_if(value, "select")) and isinstance(choice[2], Const) and choice[2].value == 0:
         return [*factors(choice[1]), choice[0]]
     return [value]
-
-
-def is_weight(value: Scalar) -> bool:
-    """Whether `value` is made of exponentials: scaled, masked, or added to others."""
-    known: set[Node] = set()
-    for node in at_each_point([value]):
-        if isinstance(node, Apply):
-            found = [operand in known for operand in node.operands]
-            rules = {"exp": True, "mul": any(found), "select": any(found), "add": all(found), "sub": all(found)}
-            if rules.get(node.operation, node.operation == "neg" and found[0]):
-                known.add(node)
-    return value in known
 
 
 def product(parts: Sequence[Scalar]) -> Scalar:

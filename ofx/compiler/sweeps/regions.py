@@ -5,6 +5,7 @@ import math
 from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
+from ofx.compiler.fusion.operands import operand_point, placed, result_axes
 from ofx.compiler.graph import Graph, keeps_elements, onward
 from ofx.core.ir import dtypes
 from ofx.core.ir.index import Axis, Index, Point, flatten, unflatten
@@ -14,14 +15,12 @@ from ofx.core.tracing import basics
 from ofx.lax.operands import other_axes
 from ofx.lax.primitives.elementwise import exp_p
 from ofx.lax.primitives.products import dot_general_p
-from ofx.lax.primitives.reductions import reduce_max_p
+from ofx.lax.primitives.reductions import reduce_max_p, reduce_min_p
 
 # The lengths of a line of queries, keys or values, and the fewest lines, that are worth tiling.
 _WIDTHS = range(8, 257)
 _FEWEST_LINES = 16
-_MOST_ARRAYS = 200
-# Without a softmax: the longest lines, and the fewest elements, with which a matrix is better recomputed than stored.
-_SHALLOW_BYTES, _LARGE_SQUARE = 256, 2**23
+_MOST_ARRAYS, _LARGE = 200, 2**20
 _FLOATS = (dtypes.float32, *dtypes.NARROW_FLOATS)
 
 
@@ -59,23 +58,21 @@ class Region:
         shapes = [_shape(scores, group) for group in groups]
         self.batch, self.row, self.column = map(Axis, ("batch", "row", "column"), map(math.prod, shapes))
         parts = [unflatten(axis.as_index(), shape) for axis, shape in zip((self.batch, self.row, self.column), shapes)]
-        self.points: dict[Var, Point] = {scores: _placed(sum(groups, ()), sum(parts, ()))}
+        self.points: dict[Var, Point] = {scores: placed(sum(groups, ()), sum(parts, ()))}
         self.uses: list[Use] = []
 
     @property
-    def is_square(self) -> bool:
-        """Whether storing the matrices would take far more traffic than recomputing them takes arithmetic."""
-        scores = self.seed.outputs[0].type
+    def may_gain(self) -> bool:
+        """Whether the matrices are larger than their operands. If not, only a softmax's launches are worth saving."""
         depth = self.seed.inputs[0].type.size // (self.batch.extent * self.row.extent)
-        is_shallow = 0 < depth * self.seed.inputs[0].type.dtype.itemsize <= _SHALLOW_BYTES
-        return is_shallow and scores.size >= _LARGE_SQUARE and min(self.row.extent, self.column.extent) >= 8 * depth
+        return min(self.row.extent, self.column.extent) >= 4 * depth and self.seed.outputs[0].type.size >= _LARGE
 
     def other(self, axis: Axis) -> Axis:
         return self.row if axis is self.column else self.column
 
 
 def find_regions(graph: Graph) -> list[Region]:
-    """The regions that end in a product, and have an exponential or are far larger than their operands."""
+    """The regions that end in some reduction or product, and might gain by a sweep."""
     regions, claimed = [], set[Value]()
     for equation in filter(is_shallow_product, graph.program.equations):
         grown = [region for region in _framings(equation) if _grow(region, graph, claimed)]
@@ -101,22 +98,6 @@ def is_shallow_product(equation: Equation) -> bool:
     _, rows, columns = (math.prod(_shape(x, axes)) for x, axes in result_axes(equation))
     depth = math.prod(_shape(equation.inputs[0], equation.params["contracting"][0]))
     return depth in _WIDTHS and min(rows, columns) >= _FEWEST_LINES and equation.outputs[0].type.size > 0
-
-
-def result_axes(product: Equation) -> list[tuple[Value, Axes]]:
-    """The three runs of a product's axes, as axes of its operands: shared, the left one's and the right one's."""
-    batch, contracting = product.params["batch"], product.params["contracting"]
-    free = [(x, other_axes(x.type.ndim, batch[side] + contracting[side])) for side, x in enumerate(product.inputs)]
-    return [(product.inputs[0], batch[0]), *free]
-
-
-def operand_point(product: Equation, side: int, shared: Point, free: Point, contracted: Point) -> Point:
-    axes = product.params["batch"][side] + result_axes(product)[1 + side][1] + product.params["contracting"][side]
-    return _placed(axes, shared + free + contracted)
-
-
-def _placed(axes: Axes, indices: Point) -> Point:
-    return tuple(indices[place] for place in basics.inverse(axes))
 
 
 def axes_of(at: Sequence[Index]) -> frozenset[Axis]:
@@ -150,7 +131,8 @@ def _grow(region: Region, graph: Graph, claimed: Container[Value]) -> bool:
             ends.append(equation)
     if waiting or any(var in claimed for var in points):
         return False
-    if not (region.is_square or any(graph.definitions[var].primitive is exp_p for var in points)):
+    has_exponential = any(graph.definitions[var].primitive is exp_p for var in points)
+    if not (region.may_gain or has_exponential):
         return False
     whole = [var for var in points if var in graph.outputs]
     for equation in ends:
@@ -158,13 +140,16 @@ def _grow(region: Region, graph: Graph, claimed: Container[Value]) -> bool:
             region.uses.append(use)
         else:
             whole += [x for x in equation.inputs if x in points]
+    # Beside a softmax, storing one matrix can still save storing others.
+    if whole and not (has_exponential and any(use.partner for use in region.uses)):
+        return False
     region.uses += [Use(var, points[var], var.type.shape, var) for var in dict.fromkeys(whole)]
-    return any(use.partner for use in region.uses) and not any(use.var in claimed for use in region.uses)
+    return any(use.equation for use in region.uses) and not any(use.var in claimed for use in region.uses)
 
 
 def _reduction(region: Region, equation: Equation) -> Use | None:
     source = equation.inputs[0]
-    if equation.primitive not in (basics.reduce_sum_p, reduce_max_p) or source.type.dtype not in _FLOATS:
+    if equation.primitive not in (basics.reduce_sum_p, reduce_max_p, reduce_min_p) or source.type.dtype not in _FLOATS:
         return None
     assert isinstance(source, Var)
     at, reduced = region.points[source], equation.params["axes"]

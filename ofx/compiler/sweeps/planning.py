@@ -1,17 +1,18 @@
-"""Flash attention: dealing the uses of a region into sweeps, so that its matrices are recomputed and never stored."""
+"""Dealing the uses of a region into sweeps, where recomputing its matrices is estimated to beat storing them."""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 
+from ofx.compiler import cost, sweep_cost
+from ofx.compiler.estimates import bytes_moved
+from ofx.compiler.fusion.emitter import Emitter
 from ofx.compiler.graph import Graph, keeps_elements
+from ofx.compiler.sweeps import algebra, masks
+from ofx.compiler.sweeps.reading import Copied, Reader
+from ofx.compiler.sweeps.regions import Region, Use, find_regions, is_shallow_product
 from ofx.compiler.target import Target
-from ofx.compiler.tiled import algebra, masks
-from ofx.compiler.tiled.equations import Emitter
-from ofx.compiler.tiled.nests import SQUARE, Shortcuts, Sweep, feature_of
-from ofx.compiler.tiled.reading import Copied, Reader
-from ofx.compiler.tiled.regions import Region, Use, find_regions, is_shallow_product
 from ofx.core.ir import dtypes, scalar
 from ofx.core.ir.index import ZERO, Axis, Digit, Index
 from ofx.core.ir.interning import Node, in_order
@@ -23,20 +24,21 @@ from ofx.core.tracing.array import Array
 from ofx.kernel.loop_ir import Reduce, Store, extents, position
 from ofx.kernel.rewriting import Rewriter
 from ofx.kernel.sizes import ceil_div
+from ofx.kernel.sweep_ir import SQUARE, Shortcuts, Sweep, feature_of
 from ofx.kernel.tile_ir import Dot, dots_in
 
 # The most bytes of operands and sums that one line of a sweep can hold, if they cannot be divided among several.
 _MOST_LINE_BYTES = 1536
 _MOST_SWEEPS = 12
-# Fewer squares of own lines than this leave the card idle, which matters once the sweep is longer than that.
-_FEW_SQUARES, _LONG_SWEEP = 16, 8192
+# Memory is worth something too, so sweeps may be estimated to take this many times as long for a matrix this large.
+_WORTH_OF_MEMORY, _LARGE_BYTES = 1.3, 2**26
 
 
 class _Unsuited(Exception):
     """The region is better left as it is."""
 
 
-def fuse_attention(graph: Graph, target: Target) -> None:
+def fuse_sweeps(graph: Graph, target: Target) -> None:
     regions = find_regions(graph)
     if not regions:
         return
@@ -99,8 +101,8 @@ class _Planner:
         for result in dict.fromkeys([*results, *self.stored_as]):
             self._give_home(result)  # type: ignore[arg-type]
         self._copy_operands()
-        for axis, members in self._sweeps():
-            self._emit_sweep(axis, members)
+        if not self._gains([self._emit_sweep(axis, members) for axis, members in self._sweeps()]):
+            raise _Unsuited
         for use, value in pairs:
             if self.stored_as.get(value) is not use:
                 self._emit_use(use, value)
@@ -123,11 +125,7 @@ class _Planner:
                 self.values = list(map(averaging.rewrite, self.values))
                 self.softmax, self.online = softmax, [softmax.peak, softmax.total, *averaging.averages]
                 self.gates = masks.find_gates(softmax.logit, region)
-        # A deep product, such as a classifier's, takes longer to recompute than to store.
-        mixes = [dot for dot in dots_in(self.values) if algebra.is_sum(dot)]
-        weighs = any(algebra.is_weight(mix.left) for mix in mixes)
-        is_attention = weighs and any(isinstance(value, Reduce) for value in self.values)
-        if not (is_attention or (mixes and region.is_square and all(use.equation for use in region.uses))):
+        if not self.values:
             raise _Unsuited
         if any(dot.right.dtype not in self.target.tile_dtypes for dot in dots_in(self.values)):
             raise _Unsuited
@@ -208,11 +206,7 @@ class _Planner:
                     sweeps.append([result])
         found = [(axis, members) for (_, axis), sweeps in groups.items() for members in sweeps]
         found = [(self.softmax.axis, self.online), *found] if self.softmax else found
-        for axis, members in found:
-            squares = self.region.batch.extent * ceil_div(self.region.other(axis).extent, SQUARE)
-            if self._line_bytes(members) > _MOST_LINE_BYTES or (squares < _FEW_SQUARES and axis.extent > _LONG_SWEEP):
-                raise _Unsuited
-        if len(found) > _MOST_SWEEPS:
+        if len(found) > _MOST_SWEEPS or any(self._line_bytes(members) > _MOST_LINE_BYTES for _, members in found):
             raise _Unsuited
         return found
 
@@ -222,7 +216,7 @@ class _Planner:
             feature_of(dot.right).extent * (4 if algebra.is_sum(dot) else dot.right.dtype.itemsize) for dot in dots
         )
 
-    def _emit_sweep(self, streamed: Axis, members: list[Scalar]) -> None:
+    def _emit_sweep(self, streamed: Axis, members: list[Scalar]) -> Sweep:
         region, rewrite = self.region, self._from_memory(members)
         homes = [self.homes[result] for result in members]
         stores = tuple(
@@ -232,7 +226,16 @@ class _Planner:
         shortcuts = self._shortcuts(streamed, members)
         sweep = Sweep(region.batch, region.other(streamed), streamed, stores, shortcuts and rewrite(shortcuts))
         uses = [self.stored_as[result] for result in members if result in self.stored_as]
-        self.emitter.tiled(sweep, next((use.equation.line for use in uses if use.equation), region.seed.line))
+        self.emitter.launch(sweep, next((use.equation.line for use in uses if use.equation), region.seed.line))
+        return sweep
+
+    def _gains(self, sweeps: Sequence[Sweep]) -> bool:
+        machine, matrix = self.target.machine, self.region.seed.outputs[0].type
+        assert machine
+        copying = sum(cost.streaming(machine, 2 * bytes_moved([copy])) for copy in self.copies.values())
+        fused = copying + sum(sweep_cost.seconds(machine, sweep, bytes_moved(sweep.nodes)) for sweep in sweeps)
+        stored = sweep_cost.unfused_seconds(machine, sweeps, matrix.dtype.itemsize)
+        return fused < stored * (_WORTH_OF_MEMORY if matrix.nbytes >= _LARGE_BYTES else 1)
 
     def _shortcuts(self, streamed: Axis, members: list[Scalar]) -> Shortcuts | None:
         region, softmax = self.region, self.softmax

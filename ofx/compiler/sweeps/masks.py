@@ -4,11 +4,10 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ofx.compiler.fusion.emitter import Emitter
 from ofx.compiler.passes.movement import reshape
-from ofx.compiler.tiled.algebra import Softmax, at_each_point, is_given
-from ofx.compiler.tiled.equations import Emitter
-from ofx.compiler.tiled.nests import SQUARE, SQUARES_PER_WORD
-from ofx.compiler.tiled.regions import Region
+from ofx.compiler.sweeps.algebra import Softmax, at_each_point, is_given
+from ofx.compiler.sweeps.regions import Region
 from ofx.core.ir import dtypes, scalar
 from ofx.core.ir.index import Axis, Digit, Index
 from ofx.core.ir.interning import Node, in_order
@@ -16,6 +15,7 @@ from ofx.core.ir.scalar import FALSE, TRUE, Apply, Const, Load, Scalar
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array
 from ofx.kernel.rewriting import Rewriter, operands_if
+from ofx.kernel.sweep_ir import SQUARE, SQUARES_PER_WORD
 from ofx.lax.primitives import elementwise as lax
 from ofx.lax.primitives import movement
 from ofx.lax.primitives.reductions import reduce_or_p
