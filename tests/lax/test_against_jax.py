@@ -49,6 +49,8 @@ def pooling(lib, x):
     return (
         lax.reduce_window(x, -np.inf, lax.max, (1, 3, 2), (1, 2, 2), "SAME"),
         lax.reduce_window(x, np.inf, lax.min, (1, 5, 4), (1, 1, 2), "VALID"),
+        lax.reduce_window(x - lax.stop_gradient(x - x.round()), -np.inf, lax.max, (1, 5, 5), (1, 2, 1), "SAME"),
+        lax.reduce_window(x, 0.0, lax.add, (2, 3, 5), (1, 1, 2), "SAME"),
         lax.reduce_window(x, 0.0, lax.add, (2, 2, 3), (1, 1, 2), [(0, 0), (1, 2), (2, 0)], (1, 2, 1), (1, 1, 2)),
     )
 

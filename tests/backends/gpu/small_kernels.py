@@ -37,7 +37,7 @@ if __name__ == "__main__":
         check(*tile_programs.random_table(seed))
         tile_programs.generate_products(setattr, staged=seed % 2)
         check(*tile_programs.random_product(seed))
-        check(*test_large_schedules.PROGRAMS[seed % 3](seed))
+        check(*test_large_schedules.PROGRAMS[seed % 4](seed))
         function, arguments, tolerance = (tile_programs.random_loop if seed % 3 else tile_programs.random_chain)(seed)
         check(function, arguments, tolerance=tolerance)
     print(f"Part {part} of {parts} ran on {ofx.devices()[0].device_kind}.")

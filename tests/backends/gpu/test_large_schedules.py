@@ -10,7 +10,7 @@ import ofx
 import ofx.numpy as jnp
 from ofx import lax
 from ofx.backends.gpu.codegen import entry, patches, row_layout, scatter
-from ofx.compiler.blocks import reordering
+from ofx.compiler.blocks import gathers, reordering
 from ofx.kernel import interpreter
 from ofx.kernel.loop_ir import Kernel
 from tests.compiler.interpreted import CARDS, check, nests, plan_of
@@ -24,6 +24,7 @@ def treat_all_as_large(setattr):
     setattr(patches, "_MANY_POINTS", 1)
     setattr(patches, "_RESULTS_PER_PROCESSOR", 0)
     setattr(reordering, "_MANY_POINTS", 2)
+    setattr(gathers, "_LONG_LINE_BYTES", 0)
     setattr(scatter, "_MANY_UPDATES", 2)
 
 
@@ -94,7 +95,18 @@ def random_pairs(seed):
     return sums[seed % len(sums)], [small(rng, (lines, depth), np.float32) for lines in (m, n)]
 
 
-PROGRAMS = [random_windows, random_pairs, random_movement, random_scatter]
+def random_gather(seed):
+    rng = random.Random(seed)
+    length, dtype = rng.choice([37, 301]), rng.choice([np.int8, BF16, np.float32])
+    picks = [
+        lambda x, at: x[:, at] * 2,
+        lambda x, at: x[:, at].max(-1),
+        lambda x, at: x[:, at] - x[:, at[::-1]].min(-1)[..., None],
+    ]
+    return picks[seed % 3], [small(rng, (311, length), dtype), small(rng, (length // 3, 6), np.int32, length - 1)]
+
+
+PROGRAMS = [random_windows, random_pairs, random_movement, random_gather, random_scatter]
 
 
 @on_a_gpu
@@ -102,6 +114,19 @@ PROGRAMS = [random_windows, random_pairs, random_movement, random_scatter]
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_results_are_exact(program, seed, all_are_large):
     check(*program(seed))
+
+
+@pytest.mark.parametrize("seed", seeds(6))
+def test_gathering_from_a_tile_changes_nothing(seed, all_are_large, monkeypatch):
+    run, programs = interpreter.run, []
+
+    def through_a_tile(nest, buffers):
+        programs.append(gathers.from_lines_in_tiles(nest, 1, 2**16))
+        run(programs[-1] or nest, buffers)
+
+    monkeypatch.setattr(interpreter, "run", through_a_tile)
+    check(*random_gather(seed), "sm_90")
+    assert any(programs)
 
 
 @pytest.mark.parametrize("seed", seeds(20))

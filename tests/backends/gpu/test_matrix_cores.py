@@ -90,6 +90,11 @@ def test_a_convolution_copies_no_patches():
     assert plan_of(gradient(programs.convolve), x, w).arena_bytes < 4 * 2 * np.prod(x)  # Patches take nine.
 
 
+def test_a_mapped_convolution_copies_no_input():
+    x, w = (50, 1, 32, 32, 64), (50, 3, 3, 64, 64)
+    assert plan_of(gradient(ofx.vmap(programs.convolve)), x, w).arena_bytes < 4 * 2 * np.prod(x)
+
+
 def test_a_large_product_of_odd_size_is_padded_for_the_library():
     plan = plan_of(gradient(lambda x, w: nn.softmax(x @ w.T)), (2048, 768), (50257, 768))
     products = [step for step in plan.steps if isinstance(step, Product)]

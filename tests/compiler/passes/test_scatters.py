@@ -5,7 +5,8 @@ import pytest
 
 import ofx
 import ofx.numpy as jnp
-from tests.compiler.interpreted import check
+from ofx.kernel.loop_ir import Kernel
+from tests.compiler.interpreted import check, nests, plan_of
 
 
 @pytest.mark.parametrize(
@@ -25,3 +26,25 @@ from tests.compiler.interpreted import check
 def test_scatters_along_the_last_axis_into_a_transposed_array(scatter):
     rng = np.random.default_rng(0)
     check(scatter, [rng.integers(-9, 9, (3, 5, 90), np.int32), rng.integers(-2, 9, 90, np.int32)], "sm_90")
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.float32])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_few_bins_are_summed_without_atomics(axis, dtype):
+    rng = np.random.default_rng(0)
+    bins, updates = rng.integers(-4, 5, 300).astype(np.int32), rng.integers(-3, 4, (300, 7)).astype(dtype)
+
+    def function(x, bins, updates):
+        return x.T.at[:, bins].add(updates.T) if axis else x.at[bins].add(updates)
+
+    arguments = [updates[:3], bins, updates]
+    assert not any(x.combine for kernel in nests(plan_of(function, *arguments), Kernel) for x in kernel.stores)
+    check(function, arguments, "sm_90")
+
+
+def test_a_pick_from_each_line_behind_another_axis_needs_no_scatter():
+    rng = np.random.default_rng(0)
+    arguments = [rng.integers(-3, 4, (2, 5, 6, 7)).astype(np.float32), rng.integers(0, 7, (2, 6)).astype(np.int32)]
+    function = ofx.vmap(ofx.value_and_grad(lambda x, chosen: (x[:, jnp.arange(6), chosen] ** 2).sum()))
+    assert not any(x.combine for kernel in nests(plan_of(function, *arguments), Kernel) for x in kernel.stores)
+    check(function, arguments, "sm_90")

@@ -160,7 +160,8 @@ class _BlockWriter:
     def _map(self, stage: Kernel) -> None:
         writer, units = self.writer, stage.row_count // self._width(stage)
         if (stores := self._unrolled(stage)) is None:
-            with writer.each("unit", units, 1, "thread", BLOCK_THREADS) as unit:
+            unroll = min(ceil_div(_UNROLLED_NODES // 2, self._width(stage) * len(stage.nodes)), 8)
+            with writer.each("unit", units, unroll, "thread", BLOCK_THREADS) as unit:
                 return writer.store_vectors(self._at_points(stage, [unit.as_index()], are_inside=True))
         with writer.sealed(f"if (thread < {units})" if units < BLOCK_THREADS else ""):
             for vector, name in self.prefetched.get(stage, {}).items():

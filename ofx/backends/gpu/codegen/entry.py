@@ -18,6 +18,7 @@ from ofx.backends.gpu.codegen.scatter import gains_from_a_cache, schedule_scatte
 from ofx.backends.gpu.codegen.writer import MARK, Procedure, runs_long
 from ofx.backends.gpu.driver import MAX_ARGUMENT_BYTES, Hardware, TensorMap
 from ofx.backends.gpu.machines import machine_of
+from ofx.compiler.blocks.gathers import from_lines_in_tiles
 from ofx.compiler.blocks.reordering import through_tiles
 from ofx.compiler.cost import soft_maximum
 from ofx.compiler.planning.plan import Buffer, Call, Launch
@@ -121,7 +122,9 @@ def _schedule(kernel: Nest, hardware: Hardware, threads: int | None, any_size: b
             return schedule_scatter(kernel, hardware)
         if patch := choose_patch(kernel, hardware):
             return schedule_patches(kernel, hardware, patch)
-        if program := through_tiles(kernel):
+        # A line's tile would take shared memory from all the other kernels of a pack.
+        room = 0 if threads else hardware.shared_bytes // 2 - 1024
+        if program := from_lines_in_tiles(kernel, hardware.processors, room) or through_tiles(kernel):
             return schedule_block_program(program, hardware)
     return (schedule_rows if kernel.passes else schedule_flat)(kernel, hardware, threads, any_size)
 
