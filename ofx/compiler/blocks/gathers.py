@@ -11,7 +11,7 @@ _LONG_LINE_BYTES = 2**13
 
 
 def from_lines_in_tiles(kernel: Kernel, processors: int, room: int) -> BlockProgram | None:
-    """The same kernel with a block for each step of its first axis, if each gathers much of one line that fits `room`."""
+    """The same kernel with a block for each step of its first axis, if each gathers much of a line within `room`."""
     if len(kernel.rows) < 2 or kernel.rows[0].extent < processors or kernel.has_totals:
         return None
     if any(isinstance(node, Loop) or (isinstance(node, Store) and node.combine) for node in kernel.nodes):
