@@ -18,6 +18,7 @@ from ofx.kernel.tile_ir import VECTOR_BYTES
 from ofx.lax.primitives.elementwise import mul_p
 from ofx.lax.primitives.movement import pad_p, reshape_p, slice_p
 from ofx.lax.primitives.products import Pairs, dot_general_p
+from ofx.lax.primitives.windows import windows_p
 
 # Up to these, a library call costs more than it saves: multiplications in one product, and its depth.
 _TINY_PRODUCT = 256
@@ -68,6 +69,10 @@ def lower_product(
         is_on_vectors = min(m, n) > 1 or _is_stored_narrow(trace, right if m <= n else left)
     else:
         is_on_vectors &= min(m, n) > 1 and not is_small
+    if is_on_vectors and left.dtype in dtypes.NARROW_FLOATS:
+        early = [_widened_before_windows(trace, x, wide) for x in (left, right)]
+        if any(x is not None for x in early):
+            left, right = (basics.convert(x, wide) if new is None else new for x, new in zip((left, right), early))
     if is_on_vectors:
         return basics.convert(
             _matmul(left, right, contracting, batch, (0, 0, 0), {"dtype": wide, "exact": exact}), dtype
@@ -128,6 +133,18 @@ def _matmul(left: Array, right: Array, contracting: Pairs, batch: Pairs, zeros: 
         limits = len(product), left.shape[1] - more_m, right.shape[2] - more_n
         product = slice_p.bind(product, starts=(0, 0, 0), limits=limits, strides=(1, 1, 1))
     return reshape(product, shape)
+
+
+def _widened_before_windows(trace: Simplifier, x: Array, wide: DType) -> Array | None:
+    """`x`, if it is made of windows, from a wide copy of their source, which a CPU's kernel can read where it lies."""
+    equation = trace.producer(x)
+    if not equation or equation.primitive.role is not Role.MOVEMENT or len(equation.inputs) != 1:
+        return None
+    (source,) = trace.operands_of(equation)
+    early = _widened_before_windows(trace, source, wide)
+    if early is None and equation.primitive is windows_p and x.size > source.size:
+        early = basics.convert(source, wide)
+    return None if early is None else equation.primitive.bind(early, **equation.params)
 
 
 def _is_stored_narrow(trace: Simplifier, x: Array) -> bool:

@@ -114,6 +114,16 @@ def test_convolutions_and_their_gradients_store_no_patches(inputs, outputs, stri
     assert plan.arena_bytes < 5 * result.nbytes
 
 
+def test_a_narrow_convolution_stores_no_patches():
+    def convolve(x, w):
+        return lax.conv_general_dilated(x, w, (1,), "SAME", None, None, ("NWC", "WIO", "NWC"), 1, 1, None, "float32")
+
+    x, w = integers(3, 201, 13, dtype=ml_dtypes.bfloat16), integers(9, 13, 37, dtype=ml_dtypes.bfloat16)
+    result, plan = run(convolve, x, w)
+    assert_array_equal(result, ofx.make_jaxpr(convolve)(x, w).interpret(x, w)[0])
+    assert plan.arena_bytes < 3 * x.nbytes
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.int8], ids=lambda dtype: dtype.__name__)
 def test_the_weights_of_experts_are_not_copied(dtype):
     def experts(x, codes, scales, sizes):
