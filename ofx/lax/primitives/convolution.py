@@ -23,7 +23,7 @@ from ofx.lax.primitives.products import Bilinear, PrecisionLike, dot_general_p, 
 from ofx.lax.primitives.windows import Margins, margins_for, sliding_windows, window_count, windows_p
 
 # From this many multiplications on, several dense convolutions beat one that is mostly zeros.
-_WORTH_PHASES = 2**26
+_WORTH_PHASES = 2**23
 # Up to this many pairs of an input and an output, a group is summed as a depthwise one is.
 _NARROW_GROUP = 16
 
