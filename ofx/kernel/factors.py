@@ -2,9 +2,8 @@
 
 import math
 
-from ofx.core.ir.index import Axis, Index
+from ofx.core.ir.index import Axis, Digit, Index
 from ofx.core.ir.scalar import Load
-from ofx.kernel.rewriting import Rewriter
 
 
 def part_along(offset: Index, axis: Axis) -> Index:
@@ -24,18 +23,35 @@ def line_pitch(load: Load, dense: Axis, other: Axis) -> int | None:
 def neighbours(offset: Index, axis: Axis, most: int) -> int:
     """The largest power of two, up to `most`, in groups of which the elements along `axis` lie side by side."""
     count = math.gcd(most, axis.extent)
-    if count == 1 or (stride := offset.stride(axis)) is not None:
-        return count if count == 1 or stride == 1 else 1
-    start = Axis("group", axis.extent // count).as_index() * count
-    first, *others = (Rewriter({axis: start + n})(offset) - n for n in range(count))
-    return count if all(other is first for other in others) else neighbours(offset, axis, count // 2)
+    is_dense = count == 1 or _changes(offset, axis, count) == [(1, count)]
+    return count if is_dense else neighbours(offset, axis, count // 2)
 
 
 def runs_along(offset: Index, axis: Axis, lanes: int) -> bool:
     """Whether each vector along `axis` lies within as many neighbouring elements."""
-    if (stride := offset.stride(axis)) is not None:
-        return stride in (0, 1)
-    lanes = min(lanes, axis.extent)
-    start = Axis("run", axis.extent // lanes).as_index() * lanes
-    span = Rewriter({axis: start + (lanes - 1)})(offset) - Rewriter({axis: start})(offset)
-    return not span.terms and 0 <= span.offset < lanes
+    changes = _changes(offset, axis, lanes)
+    return changes is not None and sum(step * (count - 1) if step > 0 else lanes for step, count in changes) < lanes
+
+
+def _changes(offset: Index, axis: Axis, run: int) -> list[tuple[int, int]] | None:
+    """The weight of each term that changes within a `run` along `axis`, and how many values it takes there.
+
+    None if runs differ in that.
+    """
+    changes = []
+    for atom, weight in part_along(offset, axis).terms:
+        if atom is axis:
+            changes.append((weight, run))
+        elif not (isinstance(atom, Digit) and _counts_from_a_multiple(atom.number, axis, run)):
+            return None
+        elif atom.divisor % run:
+            period = atom.divisor * (atom.modulus or run)
+            if run % atom.divisor or (period % run and run % period):
+                return None
+            changes.append((weight, min(period, run) // atom.divisor))
+    return changes
+
+
+def _counts_from_a_multiple(number: Index, axis: Axis, run: int) -> bool:
+    others = [weight for atom, weight in number.terms if atom is not axis]
+    return number.stride(axis) == 1 and math.gcd(number.offset, *others) % run == 0

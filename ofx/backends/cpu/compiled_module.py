@@ -121,7 +121,7 @@ class _Kernels:
                 continue
             in_place = _any_in_place(kernel, calls[kernel])
             if isinstance(kernel, Contraction):
-                self._works[kernel] = [self._contraction(kernel, in_place)]
+                self._works[kernel] = [self._contraction(kernel, runs[kernel], in_place)]
                 continue
             assert isinstance(kernel, Kernel)
             streamed = frozenset.intersection(*[streams.get(call, frozenset()) for call in calls[kernel]])
@@ -131,13 +131,13 @@ class _Kernels:
                 self.code[name] = render(planned, in_place=in_place, streamed=streamed)
                 self._works[kernel].append(Work(name, (), planned.units, planned.cost, not planned.serial_first))
 
-    def _contraction(self, product: Contraction, in_place: bool) -> Work:
+    def _contraction(self, product: Contraction, runs: int, in_place: bool) -> Work:
         name, m, n = f"product{len(self.code)}", product.row.extent, product.column.extent
         if m <= n and is_thin(target(), m, n, product.dots[0].depth.extent):
             thin = thin_blocking.choose_blocking(product)
             self.code[name] = render_thin(product, thin, in_place=in_place)
             return Work(name, (), thin.units, thin.cost)
-        blocking = panel_blocking.choose_blocking(product)
+        blocking = panel_blocking.choose_blocking(product, runs)
         self.code[name] = render_panels(product, blocking, in_place=in_place)
         return Work(name, (), blocking.units, blocking.cost)
 

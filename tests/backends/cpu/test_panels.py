@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 import ofx
 import ofx.numpy as jnp
 from ofx import lax
-from ofx.backends.cpu.codegen import steps
+from ofx.backends.cpu.codegen import panel_blocking, steps
 from tests.backends.cpu.test_contraction import integers, run
 
 SIZES = [
@@ -23,7 +23,8 @@ def operands(layout, dtype=np.float32, **sizes):
 
 
 @pytest.mark.parametrize("b, m, k, n", SIZES)
-def test_every_layout(b, m, k, n):
+def test_every_layout(b, m, k, n, monkeypatch):
+    monkeypatch.setattr(panel_blocking, "_WORTH_FITTING", 0)
     for layout in LAYOUTS:
         spec = f"b{layout.replace(',', ',b')}"
         x, w = operands(spec, b=b, m=m, k=k, n=n)
@@ -32,7 +33,8 @@ def test_every_layout(b, m, k, n):
 
 
 @pytest.mark.parametrize("n, dtype", [(3, np.float32), (12, np.int8), (17, np.float32), (32, np.float32)])
-def test_few_columns_take_the_left_operand_in_groups(n, dtype):
+def test_few_columns_take_the_left_operand_in_groups(n, dtype, monkeypatch):
+    monkeypatch.setattr(panel_blocking, "_WORTH_GROUPING", 0)
     sums = "int32" if dtype is np.int8 else "float32"
     for layout, m, k in ("mk,kn", 1301, 52), ("mk,nk", 1203, 58), ("km,kn", 1300, 59), ("km,kn", 1302, 55):
         x, w = operands(layout, dtype, m=m, k=k, n=n)

@@ -16,6 +16,8 @@ from ofx.core.runtime.threads import free_after_fork
 # Helpers such as __truncsfbf2, which LLVM may call and a Python process may lack.
 _COMPILER_HELPER = re.compile(rb"(?<=\0)_?(__[a-z]+[sdthbx][fi][0-9]?)(?=\0)")
 _defined: dict[str, int | None] = {}
+# Code generators that no thread is using. A new one takes as long to set up as a small kernel does to compile.
+_idle_machines: dict["Host", list[Any]] = {}
 free_after_fork(ffi.lib._lock._lock)
 
 
@@ -77,12 +79,14 @@ def compile_module(source: str) -> bytes:
     """
     processor = host()
     header = f'target triple = "{processor.triple}"\nattributes #0 = {{ nounwind }}\n'
-    with (
-        binding.create_context() as context,
-        binding.parse_assembly(header + source, context) as module,
-        _new_machine(processor) as machine,
-    ):
+    idle = _idle_machines.setdefault(processor, [])
+    try:
+        machine = idle.pop()
+    except IndexError:
+        machine = _new_machine(processor)
+    with binding.create_context() as context, binding.parse_assembly(header + source, context) as module:
         code = _emit_object(machine, module)
+    idle.append(machine)
     if missing := [name for name in map(bytes.decode, _COMPILER_HELPER.findall(code)) if not hasattr(libc(), name)]:
         raise RuntimeError(f"The generated code calls {', '.join(missing)}, which this system does not provide.")
     return code

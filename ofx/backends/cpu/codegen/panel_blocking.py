@@ -25,9 +25,9 @@ _CHUNK, _LONGEST_TABLE = 48, 256
 # A right operand that meets no more rows than this, or spans no more bytes, is not worth packing.
 _FEW_ROWS, _COMPACT_BYTES = 24, 2**15
 # From this many multiplications on, a few rows get tiles that fit them.
-_WORTH_FITTING = 2**18
+_WORTH_FITTING = 2**20
 # From this many elements of the left operand on, a few columns take it in groups, of up to this many bytes.
-_WORTH_GROUPING, _GROUP_BYTES = 2**16, 16
+_WORTH_GROUPING, _GROUP_BYTES = 2**17, 16
 # Lines this many bytes apart share a few cache sets, and evict each other.
 _CONFLICTING_STRIDE = 1024
 
@@ -53,7 +53,8 @@ class Blocking(NamedTuple):
     cost: float
 
 
-def choose_blocking(product: Contraction) -> Blocking:
+def choose_blocking(product: Contraction, runs: int) -> Blocking:
+    """For a product that a program `runs` about so many times."""
     (dot,), batch, m, n = product.dots, product.batch.extent, product.row.extent, product.column.extent
     k, size, (left, right) = dot.depth.extent, dot.dtype.itemsize, factors(dot)
     lanes = register_lanes(size)
@@ -61,8 +62,8 @@ def choose_blocking(product: Contraction) -> Blocking:
     lefts = None if is_in_place else cheapest_reading(left, product.row, dot.depth)[1]
     rights = cheapest_reading(right, product.column, dot.depth)[1]
     is_across = not lefts.along_depth if lefts else _runs_across(left, dot.depth)
-    options = [*_tilings(m, n, lanes, batch * m * n * k >= _WORTH_FITTING)]
-    if 2 * n <= _MOST_VECTORS * lanes and m >= 2 * _CHUNK and batch * m * k >= _WORTH_GROUPING:
+    options = [*_tilings(m, n, lanes, runs * batch * m * n * k >= _WORTH_FITTING)]
+    if 2 * n <= _MOST_VECTORS * lanes and m >= 2 * _CHUNK and runs * batch * m * k >= _WORTH_GROUPING:
         axis, most = product.row if is_across else dot.depth, _GROUP_BYTES // size
         most = (
             neighbours(left.offset, axis, most)
@@ -128,7 +129,7 @@ def _groupings(m: int, n: int, lanes: int, most: int, of_rows: bool) -> Iterator
 def _quickest(m: int, vectors: int, fits: bool) -> tuple[float, Tile]:
     most, options = min((llvm.host().vector_registers - 1) // vectors - 1, _MOST_ROWS), []
     # Most products get the tallest tile, so that few microkernels are compiled.
-    for rows in range(most, 0, -1) if m < most or (fits and m < _CHUNK) else [most]:
+    for rows in range(most, 0, -1) if fits and m < _CHUNK else [most]:
         sums, loads = rows * vectors, rows + vectors + 1
         cycles = (max(sums, 1.5 * loads, _FEWEST_SUMS) + loads / 4) / 2
         options.append((ceil_div(m, rows) * cycles, Tile(rows, vectors)))
