@@ -60,9 +60,8 @@ def main() -> None:
     for dtype, shape, layout in itertools.product(options.dtypes, options.shapes, list(LAYOUTS)[: options.layouts]):
         (depth, columns), (is_transposed, product) = map(int, shape.split("x")), LAYOUTS[layout]
         count = -(-WEIGHT_BYTES // (depth * columns * jnp.dtype(dtype).itemsize))
-        weights = [
-            jnp.full((columns, depth) if is_transposed else (depth, columns), n % 7, dtype) for n in range(count)
-        ]
+        stored = (columns, depth) if is_transposed else (depth, columns)
+        weights = [jnp.asarray(np.full(stored, n % 7, jnp.dtype(dtype))) for n in range(count)]
         calls = [functools.partial(on_each(product), weights, jnp.ones((int(m), depth), dtype)) for m in options.rows]
         calls.append(functools.partial(reading, weights))
         *taken, read = np.min([list(map(seconds, calls)) for _ in range(1 + options.rounds)], 0)
