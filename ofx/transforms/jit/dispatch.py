@@ -18,6 +18,8 @@ from ofx.transforms.jit.launch import Runnable, memory_of
 
 Dispatcher = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 MISS = object()
+# From this many bytes on, a view on a CPU is copied once and for all, and not for each call.
+_WORTH_KEEPING_DENSE = 2**16
 
 
 def always_miss(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -68,7 +70,7 @@ class _Writer:
                 f" or {variable}.device is not {self.refer(leaf.device)} or {variable}.memory is None"
                 f" or {'not ' if leaf.committed else ''}{variable}.committed"
             )
-            if leaf.device is device:
+            if leaf.device is device and (device.platform != "cpu" or leaf.type.nbytes < _WORTH_KEEPING_DENSE):
                 return f"{variable}.memory"
         else:
             self.miss_if(f"type({variable}) is not {self.refer(type(leaf))}")

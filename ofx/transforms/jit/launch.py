@@ -4,6 +4,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from ofx.core.debug.errors import OutOfMemoryError
 from ofx.core.ir.types import ArrayType
 from ofx.core.runtime.backend import Device, Memory
@@ -22,7 +24,7 @@ class Runnable:
         self.device = device
         self.donated = donated
         self.types = staged.program.input_types[len(captured) :]
-        self.constants = tuple(explicitly(array.memory_on, device) for array in captured)
+        self.constants = tuple(explicitly(memory_of, array, array.type, device) for array in captured)
         self.execute = device.backend.compile(
             staged.program, device, donated=frozenset(len(captured) + position for position in donated)
         )
@@ -65,6 +67,9 @@ _UNSHARED = _references([object()], 0)
 
 def memory_of(leaf: Any, type: ArrayType, device: Device) -> Memory:
     if isinstance(leaf, ConcreteArray):
+        # On a CPU, eager movement gives NumPy's views. Kernels need a dense copy, which the array keeps for next time.
+        if isinstance(leaf.memory, np.ndarray) and leaf.device is device and not leaf.memory.flags.c_contiguous:
+            leaf.memory = device.backend.duplicate(leaf.memory, leaf.type)
         return leaf.memory_on(device)
     if isinstance(leaf, Array):
         require_stored([leaf])

@@ -160,3 +160,15 @@ print(len(backend.devices()), "llvmlite" in sys.modules)
 """
     assert python(script, OFX_CPU_DEVICES="3").stdout == "3 False\n"
     assert "OFX_CPU_DEVICES must be a whole number" in python(script, OFX_CPU_DEVICES="many").stderr
+
+
+def test_a_view_is_made_dense_once_for_all_calls():
+    values = np.arange(200.0 * 300, dtype=np.float32).reshape(200, 300)
+    with ofx.default_device(backend.devices()[0]):
+        constant, *views = (ofx.numpy.asarray(values).T for _ in range(5))
+        add = ofx.jit(lambda x: x + constant)
+        for view in views:
+            assert not np.asarray(view).flags.c_contiguous
+            assert_array_equal(add(view), 2 * values.T)
+    assert all(np.asarray(x).flags.c_contiguous for x in (constant, *views))
+    assert_array_equal(views[-1], values.T)
