@@ -44,7 +44,7 @@ def build(program: Program, target: Target, donated: frozenset[int], finish: Cal
 
 def _plan(simplified: Program, target: Target, donated: frozenset[int]) -> Plan:
     reached(f"fusing {len(simplified.equations):,} operations")
-    program = with_slices_in_place(without_complex(simplified))
+    program = with_slices_in_place(without_complex(simplified, target))
     program = legalize(fuse_chains(arrange(program, target), target), target, plan_loop)
     plan = assign_buffers(schedule(program, target), simplified.input_types, simplified.output_types, donated)
     reached("writing the code")

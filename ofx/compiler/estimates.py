@@ -5,6 +5,7 @@ from collections.abc import Container, Sequence
 from functools import lru_cache
 
 from ofx.compiler import cost, staged_cost, sweep_cost
+from ofx.compiler.algorithms import stockham_cost
 from ofx.compiler.cost import Operand, Problem, soft_maximum
 from ofx.compiler.planning import plan
 from ofx.compiler.target import Machine
@@ -66,6 +67,8 @@ def _of_routine(machine: Machine, step: plan.Routine) -> float:
     if elements := step.params.get("elements"):
         operations = elements.counted_points * (_work(elements.nodes) + 3 * _work(step.params["step"].both.nodes))
         return cost.streaming(machine, _PASSES["scan"] * nbytes, operations)
+    if transform := step.params.get("transform"):
+        return stockham_cost.schedule(machine, transform.problem).seconds
     if step.name == "fft":
         # Each axis takes a pass. So does packing real numbers, but at a length that is a power of two.
         lengths, is_real = step.params["lengths"], step.operands[0].type.shape != step.results[0].type.shape

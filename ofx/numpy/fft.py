@@ -38,7 +38,7 @@ def _transform(kind: FftType, a: ArrayLike, s: Any, axes: Any, norm: str | None,
     axes = canonical_axes(range(-(x.ndim if s is None else len(s)), 0) if axes is None else axes, x.ndim)
     lengths = [x.shape[axis] for axis in axes] if s is None else list(integers(s))
     if not axes:
-        return x if kind in (FftType.RFFT, FftType.IRFFT) else unscaled_fft(x, kind, ())
+        return x if kind.is_real else unscaled_fft(x, kind, ())
     if kind == FftType.IRFFT and s is None:
         lengths[-1] = 2 * (lengths[-1] - 1)
     if s is None and 0 in lengths and kind in (FftType.FFT, FftType.IFFT):
@@ -50,16 +50,15 @@ def _transform(kind: FftType, a: ArrayLike, s: Any, axes: Any, norm: str | None,
     if any(high != 0 for _, high, _ in margins):
         x = lax.pad(x, basics.zero_like(x), margins)
     # A few axes at a time, of which only the last group can be real: it comes first forwards, and last backwards.
-    complex_kind = FftType.FFT if kind in (FftType.FFT, FftType.RFFT) else FftType.IFFT
     groups = [slice(max(stop - MAX_RANK, 0), stop) for stop in range(len(axes), 0, -MAX_RANK)]
     for group in groups[:: -1 if kind == FftType.IRFFT else 1]:
-        x = _along(x, kind if group.stop == len(axes) else complex_kind, axes[group], lengths[group])
+        x = _along(x, kind if group.stop == len(axes) else kind.complex, axes[group], lengths[group])
     power = 1 - _FORWARD_POWERS[norm] if is_inverse else _FORWARD_POWERS[norm]
     return x * math.prod(lengths) ** -power if power else x
 
 
 def _family(kind: FftType, what: str) -> list[Callable[..., Array]]:
-    is_inverse, name = kind in (FftType.IFFT, FftType.IRFFT), kind.name.lower()
+    is_inverse, name = kind.is_inverse, kind.name.lower()
 
     def one(a: ArrayLike, n: int | None = None, axis: int = -1, norm: str | None = None) -> Array:
         return _transform(kind, a, None if n is None else (n,), (axis,), norm, is_inverse)

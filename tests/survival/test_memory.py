@@ -98,7 +98,7 @@ def test_code_is_unloaded_once_its_function_is_gone_and_its_work_done():
     kept = ofx.jit(lambda x: x * 1234.5)
     kept(x), context._recent_modules.clear(), gc.collect()
     before = len(context._modules)
-    results = [ofx.jit(lambda x, n=n: jnp.fft.fft(x * (n + 0.25)).real)(x) for n in range(3)]
+    results = [ofx.jit(lambda x, n=n: jnp.fft.fft(x * (n + 0.25), 53).real)(x) for n in range(3)]
     assert len(context._modules) > before
     context._recent_modules.clear(), fft._plan.cache_clear(), gc.collect()
     assert len(context._modules) == before < before + len(context.retired)

@@ -1,172 +1,266 @@
-"""Fourier transforms. A GPU has a library, and a CPU does an axis at a time, with a line in each lane of a vector.
-
-A line that is too long for the caches, or has too few others beside it, is folded into a matrix. Its transform is then
-one of the columns, a twiddle for each element, and one of the rows.
-"""
+"""Fourier transforms on a GPU, as kernels that each take one axis or several."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple, cast
 
-import numpy as np
-
-from ofx import lax
-from ofx.compiler.passes.complex_parts import without_complex
+from ofx.compiler import cost
+from ofx.compiler.algorithms import stockham, stockham_cost
+from ofx.compiler.algorithms.formulas import elements_of
+from ofx.compiler.algorithms.fourier_kernel import Boundary, Transform, fourier_p, transformed
 from ofx.compiler.passes.movement import reshape, unstack_last
 from ofx.compiler.passes.simplify import Simplifier
-from ofx.compiler.target import Target
-from ofx.core.ir import dtypes
-from ofx.core.ir.program import Literal
+from ofx.compiler.target import Machine, Target
+from ofx.core.ir import dtypes, scalar
+from ofx.core.ir.dtypes import DType
+from ofx.core.ir.index import Axis, Dynamic, Index, flatten
+from ofx.core.ir.scalar import TRUE, Scalar
 from ofx.core.ir.types import ArrayType, Axes, Shape
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array
-from ofx.core.tracing.primitive import Role
-from ofx.core.tracing.staging import stage_closed
-from ofx.lax.control.checkpoint import barrier_p
-from ofx.lax.operands import replaced
-from ofx.lax.primitives.fourier import FftType, fft_p, made_hermitian
-from ofx.lax.primitives.movement import concatenate_p
-from ofx.lax.primitives.routine import Routine
+from ofx.core.tracing.primitive import Primitive, Role
+from ofx.kernel.loop_ir import Store, extents, position
+from ofx.kernel.sizes import prime_factors
+from ofx.lax.primitives import elementwise, movement
+from ofx.lax.primitives.fourier import FftType, halved, is_own_mirror
 
-# A larger prime factor takes too long to sum term by term, and is left to SciPy.
-LARGEST_PRIME = 256
-# The most complex numbers in a line that is transformed whole, and the fewest elements of one that is worth folding.
-_LONGEST_LINE, _WORTH_FOLDING = 4096, 1024
-_LONGEST_SEARCH = 16
+# A shorter axis is never worth two kernels. The twiddle factors between them count quarter turns in 32 bits.
+_SHORTEST_SPLIT, _LONGEST = 1024, 2**27
 
 
-class FourierLines(Routine):
-    """Transforms a stack of matrices along its rows or else its columns, and writes the lines as either."""
+class PlanarFft(Primitive):
+    """As `fft_p`, with two arrays in place of a complex one."""
 
-    def infer(self, x: ArrayType, *, kind: FftType, n: int, reads_rows: bool, writes_rows: bool) -> ArrayType:
-        count, lines, length = x.shape if reads_rows else (x.shape[0], x.shape[2], x.shape[1])
-        line = fft_p.infer(x.with_shape((length,)), kind=kind, lengths=(n,))
-        return line.with_shape((count, lines, line.size) if writes_rows else (count, line.size, lines))
+    is_routine = True
+    multiple_results = True
 
-    def evaluate(self, x: np.ndarray, *, kind: FftType, n: int, reads_rows: bool, writes_rows: bool) -> np.ndarray:
-        rows = fft_p.evaluate(x if reads_rows else x.mT, kind=kind, lengths=(n,))
-        return rows if writes_rows else rows.mT
+    def infer(self, x: ArrayType, *_: ArrayType, kind: FftType, lengths: Shape) -> list[ArrayType]:
+        result = x.with_shape(x.shape[: -len(lengths)] + (halved(lengths) if kind == FftType.RFFT else lengths))
+        return [result] * (1 if kind == FftType.IRFFT else 2)
 
 
-fourier_lines_p = FourierLines("fourier_lines")
+planar_fft_p = PlanarFft("planar_fft")
 
 
-def prime_factors(n: int) -> list[int]:
-    factor = next((factor for factor in range(2, math.isqrt(n) + 1) if n % factor == 0), n)
-    return [factor, *prime_factors(n // factor)] if n > 1 else []
+def has_kernels(target: Target, part: ArrayType, kind: FftType, lengths: Shape) -> bool:
+    """The library serves large prime factors, and eager calls, since a kernel is compiled for one shape."""
+    if not (target.has_algorithms and target.machine and part.size) or target.any_size:
+        return False
+    steps = [*[kind.complex] * (len(lengths) - 1), kind]
+    return all(
+        _quickest(target.machine, step, (part.size // size, length, 1), part.dtype)[0] < math.inf
+        for step, length, size in zip(steps, lengths, part.shape[-len(lengths) :])
+    )
 
 
-def lower_fft(trace: Simplifier, target: Target, x: Array, *, kind: FftType, lengths: Shape, **params: Any) -> Any:
-    """`x` has the bytes of the operand that was `written`. None leaves the transform to the library as it is."""
-    (operand,), _ = params["written"]
-    if not target.vector_bytes:
-        if kind != FftType.IRFFT or params.get("is_hermitian"):
-            return None
-        vouched = partial(fft_p.bind, kind=kind, lengths=lengths, is_hermitian=True)
-        joined = trace.producer(x, concatenate_p)
-        parts = trace.operands_of(joined) if joined and joined.params["axis"] == operand.ndim else unstack_last(x)
-        parts = [reshape(part, operand.shape) for part in parts]
-        return _on_bytes(
-            lambda *parts: vouched(made_hermitian(lax.complex(*parts), lengths)), parts, [x.type for x in parts]
-        )
-    if not operand.size or any(max(prime_factors(n), default=1) > LARGEST_PRIME or not _folds(n) for n in lengths):
-        return None
-    lanes = target.vector_bytes // x.dtype.itemsize
-    order = _order_in_memory(trace, x, operand.ndim, len(lengths), lanes)
-    inner = FftType.IFFT if kind in (FftType.IFFT, FftType.IRFFT) else FftType.FFT
-    steps = list(zip(order[-len(lengths) :], [*[inner] * (len(lengths) - 1), kind], lengths))
-
-    def transform(x: Array) -> Array:
-        x = basics.transpose(x, basics.inverse(order))
-        for axis, step, n in reversed(steps) if kind == FftType.RFFT else steps:
-            before, after = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
-            y = _along_middle(reshape(x, (before, x.shape[axis], after)), step, n, lanes)
-            x = reshape(y, replaced(x.shape, axis, y.shape[1]))
-        return basics.transpose(x, order)
-
-    return _on_bytes(transform, [x], [operand])
+def hermitian_part(parts: Sequence[Array], lengths: Shape) -> tuple[Array, ...]:
+    """NumPy ignores the part of a spectrum that no real signal has. It would make a library's result undefined."""
+    results = []
+    for x, sign in zip(parts, (0.5, -0.5)):
+        mirrored = x
+        for axis in range(x.ndim - len(lengths), x.ndim - 1):
+            first, rest = (movement.slice_in_dim(mirrored, i, j, axis=axis) for i, j in ((0, 1), (1, None)))
+            mirrored = movement.concatenate([first, movement.rev(rest, (axis,))], axis)
+        on_edge = basics.broadcast_to(is_own_mirror(lengths[-1]), x.shape)
+        results.append(basics.select(on_edge, x * 0.5 + mirrored * sign, x))
+    return tuple(results)
 
 
-def _on_bytes(function: Callable[..., Array], arrays: Sequence[Array], written: Sequence[ArrayType]) -> list[Array]:
-    program = without_complex(stage_closed(lambda *inputs: [function(*inputs)], written))
-    return program.run(arrays, lambda each, inputs: each.primitive.bind(*inputs, **each.params), Literal.as_array)
+def lower_fft(
+    trace: Simplifier, target: Target, parts: Sequence[Array], *, kind: FftType, lengths: Shape
+) -> list[Array]:
+    """The arrays keep the order that their axes have in memory, so a transform along any axis needs no transpose."""
+    assert target.machine
+    ndim, order = parts[0].ndim, _memory_order(trace, parts)
+    parts = [basics.transpose(x, order) for x in parts]
+    axes = [order.index(axis) for axis in range(ndim - len(lengths), ndim)]
+    shape = [dict(zip(axes, lengths)).get(axis, size) for axis, size in enumerate(parts[0].shape)]
+    groups = _passes(target.machine, kind, shape, axes, parts[0].dtype)
+    for group in groups:
+        step, given = kind if axes[-1] in group else kind.complex, parts[0].shape
+        before, after, along = given[: group[0]], given[group[-1] + 1 :], tuple(shape[axis] for axis in group)
+        sizes, interleaves = (math.prod(before), *along, math.prod(after)), group is not groups[-1]
+        if first := _quickest(target.machine, step, sizes, parts[0].dtype)[1]:
+            parts = _two_passes(trace, parts, step, sizes, first, interleaves)
+        else:
+            parts = _pass(trace, parts, step, sizes, interleaves)
+        parts = [reshape(x, (*before, *(halved(along) if step == FftType.RFFT else along), *after)) for x in parts]
+    return [basics.transpose(x, tuple(map(order.index, range(ndim)))) for x in parts]
 
 
-def _order_in_memory(trace: Simplifier, x: Array, rank: int, transformed: int, lanes: int) -> Axes:
-    """The permutation that brought the axes of `x` to the end, if they are as well transformed where they were."""
-    for _ in range(_LONGEST_SEARCH):
-        if not (equation := trace.producer(x)) or equation.primitive.role is Role.OTHER or not equation.inputs:
-            break
-        x = max(
-            trace.operands_of(equation),
-            key=lambda operand: (operand.size, trace.scalar_behind(operand) is operand, operand.dtype.itemsize),
-        )
-        if equation.primitive is basics.transpose_p and x.ndim == rank:
-            order = equation.params["permutation"]
-            if all(not 1 < math.prod(x.shape[axis + 1 :]) < lanes / 2 for axis in order[-transformed:]):
-                return order
-            break
-    return tuple(range(rank))
+def _memory_order(trace: Simplifier, arrays: Sequence[Array]) -> Axes:
+    """The axes from slowest to fastest, in the first array in memory that `arrays` are computed from."""
+    ndim = arrays[0].ndim
+    pending, seen = [(x, tuple(range(ndim))) for x in reversed(arrays)], set()
+    while pending:
+        x, order = pending.pop()
+        equation = trace.producer(x)
+        if (
+            x.ndim != ndim
+            or trace.value_of(x) in seen
+            or (equation and equation.primitive is basics.broadcast_in_dim_p)
+        ):
+            continue
+        seen.add(trace.value_of(x))
+        if not equation or equation.primitive.role is Role.OTHER or equation.primitive is movement.reshape_p:
+            return order
+        if equation.primitive is basics.transpose_p:
+            order = tuple(order[equation.params["permutation"].index(axis)] for axis in range(ndim))
+        pending += [(operand, order) for operand in reversed(trace.operands_of(equation))]
+    return tuple(range(ndim))
 
 
-def _folds(n: int) -> Sequence[int]:
-    """The heights of the matrices that a line can be folded into, squarest first, and even before odd."""
-    heights = [h for h in range(-(-n // _LONGEST_LINE), min(n, _LONGEST_LINE) + 1) if n % h == 0]
-    return sorted(heights, key=lambda height: max(height, n // height) * (1 + height % 2))
+def _passes(machine: Machine, kind: FftType, shape: Sequence[int], axes: Sequence[int], dtype: DType) -> list[Axes]:
+    """The axes of each kernel in turn. Neighbours share one if that is quicker.
+
+    An inverse goes in the opposite order, so that it starts where a forward transform ends.
+    """
+    groups: list[Axes] = []
+
+    def seconds(group: Axes) -> float:
+        is_real = axes[-1] in group
+        sizes = [n // 2 + 1 if kind.is_real and axis == axes[-1] and not is_real else n for axis, n in enumerate(shape)]
+        around = math.prod(sizes[: group[0]]), *sizes[group[0] : group[-1] + 1], math.prod(sizes[group[-1] + 1 :])
+        return _quickest(machine, kind if is_real else kind.complex, around, dtype)[0]
+
+    for axis in reversed(axes):
+        last = groups[-1] if groups else ()
+        if last and last[0] == axis + 1 and seconds((axis, *last)) < seconds(last) + seconds((axis,)):
+            groups[-1] = (axis, *last)
+        else:
+            groups.append((axis,))
+    return groups[:: -1 if kind.is_inverse else 1]
 
 
-def _along_middle(x: Array, kind: FftType, n: int, lanes: int) -> Array:
-    count, _, lines = x.shape
-    is_paired = kind in (FftType.RFFT, FftType.IRFFT) and n % 2 == 0
-    is_lonely = (count if lines == 1 else lines) < lanes / 3 and n >= _WORTH_FOLDING
-    if n > _LONGEST_LINE * (1 + is_paired) or is_lonely:
-        return _folded(x, kind, n, _folds(n)[0])
-    return _lines(x, kind, n)
+def _quickest(machine: Machine, kind: FftType, sizes: Shape, dtype: DType) -> tuple[float, int]:
+    """The seconds for an array [outer, *lengths, inner], and the length of the first pass if it takes two."""
+    options, (outer, length, *_, inner) = [(_seconds(machine, kind, sizes, dtype), 0)], sizes
+    copying = cost.streaming(machine, math.prod(sizes) * dtype.itemsize * (2 if kind.is_real else 4))
+    if len(sizes) == 3 and _SHORTEST_SPLIT <= length <= _LONGEST and options[0][0] > 2 * copying:
+        low = next(n for n in range(math.isqrt(length), 0, -1) if length % n == 0)
+        for first, second in {(low, length // low), (length // low, low)}:
+            rows = outer * (first // 2 + 1 if kind.is_real else first)
+            seconds = cost.streaming(machine, 2 * length * dtype.itemsize)
+            seconds += _seconds(machine, kind, (outer, first, second * inner), dtype)
+            options.append((seconds + _seconds(machine, kind.complex, (rows, second, inner), dtype, True), first))
+    return min(options)
 
 
-def _lines(x: Array, kind: FftType, n: int) -> Array:
-    count, length, lines = x.shape
-    if lines > 1:
-        return fourier_lines_p.bind(x, kind=kind, n=n, reads_rows=False, writes_rows=False)
-    rows = fourier_lines_p.bind(reshape(x, (1, count, length)), kind=kind, n=n, reads_rows=True, writes_rows=True)
-    return reshape(rows, (count, rows.shape[2], 1))
+def _seconds(machine: Machine, kind: FftType, sizes: Shape, dtype: DType, is_turned: bool = False) -> float:
+    """Of one kernel that does nothing else."""
+    (outer, *lengths, inner), itemsize = sizes, dtype.itemsize
+    if math.prod(lengths) * itemsize > machine.shared_bytes:
+        return math.inf
+    if any(prime > stockham_cost.LARGEST_PRIME[itemsize] for n in lengths for prime in prime_factors(n)):
+        return math.inf
+    parts, is_backwards = 1 if kind.is_real else 2, kind == FftType.IRFFT
+    samples = stockham.End(parts * (not is_backwards), parts * is_backwards, parts * itemsize, itemsize, 0)
+    spectrum = stockham.End(2 * is_backwards, 2 * (not is_backwards), 2 * itemsize, itemsize, 0)
+    problem = stockham.Problem(outer, tuple(lengths), inner, itemsize, kind.is_real, is_turned, 1, samples, spectrum)
+    chosen = stockham_cost.best_schedule(machine, problem)
+    return chosen.seconds if chosen else math.inf
 
 
-def _folded(x: Array, kind: FftType, n: int, height: int) -> Array:
-    """Element `j` is at row `j // width` of the matrix, and frequency `k` at row `k % height` of its transform."""
-    (count, _, lines), width, kept = x.shape, n // height, height // 2 + 1
-    if kind == FftType.IRFFT:
-        whole = lax.concatenate([x, _mirrored(lax.slice_in_dim(x, 1, (n + 1) // 2, axis=1), (1,))], 1)
-        matrix = lax.slice_in_dim(reshape(whole, (count, width, height, lines)), 0, kept, axis=2)
-        return reshape(_in_two_steps(matrix, (FftType.IFFT, width), (kind, height)), (count, n, lines))
-    second = FftType.FFT if kind == FftType.RFFT else kind
-    y = _in_two_steps(reshape(x, (count, height, width, lines)), (kind, height), (second, width))
-    if kind != FftType.RFFT:
-        return reshape(y, (count, n, lines))
-    y = lax.concatenate([y, _mirrored(lax.slice_in_dim(y, 1, (height + 1) // 2, axis=2), (1, 2))], 2)
-    # Whole rows are stored first, since cutting the last one short would cost a division for each element.
-    (y,) = barrier_p.bind(lax.slice_in_dim(y, 0, n // 2 // height + 1, axis=1))
-    return lax.slice_in_dim(reshape(y, (count, y.shape[1] * height, lines)), 0, n // 2 + 1, axis=1)
+def _two_passes(
+    trace: Simplifier, parts: Sequence[Array], kind: FftType, sizes: Shape, first: int, interleaves: bool
+) -> list[Array]:
+    """Bailey's four steps: with the samples as a matrix of `first` rows, its columns are transformed, then its rows."""
+    outer, length, inner = sizes
+    whole = _Whole(outer, first, length, kind.is_real)
+    columns, rows = (outer, first, length // first * inner), (outer * whole.rows, length // first, inner)
+    if kind.is_inverse:
+        parts = _pass(trace, parts, kind.complex, rows, True, whole)
+    else:
+        parts = _pass(trace, parts, kind, columns, True)
+    re, im = (reshape(x, (outer, whole.rows, length // first, inner)) for x in parts)
+    cos, sin = (basics.broadcast_in_dim(x, re.shape, (1, 2)) for x in _twiddles(re.shape[1:3], length, re.dtype))
+    if kind.is_inverse:
+        return _pass(trace, [re * cos - im * sin, im * cos + re * sin], kind, columns, interleaves)
+    return _pass(trace, [re * cos + im * sin, im * cos - re * sin], kind.complex, rows, interleaves, whole)
 
 
-def _mirrored(x: Array, axes: Axes) -> Array:
-    return lax.conj(lax.rev(x, axes))
+def _twiddles(shape: Shape, length: int, dtype: DType) -> tuple[Array, Array]:
+    """The cosine and sine of `2 pi row column / length`. Quarter turns are taken out first, which keeps the digits."""
+    steps = movement.iota(dtypes.int32, shape[0])[:, None] * movement.iota(dtypes.int32, shape[1]) * 4
+    quarters = (steps + length // 2) // length
+    angle = basics.convert(steps - quarters * length, dtype) * (math.pi / 2 / length)
+    x, y = elementwise.cos(angle), elementwise.sin(angle)
+    x, y = basics.select(quarters & 1 == 0, x, -y), basics.select(quarters & 1 == 0, y, x)
+    return basics.select(quarters & 2 == 0, x, -x), basics.select(quarters & 2 == 0, y, -y)
 
 
-def _in_two_steps(x: Array, first: tuple[FftType, int], second: tuple[FftType, int]) -> Array:
-    """Transforms axes 1 and 2 in turn, with the twiddles between, and swaps them."""
-    (count, _, across, lines), n = x.shape, first[1] * second[1]
-    y = _lines(reshape(x, (count, x.shape[1], across * lines)), *first)
-    down, real = y.shape[1], dtypes.real_part(y.dtype)
-    turns = lax.mul(*[lax.broadcasted_iota(dtypes.int32, (down, across), axis) for axis in (0, 1)])
-    sign = 1 if first[0] == FftType.IFFT else -1
-    angles = basics.convert(lax.select(turns > n // 2, turns - n, turns), real) * (sign * 2 * math.pi / n)
-    shape = count, down, across, lines
-    y = reshape(y, shape) * basics.broadcast_in_dim(lax.complex(lax.cos(angles), lax.sin(angles)), shape, (1, 2))
-    if lines == 1:
-        params = {"kind": second[0], "n": second[1], "reads_rows": True, "writes_rows": False}
-        y = fourier_lines_p.bind(reshape(y, shape[:3]), **params)
-        return reshape(y, (*y.shape, 1))
-    y = _lines(reshape(y, (count * down, across, lines)), *second)
-    return basics.transpose(reshape(y, (count, down, y.shape[1], lines)), (0, 2, 1, 3))
+class _Whole(NamedTuple):
+    """The spectrum of an axis of `length`, which the second of two passes takes by `rows`."""
+
+    outer: int
+    first: int
+    length: int
+    is_real: bool
+
+    @property
+    def rows(self) -> int:
+        """The others mirror these, if the samples are real."""
+        return self.first // 2 + 1 if self.is_real else self.first
+
+    def shape(self, inner: int) -> Shape:
+        return self.outer, self.length // 2 + 1 if self.is_real else self.length, inner
+
+    def offset(self, over: tuple[Axis, ...]) -> Index:
+        frequency = self._frequency(over)
+        if self.is_real:
+            both = [scalar.from_index(each, dtypes.int32) for each in (frequency, self.length - frequency)]
+            frequency = Dynamic(scalar.apply("min", *both), self.length // 2 + 1).as_index()
+        at = over[0].as_index() // self.rows, frequency, over[2].as_index()
+        return flatten(at, self.shape(over[2].extent))
+
+    def mirrored(self, over: tuple[Axis, ...], re: Scalar, im: Scalar) -> tuple[Scalar, Scalar]:
+        """An element as it is at its `offset`, or the other way round."""
+        if not self.is_real:
+            return re, im
+        im = scalar.select(self._is_kept(over), im, scalar.apply("neg", im))
+        return re, scalar.select(scalar.in_range(self._frequency(over) * 2 % self.length, 1), scalar.zero(im.dtype), im)
+
+    def is_own(self, over: tuple[Axis, ...]) -> Scalar:
+        """A row that is its own mirror image has each frequency twice."""
+        is_between = scalar.in_range(over[0].as_index() % self.rows - 1, (self.first - 1) // 2)
+        return scalar.apply("or", is_between, self._is_kept(over)) if self.is_real else TRUE
+
+    def _frequency(self, over: tuple[Axis, ...]) -> Index:
+        return over[0].as_index() % self.rows + over[1].as_index() * self.first
+
+    def _is_kept(self, over: tuple[Axis, ...]) -> Scalar:
+        return scalar.in_range(self._frequency(over), self.length // 2 + 1)
+
+
+def _pass(
+    trace: Simplifier,
+    parts: Sequence[Array],
+    kind: FftType,
+    sizes: Shape,
+    interleaves: bool,
+    whole: _Whole | None = None,
+) -> list[Array]:
+    """One kernel. A result that only the next reads is interleaved, which doubles the runs of neighbouring bytes."""
+    lengths, dtype = sizes[1:-1], parts[0].dtype
+    names = "outer", *(f"position{place}" for place in range(len(lengths))), "inner"
+    before, after = (
+        tuple(map(Axis, names, (sizes[0], *halved(lengths), sizes[-1]) if kind == halving else sizes))
+        for halving in (FftType.IRFFT, FftType.RFFT)
+    )
+    elements, operands = elements_of(trace, parts, before, whole.offset(before) if whole and kind.is_inverse else None)
+    given, values = elements.values, transformed(dtype)[: 1 if kind == FftType.IRFFT else 2]
+    shape, offset, is_own = extents(after), position(after), cast(Scalar, TRUE)
+    if whole and kind.is_inverse:
+        given = whole.mirrored(before, *given)
+    elif whole:
+        shape, offset, is_own = whole.shape(sizes[-1]), whole.offset(after), whole.is_own(after)
+        values = whole.mirrored(after, *values)
+    stores = [
+        Store(0, offset * 2 + part, value, None, None) if interleaves else Store(part, offset, value, None, None)
+        for part, value in enumerate(values)
+    ]
+    types = (ArrayType((*shape, 2), dtype),) if interleaves else (ArrayType(shape, dtype),) * len(values)
+    boundaries = Boundary(before, given, (), TRUE), Boundary(after, (), tuple(stores), is_own)
+    transform = Transform((kind,), lengths, dtype, bool(whole), boundaries)
+    results = fourier_p.bind(*operands, transform=transform, types=types)
+    return unstack_last(results[0]) if interleaves else results

@@ -6,24 +6,22 @@ from itertools import compress
 from typing import Any, NamedTuple
 
 from ofx.compiler.algorithms import host
-from ofx.compiler.cost import is_spread_widely
-from ofx.compiler.fusion.expressions import Expressions, Slots
+from ofx.compiler.algorithms.formulas import Formula, elements_of
+from ofx.compiler.fusion.expressions import Expressions
 from ofx.compiler.passes.complex_parts import without_complex
 from ofx.compiler.passes.simplify import Simplifier, simplify
 from ofx.compiler.target import Target
-from ofx.core.ir import dtypes, scalar
-from ofx.core.ir.index import Axis, unflatten
-from ofx.core.ir.interning import Node, in_order
-from ofx.core.ir.program import Equation, Program, Var
-from ofx.core.ir.scalar import Apply, Load, Scalar
-from ofx.core.ir.types import ArrayType, Shape
+from ofx.core.ir import scalar
+from ofx.core.ir.index import Axis
+from ofx.core.ir.program import Equation, Program
+from ofx.core.ir.scalar import Apply, Load
+from ofx.core.ir.types import ArrayType
 from ofx.core.tracing.array import Array
 from ofx.core.tracing.basics import reduce_sum_p
 from ofx.core.tracing.primitive import Primitive, Role
-from ofx.kernel.loop_ir import Carry, Nest
+from ofx.kernel.loop_ir import Carry
 from ofx.kernel.sizes import ceil_div
 from ofx.lax.primitives.combiners import Combiner, composed
-from ofx.lax.primitives.indexing import gather_p
 
 _THREADS = 256
 # Neighbouring lines that a block reads together, if it can, and the fewest that fill a sector of memory.
@@ -40,22 +38,6 @@ _FEW_TILES, _MOST_CHUNKS = 4, 64
 _SMALL = 2**20
 # Up to these lengths, the composition fuses with its neighbours, or lets a loop run within a thread.
 _SHORT, _SHORT_IN_A_LOOP = 4, 48
-# The most operations that are computed as the elements are read.
-_MOST_INLINED = 48
-
-
-class Formula(Nest):
-    """Some `values` at each point of `over`."""
-
-    over: tuple[Axis, ...]
-    values: tuple[Scalar, ...]
-
-    def find_inputs(self) -> tuple[Node, ...]:
-        return self.values
-
-    @property
-    def counted_points(self) -> int:
-        return math.prod(axis.extent for axis in self.over)
 
 
 class Step(NamedTuple):
@@ -115,7 +97,7 @@ def lower_associative_scan(
     axis: int,
     reverse: bool,
 ) -> list[Array]:
-    shape, program = rows[0].shape, without_complex(simplify(combine.program))
+    shape, program = rows[0].shape, without_complex(simplify(combine.program), target)
     combine = Combiner(program, combine.reduction)
     nbytes = len(rows) * max(4, *[x.itemsize for x in rows])
     # The kernel is compiled for one shape, while the composition of a reduction serves many.
@@ -126,11 +108,11 @@ def lower_associative_scan(
         return host.scan(rows, combine, axis, reverse)
     if not has_kernel or is_short or any(each.primitive.role is not Role.ELEMENTWISE for each in program.equations):
         return composed(*rows, combine=combine, axis=axis, reverse=reverse)
-    elements, operands = _elements(trace, rows, axis)
+    outer, length, inner = sizes = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+    elements, operands = elements_of(trace, rows, tuple(map(Axis, ("outer", "position", "inner"), sizes)))
     if combine.reduction is reduce_sum_p:  # A sum starts from 0.0, so it is never -0.0.
         (value,) = elements.values
         elements = Formula(elements.over, (scalar.apply("add", value, scalar.zero(value.dtype)),))
-    outer, length, inner = (each.extent for each in elements.over)
     step = _step(program)
     operations = [node.operation for node in (*elements.nodes, *step.both.nodes) if isinstance(node, Apply)]
     is_light = len(operations) <= _FEW_OPERATIONS and _COSTLY.isdisjoint(operations) and not 1 < inner < _WIDE
@@ -149,55 +131,6 @@ def _step(program: Program) -> Step:
     expressions = Expressions({each.outputs[0]: each for each in program.equations}, lambda var, *_: parts[var])
     both = Formula((), tuple(expressions.element(output, ()) for output in program.outputs))
     return Step(tuple(parts.values())[:count], tuple(parts.values())[count:], both)
-
-
-def _elements(trace: Simplifier, rows: Sequence[Array], axis: int) -> tuple[Formula, list[Array]]:
-    """The elements, widened, as expressions of arrays in memory."""
-    shape = rows[0].shape
-    groups: list[Shape] = [shape[:axis], shape[axis : axis + 1], shape[axis + 1 :]]
-    over = tuple(Axis(name, math.prod(group)) for name, group in zip(("outer", "position", "inner"), groups))
-    at = tuple(i for each, group in zip(over, groups) for i in unflatten(each.as_index(), group))
-    inlined, arrays = _producers(trace, rows)
-
-    def written(slots: Slots) -> tuple[Scalar, ...]:
-        values = [Expressions(inlined, slots.load).element(trace.value_of(x), at) for x in rows]
-        return tuple(scalar.convert(value, dtypes.accumulator(value.dtype)) for value in values)
-
-    # Folding may leave an array unread.
-    slots = Slots()
-    used = {node.slot for node in in_order(written(slots)) if isinstance(node, Load)}
-    variables = [var for slot, var in enumerate(slots.variables) if slot in used]
-    return Formula(over, written(Slots(variables))), [arrays[var] for var in variables]
-
-
-def _producers(trace: Simplifier, rows: Sequence[Array]) -> tuple[dict[Any, Equation], dict[Any, Array]]:
-    """The equations to compute as `rows` are read, and the array of each variable that those mention.
-
-    It goes as far back as it can without reading more than storing `rows` and reading them again would move.
-    """
-    arrays: dict[Any, Array] = {trace.value_of(x): x for x in rows}
-    inlined: dict[Any, Equation] = {}
-    best, budget = {}, 2 * sum(x.type.nbytes for x in rows)
-
-    def recipe(x: Array) -> Equation | None:
-        if (equation := trace.producer(x)) is None or equation.primitive.is_opaque:
-            return None
-        if equation.primitive is gather_p and is_spread_widely(x.size, rows[0].size):
-            return None
-        if equation.primitive.role is Role.ELEMENTWISE:  # A smaller array would be computed many times over.
-            return equation if 2 * x.size > rows[0].size else None
-        return equation if equation.primitive.role is Role.MOVEMENT or not equation.inputs else None
-
-    while frontier := {var: found for var, x in arrays.items() if var not in inlined and (found := recipe(x))}:
-        inlined |= frontier
-        for equation in frontier.values():
-            arrays.update(zip(equation.inputs, trace.operands_of(equation)))
-        if len(inlined) > _MOST_INLINED:
-            break
-        leaves = [var.type for var in arrays if isinstance(var, Var) and var not in inlined]
-        if sum(min(x.size, rows[0].size) * x.dtype.itemsize for x in leaves) <= budget:
-            best = dict(inlined)
-    return best, arrays
 
 
 def _tiling(outer: int, length: int, inner: int, most: int, busy_blocks: int) -> Tiling:

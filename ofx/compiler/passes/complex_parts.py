@@ -4,17 +4,20 @@ Random keys of 128 bits are taken apart in the same way.
 """
 
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
+from ofx.compiler.algorithms import fourier
 from ofx.compiler.passes.movement import stack_last, unstack_last
 from ofx.compiler.passes.simplify import simplify
+from ofx.compiler.target import Target
 from ofx.core.ir import dtypes
 from ofx.core.ir.program import Equation, Literal, Program
 from ofx.core.ir.types import ArrayType
 from ofx.core.tracing.array import Array, constant
 from ofx.core.tracing.primitive import Primitive
 from ofx.core.tracing.staging import stage_closed
+from ofx.lax.primitives.fourier import FftType, fft_p
 
 # A real array, or the real and imaginary parts of a complex one.
 Parts = Array | tuple[Array, ...]
@@ -43,14 +46,15 @@ class _OnInterleaved(Primitive):
 _on_interleaved = cache(_OnInterleaved)
 
 
-def without_complex(program: Program) -> Program:
+def without_complex(program: Program, target: Target) -> Program:
     """The same program on the same bytes: a complex argument or result gains a last axis of 2."""
     if not _has_complex(program):
         return program
 
     def interleaved(*arguments: Array) -> list[Array]:
         pairs = [_separate(x) if _is_complex(type) else x for x, type in zip(arguments, program.input_types)]
-        return [_interleave(x) if isinstance(x, tuple) else x for x in program.run(pairs, _apply, _literal)]
+        results = program.run(pairs, partial(_apply, target), _literal)
+        return [_interleave(x) if isinstance(x, tuple) else x for x in results]
 
     return simplify(stage_closed(interleaved, list(map(_interleaved_type, program.input_types))))
 
@@ -93,15 +97,26 @@ def _literal(literal: Literal) -> Parts:
     return tuple(constant(part, part.dtype) for part in literal.value.reshape(1).view(_part(literal.type).dtype))
 
 
-def _apply(equation: Equation, operands: list[Parts]) -> Any:
+def _apply(target: Target, equation: Equation, operands: list[Parts]) -> Any:
     if not _involves_complex(equation):
         return equation.primitive.bind(*_flatten(operands), **equation.params)
+    if equation.primitive is fft_p:
+        return _apply_fft(target, equation, operands)
     if equation.primitive.is_routine:
         return _apply_routine(equation, operands)
     if equation.primitive.holds_programs or equation.primitive.is_barrier:
-        return _apply_control_flow(equation, operands)
+        return _apply_control_flow(target, equation, operands)
     result = equation.primitive.expand_complex(*operands, **equation.params)
     return result if isinstance(result, Array) else tuple(result)
+
+
+def _apply_fft(target: Target, equation: Equation, operands: list[Parts]) -> Any:
+    parts, kind, lengths = _flatten(operands), equation.params["kind"], equation.params["lengths"]
+    if fourier.has_kernels(target, parts[0].type, kind, lengths):
+        parts = fourier.planar_fft_p.bind(*parts, kind=kind, lengths=lengths)
+        return parts[0] if kind == FftType.IRFFT else tuple(parts)
+    is_on_card = kind == FftType.IRFFT and target.has_algorithms
+    return _apply_routine(equation, [fourier.hermitian_part(parts, lengths)] if is_on_card else operands)
 
 
 def _apply_routine(equation: Equation, operands: list[Parts]) -> Any:
@@ -112,7 +127,7 @@ def _apply_routine(equation: Equation, operands: list[Parts]) -> Any:
     return parts if equation.primitive.multiple_results else parts[0]
 
 
-def _apply_control_flow(equation: Equation, operands: list[Parts]) -> list[Parts]:
+def _apply_control_flow(target: Target, equation: Equation, operands: list[Parts]) -> list[Parts]:
     params, start = dict(equation.params), 0
     for name in ("num_consts", "num_carry"):
         if name in params:
@@ -121,18 +136,18 @@ def _apply_control_flow(equation: Equation, operands: list[Parts]) -> list[Parts
             params[name] = len(_flatten(group))
     for name, value in params.items():
         if isinstance(value, Program):
-            params[name] = _on_parts(value)
+            params[name] = _on_parts(target, value)
         elif name == "branches":
-            params[name] = tuple(map(_on_parts, value))
+            params[name] = tuple(_on_parts(target, branch) for branch in value)
     results = equation.primitive.bind(*_flatten(operands), **params)
     return _regroup(iter(results), [var.type for var in equation.outputs])
 
 
-def _on_parts(program: Program) -> Program:
+def _on_parts(target: Target, program: Program) -> Program:
     """The program with two inputs or outputs for each complex one."""
 
     def flat(*arguments: Array) -> list[Array]:
-        return _flatten(program.run(_regroup(iter(arguments), program.input_types), _apply, _literal))
+        return _flatten(program.run(_regroup(iter(arguments), program.input_types), partial(_apply, target), _literal))
 
     types = [[_part(type)] * 2 if _is_complex(type) else [type] for type in program.input_types]
     return stage_closed(flat, [type for group in types for type in group])

@@ -5,7 +5,9 @@ from typing import Any
 
 from ofx.compiler import cost
 from ofx.compiler.algorithms.factorizations import lower_routine
-from ofx.compiler.algorithms.fourier import lower_fft
+from ofx.compiler.algorithms.fourier import lower_fft, planar_fft_p
+from ofx.compiler.algorithms.fourier_fusion import fuse_transforms
+from ofx.compiler.algorithms.host_fourier import lower_host_fft
 from ofx.compiler.algorithms.scans import lower_associative_scan
 from ofx.compiler.algorithms.selection import lower_order_statistics
 from ofx.compiler.algorithms.sorting import lower_sort
@@ -69,6 +71,7 @@ class Legalizer(Simplifier):
             inputs = [self.new_input(type) for type in types]
             program, captured = self.finish(inputs, self.in_memory(function(*inputs)))
         program = program.pruned() if self.target.is_block else with_margins_in_stacks(program.pruned())
+        program = fuse_transforms(program, self.target)
         used = program.used_inputs[: len(captured)]
         variables = [var for var, keep in zip(program.inputs, (*used, *[True] * len(types))) if keep]
         return Program(variables, program.equations, program.outputs), [x for x, keep in zip(captured, used) if keep]
@@ -114,7 +117,9 @@ class Legalizer(Simplifier):
             return lower_order_statistics(self.target, *operands, **params)
         if primitive is associative_scan_p:
             return lower_associative_scan(self, self.target, operands, in_loop=self.in_loop, **params)
-        if primitive.name == fft_p.name and (results := lower_fft(self, self.target, *operands, **params)):
+        if primitive is planar_fft_p:
+            return lower_fft(self, self.target, operands, **params)
+        if primitive.name == fft_p.name and (results := lower_host_fft(self, self.target, *operands, **params)):
             return results
         if primitive.is_routine:
             results = lower_routine(self.target, primitive, operands, params)

@@ -36,17 +36,30 @@ class FftType(enum.IntEnum):
     RFFT = 2
     IRFFT = 3
 
+    @property
+    def is_inverse(self) -> bool:
+        return self in (FftType.IFFT, FftType.IRFFT)
+
+    @property
+    def is_real(self) -> bool:
+        return self in (FftType.RFFT, FftType.IRFFT)
+
+    @property
+    def complex(self) -> "FftType":
+        """The transform of complex numbers in the same direction."""
+        return FftType.IFFT if self.is_inverse else FftType.FFT
+
 
 def complex_dtype(dtype: dtypes.DType) -> dtypes.DType:
     return dtypes.complex128 if dtypes.real_part(dtype) == dtypes.float64 else dtypes.complex64
 
 
-def _halved(lengths: Shape) -> Shape:
+def halved(lengths: Shape) -> Shape:
     return (*lengths[:-1], lengths[-1] // 2 + 1)
 
 
 class Fft(Routine):
-    """Transforms the last axes, of these `lengths`, without scaling. `is_hermitian` vouches for an IRFFT's operand."""
+    """Transforms the last axes, of these `lengths`, without scaling."""
 
     def batch_rank(self, x: ArrayType, *, lengths: Shape, **_: Any) -> int:  # type: ignore[override]
         return x.ndim - len(lengths)
@@ -56,16 +69,16 @@ class Fft(Routine):
             raise DTypeError(f"{kind.name} does not accept {x}.")
         if not 1 <= len(lengths) <= MAX_RANK or any(n < 1 for n in lengths):
             raise ShapeError(f"fft takes from 1 to {MAX_RANK} positive lengths, not {lengths}.")
-        if x.shape[-len(lengths) :] != (_halved(lengths) if kind == FftType.IRFFT else lengths):
+        if x.shape[-len(lengths) :] != (halved(lengths) if kind == FftType.IRFFT else lengths):
             raise ShapeError(f"An {kind.name} of lengths {lengths} does not fit the last axes of {x}.")
-        shape = x.shape[: -len(lengths)] + (_halved(lengths) if kind == FftType.RFFT else lengths)
+        shape = x.shape[: -len(lengths)] + (halved(lengths) if kind == FftType.RFFT else lengths)
         return ArrayType(shape, dtypes.real_part(x.dtype) if kind == FftType.IRFFT else complex_dtype(x.dtype))
 
     def evaluate(self, x: np.ndarray, *, kind: FftType, lengths: Shape, **_: Any) -> np.ndarray:
         import scipy.fft
 
         transform = (scipy.fft.fftn, scipy.fft.ifftn, scipy.fft.rfftn, scipy.fft.irfftn)[kind]
-        unscaled = "forward" if kind in (FftType.IFFT, FftType.IRFFT) else "backward"
+        unscaled = "forward" if kind.is_inverse else "backward"
         return transform(x, lengths, norm=unscaled, workers=-1 if x.size >= _THREADED_SIZE else 1)
 
     def jvp(self, primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Array, Tangent]:
@@ -75,7 +88,7 @@ class Fft(Routine):
         if kind in (FftType.FFT, FftType.IFFT):  # Their matrices are symmetric.
             return [self.bind(cotangent, kind=kind, lengths=lengths)]
         # Each frequency that is kept stands for its mirror image too, unless it is its own.
-        counts = basics.convert(2 - _is_own_mirror(lengths[-1]), dtypes.real_part(cotangent.dtype))
+        counts = basics.convert(2 - is_own_mirror(lengths[-1]), dtypes.real_part(cotangent.dtype))
         if kind == FftType.RFFT:
             return [self.bind(lax.conj(cotangent) / counts, kind=FftType.IRFFT, lengths=lengths)]
         return [lax.conj(self.bind(cotangent, kind=FftType.RFFT, lengths=lengths)) * counts]
@@ -91,8 +104,7 @@ class Fft(Routine):
         axes = range(x.ndim - len(lengths), x.ndim)
         if all(shard.count(axis) == 1 for axis in axes):
             return self.bind(x, kind=kind, lengths=lengths, **params)
-        inner = FftType.IFFT if kind in (FftType.IFFT, FftType.IRFFT) else FftType.FFT
-        steps = [(axis, kind if axis == axes[-1] else inner, size) for axis, size in zip(axes, lengths)]
+        steps = [(axis, kind if axis == axes[-1] else kind.complex, size) for axis, size in zip(axes, lengths)]
         for axis, step, size in reversed(steps) if kind == FftType.RFFT else steps:
             rows = basics.move_axis(x, axis, 0)
             rows = (
@@ -100,16 +112,6 @@ class Fft(Routine):
             )
             x = basics.move_axis(rows, 0, axis)
         return x
-
-
-def made_hermitian(x: Array, lengths: Shape) -> Array:
-    """An IRFFT's operand, without the part that no real signal has. NumPy ignores it; a GPU's library may not."""
-    mirrored = lax.conj(x)
-    for axis in range(x.ndim - len(lengths), x.ndim - 1):
-        first, rest = (movement.slice_in_dim(mirrored, i, j, axis=axis) for i, j in ((0, 1), (1, None)))
-        mirrored = movement.concatenate([first, movement.rev(rest, (axis,))], axis)
-    on_edge = basics.broadcast_to(_is_own_mirror(lengths[-1]), x.shape)
-    return lax.select(on_edge, x * 0.5 + mirrored * 0.5, x)
 
 
 def _of_rows(x: Array, kind: FftType, size: int) -> Array:
@@ -126,11 +128,11 @@ def _of_split_rows(shard: Shard, axis: int, x: Array, kind: FftType, size: int) 
     if kind == FftType.IRFFT:  # A frequency and its mirror image add up to twice the real part of one.
         frequencies = cyclic.numbers(len(x))
         x = lax.select(along_rows((frequencies == 0) | (frequencies * 2 == size), x), x, x + x)
-    x = across.transform(cyclic, x, size, 1 if kind in (FftType.IFFT, FftType.IRFFT) else -1, local)
+    x = across.transform(cyclic, x, size, 1 if kind.is_inverse else -1, local)
     return cyclic.collect(lax.real(x) if kind == FftType.IRFFT else x, shard.shape[axis])
 
 
-def _is_own_mirror(length: int) -> Array:
+def is_own_mirror(length: int) -> Array:
     frequencies = movement.iota(dtypes.int32, length // 2 + 1)
     return (frequencies == 0) | (frequencies * 2 == length)
 
@@ -154,4 +156,4 @@ def fft(x: ArrayLike, fft_type: FftType | str, fft_lengths: Sequence[int]) -> Ar
         raise ValueError(f"fft_type is one of {list(FftType.__members__)}, not {fft_type!r}.")
     kind, lengths = FftType[fft_type.upper()] if isinstance(fft_type, str) else FftType(fft_type), integers(fft_lengths)
     result = unscaled_fft(as_array(x), kind, lengths)
-    return result * (1 / math.prod(lengths)) if kind in (FftType.IFFT, FftType.IRFFT) else result
+    return result * (1 / math.prod(lengths)) if kind.is_inverse else result

@@ -10,6 +10,15 @@ import ofx.numpy as jnp
 from ofx import lax
 
 
+def normal(rng, shape, dtype):
+    x = rng.normal(size=shape)
+    return (x + 1j * rng.normal(size=shape)) / 2**0.5 if np.dtype(dtype).kind == "c" else x
+
+
+def wide(x):
+    return np.asarray(x, np.result_type(x.dtype, np.float64))
+
+
 def assert_within(units, got, want, size):
     """To `units` in the last place of `size`, which has an element for each matrix."""
     error = abs(np.asarray(got, np.float64) - want).reshape(len(want), -1).max(1)

@@ -9,6 +9,7 @@ import ofx
 from tests.backends.gpu import (
     algorithm_programs,
     factorization_programs,
+    fourier_programs,
     matrix_programs,
     test_large_schedules,
     test_schedules,
@@ -21,7 +22,8 @@ if __name__ == "__main__":
     part, parts = map(int, sys.argv[1:] or (0, 1))
     for case in list(matrix_programs.CASES.values())[part::parts]:
         matrix_programs.check(case)
-    for case in list((algorithm_programs.CASES | factorization_programs.CASES).values())[part::parts]:
+    algorithms = algorithm_programs.CASES | factorization_programs.CASES | fourier_programs.CASES
+    for case in list(algorithms.values())[part::parts]:
         algorithm_programs.check(case)
     names = [name for name in test_schedules.CASES if name not in test_schedules.LARGE]
     for name in names[part::parts]:

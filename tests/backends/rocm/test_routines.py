@@ -14,8 +14,9 @@ def test_routines_run(emulate):
 
 
 @pytest.mark.parametrize(("cards", "share"), [("gfx942", ["0", "0.5"]), ("gfx1100", ["0.5", "1"])])
-def test_small_factorisations_run(emulate, cards, share):
-    chosen = ["tests/backends/gpu/test_factorizations.py", "-k", "numpys", "-p", "tests.emulator.sample", "--share"]
+def test_small_factorisations_and_fourier_transforms_run(emulate, cards, share):
+    files = [f"tests/backends/gpu/test_{name}.py" for name in ("factorizations", "fourier")]
+    chosen = [*files, "-k", "numpys", "-p", "tests.emulator.sample", "--share"]
     process = emulate(["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *chosen, *share], cards=cards)
     assert int(re.findall(r"(\d+) passed", process.stdout)[-1]) >= 2
 

@@ -60,6 +60,14 @@ def test_factorisations(shape, dtype):
         assert_close(got, want)
 
 
+def test_a_batch_of_matrices_too_large_for_a_kernel():
+    a = draw((3, 74, 74), "complex64")
+    positive = a @ adjoint(a) + 74 * np.eye(74, dtype=a.dtype)
+    factor, x = run(lambda positive, a: (jnp.linalg.cholesky(positive), jnp.linalg.solve(positive, a)), positive, a)
+    assert_close(factor, np.linalg.cholesky(positive))
+    assert_close(positive @ x, a)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_eigenvectors(dtype):
     a = draw((2, 9, 9), dtype)
@@ -72,9 +80,9 @@ def test_eigenvectors(dtype):
 @pytest.mark.parametrize("dtype", DTYPES[2:])
 def test_fourier_transforms_leave_their_operand_alone(dtype):
     def transforms(fft, z):
-        return fft.fft(z), fft.ifftn(z), fft.rfft2(z.real), fft.irfft(z, 11), fft.irfftn(z), z + 0
+        return fft.fft(z), fft.ifftn(z), fft.rfft2(z.real), fft.irfft(z, 59), fft.irfftn(z, z.shape, (0, 1, 2)), z + 0
 
-    z = draw((3, 5, 6), dtype)
+    z = draw((3, 53, 106), dtype)  # No generated kernel has so large a prime.
     for got, want in zip(run(lambda z: transforms(jnp.fft, z), z), transforms(np.fft, z)):
         assert got.dtype == want.dtype
         assert_close(got, want)
@@ -94,7 +102,7 @@ def test_a_bad_matrix_spoils_only_its_own_results(shape):
 
 
 def test_libraries_run_inside_loops():
-    a = draw((6, 6), "float32") + 6 * np.eye(6, dtype=np.float32)
+    a = draw((53, 53), "float32") + 20 * np.eye(53, dtype=np.float32)
     step = ofx.jit(lambda a, x: lax.fori_loop(0, 3, lambda _, x: jnp.fft.fft(jnp.linalg.solve(a, x)).real, x))
     want = a[0]
     for _ in range(3):

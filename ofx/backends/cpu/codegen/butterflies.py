@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ofx.backends.cpu.codegen.builder import Function, Value
 from ofx.backends.cpu.codegen.gemm import multiply_add
 from ofx.backends.cpu.codegen.helpers import whole_lanes
-from ofx.compiler.algorithms.fourier import LARGEST_PRIME
+from ofx.compiler.algorithms.host_fourier import LARGEST_PRIME
 
 # The radices whose butterflies are written out.
 WRITTEN_OUT = 8, 4, 2, 3, 5

@@ -11,11 +11,11 @@ from ofx.backends.cpu.codegen.contraction import interleaved
 from ofx.backends.cpu.codegen.helpers import Rendered, call, first_lanes, whole_lanes
 from ofx.backends.cpu.codegen.operations import element_of
 from ofx.backends.cpu.codegen.packing import Packing, Unpacking
-from ofx.compiler.algorithms.fourier import fourier_lines_p, prime_factors
+from ofx.compiler.algorithms.host_fourier import fourier_lines_p
 from ofx.compiler.planning.plan import Routine
 from ofx.core.ir import dtypes
 from ofx.core.ir.types import ArrayType
-from ofx.kernel.sizes import ceil_div, round_up
+from ofx.kernel.sizes import ceil_div, prime_factors, round_up
 from ofx.lax.primitives.fourier import FftType
 
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
-from ofx.backends.gpu.codegen.algorithms import factorizations, scans, selection, sorting
+from ofx.backends.gpu.codegen.algorithms import factorizations, fourier, scans, selection, sorting
 from ofx.backends.gpu.codegen.entry import Entry
 from ofx.backends.gpu.driver import Hardware
 from ofx.compiler.algorithms.factorizations import bisection_p, jacobi_p, substitute_p
+from ofx.compiler.algorithms.fourier_kernel import fourier_p
 from ofx.compiler.algorithms.scans import scan_chunks_p
 from ofx.compiler.algorithms.selection import choose_digit_p, count_candidates_p, locate_p
 from ofx.compiler.algorithms.sorting import count_digits_p, move_by_digit_p, order_in_block_p, order_in_lanes_p
@@ -22,6 +23,7 @@ RENDERERS: dict[str, Callable[[Routine, Hardware, bool], Entry]] = {
     choose_digit_p.name: selection.render_choose_digit,
     locate_p.name: selection.render_locate,
     scan_chunks_p.name: scans.render_scan,
+    fourier_p.name: fourier.render_fourier,
     cholesky_p.name: factorizations.render_cholesky,
     lu_p.name: factorizations.render_lu,
     substitute_p.name: factorizations.render_substitute,

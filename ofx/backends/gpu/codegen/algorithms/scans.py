@@ -3,16 +3,16 @@
 from collections.abc import Mapping, Sequence
 
 from ofx.backends.gpu.codegen import syntax
-from ofx.backends.gpu.codegen.algorithms.templates import calling
+from ofx.backends.gpu.codegen.algorithms.templates import calling, stored_element
 from ofx.backends.gpu.codegen.entry import Entry
 from ofx.backends.gpu.codegen.writer import Writer
 from ofx.backends.gpu.driver import Hardware
-from ofx.compiler.algorithms.scans import Formula, Step, Tiling
+from ofx.compiler.algorithms.formulas import Formula
+from ofx.compiler.algorithms.scans import Step, Tiling
 from ofx.compiler.planning.plan import Routine
-from ofx.core.ir.dtypes import DType
 from ofx.core.ir.index import Axis
 from ofx.core.ir.interning import Node
-from ofx.core.ir.scalar import Load, Scalar, storage_dtype
+from ofx.core.ir.scalar import Load, Scalar
 from ofx.kernel.sizes import ceil_div
 
 
@@ -46,7 +46,7 @@ def render_scan(routine: Routine, hardware: Hardware, any_size: bool) -> Entry:
     blocks = ceil_div(outer * inner, tiling.rows * tiling.width) * tiling.chunks
     threads = tiling.rows * tiling.segments * tiling.width
     plan = _plan(routine, elements, tiling)
-    return calling(["scans.h"], routine, body, _element_name, blocks=blocks, threads=threads, declarations=plan)
+    return calling(["scans.h"], routine, body, stored_element, blocks=blocks, threads=threads, declarations=plan)
 
 
 def _plan(routine: Routine, elements: Formula, tiling: Tiling) -> str:
@@ -84,7 +84,3 @@ def _struct(name: str, values: Sequence[Scalar]) -> str:
 
 def _fields(name: str, values: Sequence[Scalar]) -> dict[Node, str]:
     return {value: f"{name}.v{place}" for place, value in enumerate(values)}
-
-
-def _element_name(dtype: DType) -> str:
-    return syntax.element_name(storage_dtype(dtype))

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
+from ofx.backends.gpu.codegen import syntax
 from ofx.backends.gpu.codegen.entry import Entry, KernelLaunch, kernel_source, named, read_header
 from ofx.compiler.planning.plan import Routine
 from ofx.core.ir.dtypes import DType
+from ofx.core.ir.scalar import storage_dtype
 
 
 def calling(
@@ -18,6 +20,7 @@ def calling(
     residents: int = 1,
     numbers: Mapping[str, int] | None = None,
     declarations: str = "",
+    dynamic_shared_bytes: int = 0,
 ) -> Entry:
     """`body` may use the `numbers`, which are given at launch, and the operands and results as b0, b1 and so on."""
     arrays, numbers = (*routine.operands, *routine.results), numbers or {}
@@ -28,4 +31,8 @@ def calling(
     text = f"{included}\n{declarations}{kernel_source(threads, parameters, [body], residents)}"
     name, source = named(routine.name, text)
     buffers = tuple(array.buffer for array in arrays)
-    return Entry(KernelLaunch(name, blocks, threads, 0, buffers, tuple(numbers.values())), source)
+    return Entry(KernelLaunch(name, blocks, threads, dynamic_shared_bytes, buffers, tuple(numbers.values())), source)
+
+
+def stored_element(dtype: DType) -> str:
+    return syntax.element_name(storage_dtype(dtype))
