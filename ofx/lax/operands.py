@@ -19,9 +19,7 @@ from ofx.core.ir.types import Axes, Shape
 from ofx.core.runtime.config import config
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array, ConcreteArray, as_array, constant, on_host, type_of
-from ofx.core.tracing.composites import composed
 from ofx.core.tracing.float0 import is_float0
-from ofx.core.tracing.primitive import Primitive
 
 PASSES_CALLS_ON = True  # See `is_called_by_user`.
 # Kinds of dtype in the order in which a weak value gives way.
@@ -109,23 +107,8 @@ def aligned(name: str, x: Any, y: Any) -> Sequence[Array]:
 def same_shape(name: str, *operands: Array, any_rank: bool = False) -> Sequence[Array]:
     """Broadcasts all of `operands` that are not 0-d against each other, with `any_rank` whatever the config says."""
     shapes = tuple([x.type.shape for x in operands if x.type.shape])
-    return operands if len(shapes) < 2 else _broadcast(operands, _allowed_shape(name, shapes, any_rank))
-
-
-def bind_broadcasting(name: str, operation: Primitive, x: Array, y: Array) -> Array:
-    """`operation` on arrays of two shapes."""
-    return composed(_broadcasting, (x, y), operation, _allowed_shape(name, (x.type.shape, y.type.shape)))
-
-
-def _broadcasting(x: Array, y: Array, operation: Primitive, shape: Shape) -> Array:
-    return operation.bind(*_broadcast((x, y), shape))
-
-
-def _broadcast(operands: Sequence[Array], shape: Shape) -> list[Array]:
-    return [basics.broadcast_to(x, shape) if x.type.shape else x for x in operands]
-
-
-def _allowed_shape(name: str, shapes: tuple[Shape, ...], any_rank: bool = False) -> Shape:
+    if len(shapes) < 2:
+        return operands
     shape = common_shape(name, shapes)
     if (
         config.numpy_rank_promotion != "allow"
@@ -136,8 +119,8 @@ def _allowed_shape(name: str, shapes: tuple[Shape, ...], any_rank: bool = False)
         message = f"{name} got shapes of different ranks, {', '.join(map(str, shapes))}; see numpy_rank_promotion."
         if config.numpy_rank_promotion == "raise":
             raise ShapeError(message)
-        warnings.warn(message, stacklevel=4)
-    return shape
+        warnings.warn(message, stacklevel=3)
+    return [basics.broadcast_to(x, shape) if x.type.shape else x for x in operands]
 
 
 @lru_cache(maxsize=4096)

@@ -10,11 +10,13 @@ import numpy as np
 from ofx import lax
 from ofx.core.debug.errors import DTypeError
 from ofx.core.ir import dtypes
+from ofx.core.ir.dtypes import DType
 from ofx.core.tracing import basics
-from ofx.core.tracing.array import Array, ArrayLike, ConcreteArray
+from ofx.core.tracing.array import Array, ArrayLike
 from ofx.core.tracing.basics import Elementwise
+from ofx.core.tracing.composites import composed_binary
 from ofx.core.tracing.primitive import EAGER, current_trace
-from ofx.lax.operands import bind_broadcasting, same_shape
+from ofx.lax.operands import same_shape
 from ofx.lax.primitives import bits, elementwise
 from ofx.lax.primitives.operation import Binary, Unary, named
 from ofx.numpy.promotion import (
@@ -32,17 +34,14 @@ from ofx.numpy.promotion import (
 
 
 def binary(name: str, primitive: Elementwise, doc: str, promotion: Callable[..., Sequence[Array]] = promote) -> Binary:
-    unpromoted = frozenset(dtypes.FLOATS if promotion is promote_inexact else (*dtypes.FLOATS, dtypes.int32))
-
     def function(x: Any, y: Any, /) -> Array:
-        if not (type(x) is type(y) is ConcreteArray and x.type == y.type and x.type.dtype in unpromoted):
-            x, y = float_pair(x, y) or promotion(x, y)
-            left, right = x.type.shape, y.type.shape
-            if left != right and left and right:
-                return bind_broadcasting(name, primitive, x, y)
-        return primitive.bind(x, y)
+        x, y = float_pair(x, y) or promotion(x, y)
+        left, right = x.type.shape, y.type.shape
+        return primitive.bind(*same_shape(name, x, y)) if left != right and left and right else primitive.bind(x, y)
 
-    return named(function, name, doc)
+    numbers: dict[DType, Sequence[type]] = dict.fromkeys(dtypes.FLOATS, (float, int))
+    numbers |= {} if promotion is promote_inexact else {dtypes.int32: (int,)}
+    return named(composed_binary(function, numbers), name, doc)
 
 
 def _logical(name: str, operation: Binary, doc: str) -> Binary:

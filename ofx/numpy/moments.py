@@ -50,7 +50,7 @@ def mean(
     """
     no_out("mean", out)
     if where is None and dtype is None and isinstance(a, Array):
-        return composed(_mean, (a,), axes_of(a, axis), None, bool(keepdims), None)
+        return composed(_mean, a, axes_of(a, axis), None, bool(keepdims), None)
     return _mean(a, axis, dtype, keepdims, where)
 
 

@@ -12,6 +12,7 @@ from ofx.core.ir.types import Axes
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array, ArrayLike, constant
 from ofx.core.tracing.basics import Reduction
+from ofx.core.tracing.composites import composed
 from ofx.lax.operands import canonical_axes, cast, cast_input, replaced
 from ofx.lax.primitives import reductions
 from ofx.lax.primitives.elementwise import select_elements
@@ -87,7 +88,13 @@ def sum(
     Array([[3],
            [7]], dtype=int32)
     """
+    if dtype is out is initial is where is None and (axis is None or type(axis) is int) and isinstance(a, Array):
+        return composed(_plain_sum, a, axis, bool(keepdims), bool(promote_integers))
     return _reduce(basics.reduce_sum_p, _for_totals(a, dtype, promote_integers), axis, out, keepdims, initial, where)
+
+
+def _plain_sum(x: Array, axis: int | None, keepdims: bool, promote_integers: bool) -> Array:
+    return _reduce(basics.reduce_sum_p, _for_totals(x, None, promote_integers), axis, None, keepdims)
 
 
 def prod(

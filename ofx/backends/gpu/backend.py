@@ -99,7 +99,7 @@ class GpuBackend(Backend[Program]):
             return context.upload(packed(np.asarray(value)))
 
     def upload_scalar(self, value: np.ndarray, device: Device) -> Memory:
-        return self.context(device).scalar(value)
+        return (self._contexts.get(device) or self.context(device)).scalar(value)
 
     def download(self, memory: Memory, type: ArrayType) -> np.ndarray:
         shape, dtype, _ = stored(type)

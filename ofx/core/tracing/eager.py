@@ -61,8 +61,8 @@ def run(primitive: "Primitive", operands: Sequence[Any], params: "Params", is_ch
                 committed = True
         if committed:
             device, _ = placement(operands)
-        prepare = _prepare_large if primitive.holds_programs or primitive.is_foreign else _prepare_small
-        types, execute = prepare(primitive, inputs, items, device, config.deterministic)
+        prepared = _prepare_large if primitive.holds_programs or primitive.is_foreign else prepare
+        types, execute = prepared(primitive, inputs, items, device, config.deterministic)
         memories = []
         for operand in operands:
             is_here = operand.device is device and operand.memory is not None
@@ -134,7 +134,7 @@ def _prepare(
 
 
 # Loops and callbacks are new each time that a cell runs, and may hold much memory.
-_prepare_small, _prepare_large = lru_cache(maxsize=2048)(_prepare), lru_cache(maxsize=128)(_prepare)
+prepare, _prepare_large = lru_cache(maxsize=2048)(_prepare), lru_cache(maxsize=128)(_prepare)
 
 
 def _on_packed(primitive: "Primitive", params: "Params", program: Program, device: Device) -> Executable:

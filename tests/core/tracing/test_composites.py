@@ -1,4 +1,4 @@
-"""Compositions that are one eager operation on a GPU. On a CPU they run primitive by primitive."""
+"""Eager calls that take a short way give what the long way gives."""
 
 from functools import partial
 
@@ -35,3 +35,23 @@ def test_operands_are_broadcast_on_the_device_that_is_chosen():
             np.testing.assert_array_equal(
                 jnp.maximum(x * 1j, y + 0j), np.maximum(np.asarray(x) * 1j, np.asarray(y) + 0j)
             )
+
+
+def test_numbers_that_compare_equal_stay_apart():
+    x, i = jnp.ones(2), jnp.ones(2, "int32")
+    assert [np.signbit(x * zero)[0] for zero in (0.0, -0.0, 0)] == [False, True, False]
+    assert [(i * one).dtype.name for one in (1, 1.0, True)] == ["int32", "float32", "int32"]
+    assert (i / 2**40)[0] == 2.0**-40
+
+
+def test_a_remembered_call_still_follows_the_options_and_refuses_a_deleted_array():
+    x, y = jnp.ones((2, 3)), jnp.zeros(3)
+    assert (x / y).sum() == np.inf
+    with ofx.numpy_rank_promotion("raise"), pytest.raises(ofx.errors.ShapeError):
+        x / y
+    with ofx.debug_infs(), pytest.raises(FloatingPointError):
+        x / y
+    x.delete()
+    for call in (lambda: x / y, lambda: y / x, x.sum):
+        with pytest.raises(RuntimeError, match="deleted"):
+            call()
