@@ -24,7 +24,6 @@ from ofx.backends.cpu.codegen.thin import render_thin
 from ofx.backends.cpu.codegen.triangular import render_solve
 from ofx.backends.cpu.runtime.memory import POOLED_BYTES
 from ofx.backends.cpu.runtime.pool import thread_count
-from ofx.compiler.passes.products import is_thin
 from ofx.compiler.planning.plan import (
     ALIGNMENT,
     Branch,
@@ -68,7 +67,7 @@ def target() -> Target:
         transposes_before_windows=True,
         largest_intermediate=2**24,
         chunk_bytes=2**21,
-        thin_rows=32,
+        thin_rows=48,
         vector_bytes=llvm.host().vector_bytes,
         threads=threads,
         tile_bytes=SCRATCH_BYTES,
@@ -112,7 +111,7 @@ class _Kernels:
         for call, count in _calls(plan.steps, 1):
             calls[call.kernel].append(call)
             runs[call.kernel] += count
-        streams = _streams(plan)
+        uncached = _streams(plan)
         for kernel in calls:
             if isinstance(kernel, BlockProgram):
                 name = f"kernel{len(self.code)}"
@@ -124,7 +123,7 @@ class _Kernels:
                 self._works[kernel] = [self._contraction(kernel, runs[kernel], in_place)]
                 continue
             assert isinstance(kernel, Kernel)
-            streamed = frozenset.intersection(*[streams.get(call, frozenset()) for call in calls[kernel]])
+            streamed = frozenset.intersection(*[uncached.get(call, frozenset()) for call in calls[kernel]])
             self._works[kernel] = []
             for planned in map(schedule, pieces(kernel, runs[kernel])):
                 name = f"kernel{len(self.code)}"
@@ -132,8 +131,8 @@ class _Kernels:
                 self._works[kernel].append(Work(name, (), planned.units, planned.cost, not planned.serial_first))
 
     def _contraction(self, product: Contraction, runs: int, in_place: bool) -> Work:
-        name, m, n = f"product{len(self.code)}", product.row.extent, product.column.extent
-        if m <= n and is_thin(target(), m, n, product.dots[0].depth.extent):
+        name = f"product{len(self.code)}"
+        if thin_blocking.is_streamed(product, target()):
             thin = thin_blocking.choose_blocking(product)
             self.code[name] = render_thin(product, thin, in_place=in_place)
             return Work(name, (), thin.units, thin.cost)
@@ -173,7 +172,7 @@ def _calls(steps: Sequence[Step], count: int) -> Iterator[tuple[Call, int]]:
 def _streams(plan: Plan) -> dict[Call, frozenset[int]]:
     """The slots whose contents would be out of the caches before anything reads them. An ordinary store first
     fetches the line that it overwrites, which for these is wasted."""
-    streams: dict[Call, frozenset[int]] = {}
+    found: dict[Call, frozenset[int]] = {}
     least = {"result": POOLED_BYTES, "arena": _CACHED_BYTES, "argument": math.inf}
     for calls in (step.calls for step in plan.steps if isinstance(step, Launch)):
         touched = {buffer for call in calls for buffer in call.buffers}
@@ -182,8 +181,8 @@ def _streams(plan: Plan) -> dict[Call, frozenset[int]]:
         for call in calls:
             written = {node.slot for node in call.kernel.nodes if isinstance(node, Store) and not node.combine}
             large = {slot for slot, buffer in enumerate(call.buffers) if buffer.nbytes >= least[buffer.space]}
-            streams[call] = frozenset(written & large)
-    return streams
+            found[call] = frozenset(written & large)
+    return found
 
 
 def _any_in_place(kernel: Nest, calls: list[Call]) -> bool:

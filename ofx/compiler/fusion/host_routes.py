@@ -12,7 +12,7 @@ from ofx.compiler.fusion.expressions import Expressions, Slots
 from ofx.compiler.fusion.readings import upstream
 from ofx.compiler.graph import Graph
 from ofx.compiler.passes.matrices import find_view
-from ofx.compiler.passes.products import is_thin
+from ofx.compiler.passes.products import FEW_ROWS, UNCACHED_MATRIX, is_thin, streams
 from ofx.compiler.primitives import contraction_p, matmul_p
 from ofx.compiler.target import Target
 from ofx.core.ir.index import Axis
@@ -54,10 +54,12 @@ class _Reading(NamedTuple):
 
 
 class _Operand:
-    def __init__(self, graph: Graph, product: Equation, side: int, lanes: int, is_streamed: bool) -> None:
+    """One that `dwarfs` the other is read about once, so any work on it is as well done on the way."""
+
+    def __init__(self, graph: Graph, product: Equation, side: int, lanes: int, dwarfs: bool) -> None:
         var = product.inputs[side]
         assert isinstance(var, Var)
-        self.graph, self.var, self.lanes, self.is_streamed = graph, var, lanes, is_streamed
+        self.graph, self.var, self.lanes, self.dwarfs = graph, var, lanes, dwarfs
         self.axes = list(map(Axis, ("batch", "first", "second"), var.type.shape))
         self.line, self.depth = self.axes[1 + side], self.axes[2 - side]
         self.is_wide = var.type.dtype == product.params["dtype"]
@@ -79,7 +81,7 @@ class _Operand:
         if not any(equation.primitive is windows_p for equation in moved.values()):
             computed, sources = upstream(self.graph, self.var, computes=True)
             is_narrow = all(source.type.dtype.itemsize < self.var.type.dtype.itemsize for source in sources)
-            if (self.is_streamed or is_narrow) and all(x.primitive is not windows_p for x in computed.values()):
+            if (self.dwarfs or is_narrow) and all(x.primitive is not windows_p for x in computed.values()):
                 yield computed, sources, False
             yield moved, leaves, False
         chain: dict[Var, Equation] = {}
@@ -153,14 +155,17 @@ def _routed(graph: Graph, target: Target, equation: Equation) -> list[Equation]:
 
     many = right if m <= n else left
     has_windows = many.in_elements.is_separable and _size(many.in_elements) < many.var.type.size
-    if thin and not (many.in_vectors.is_copy or has_windows):
+    is_streamed = thin and streams(target, min(m, n), max(m, n), k, along_depth=many.in_vectors.runs_along_depth)
+    # Turned round, a product loses its epilogue.
+    may_turn = m <= n or n <= FEW_ROWS or m * k >= UNCACHED_MATRIX
+    if is_streamed and may_turn and not (many.in_vectors.is_copy or has_windows):
         swaps = m > n
     else:
         swaps = cycles(right, left) + m * n * _CROSSING < cycles(left, right)
     first, second = (right, left) if swaps else (left, right)
     operands = [_transposed(x.var, equation) for x in (first, second)] if swaps else []
     inputs, stored = tuple(each.outputs[0] for each in operands) or (left.var, right.var), first.in_elements.stored
-    if thin and second is many:  # Its few rows are packed again for every block of columns.
+    if is_streamed and second is many:  # Its few rows are packed again for every block of columns.
         stored = first.in_vectors.stored if first.in_vectors.runs_along_depth else inputs[:1]
     stored += second.in_vectors.stored
     params = {**equation.params, "splits": 1, "stored": stored, "staged": False, "is_alone": True, "lanes": lanes}

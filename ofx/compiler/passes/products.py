@@ -36,12 +36,23 @@ _PADDED_PRODUCT = 2**30
 _CODED_PRODUCT, _WIDEST_HEAD = 2**25, 256
 # From these on, a product with few rows is worth a kernel of its own: the sides of its large operand, and its size.
 _THIN_SIDE, _THIN_MATRIX = 64, 2**16
+# Rows that are few and some, and the elements of a line that is long and of a matrix that no nearby cache holds.
+FEW_ROWS, _SOME_ROWS, _LONG_LINE, UNCACHED_MATRIX = 12, 32, 256, 2**21
 _LONGEST_SEARCH = 32
 
 
 def is_thin(target: Target, m: int, n: int, k: int) -> bool:
     few, many = sorted((m, n))
     return few <= target.thin_rows and min(many, k) >= _THIN_SIDE and many * k >= _THIN_MATRIX
+
+
+def streams(target: Target, m: int, n: int, k: int, *, along_depth: bool) -> bool:
+    """Whether a CPU does best to read the right operand once, line by line, and not in panels."""
+    if m > n or not is_thin(target, m, n, k):
+        return False
+    has_long_lines = (k if along_depth else n) >= _LONG_LINE
+    is_worth_it = has_long_lines and (m <= _SOME_ROWS or n * k >= UNCACHED_MATRIX)
+    return is_worth_it or m <= (FEW_ROWS if along_depth else 1)
 
 
 def lower_product(

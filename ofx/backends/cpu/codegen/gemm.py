@@ -17,7 +17,7 @@ def multiply_add(left: Value, right: Value, total: Value) -> Value:
     return left.code.intrinsic("fma", left, right, total) if llvm.host().has_fma else left * right + total
 
 
-def _pinned(vector: Value) -> Value:
+def pinned(vector: Value) -> Value:
     """`vector`, computed before anything that follows. In LLVM's own order, a full tile of sums may be spilled."""
     register = "w" if llvm.host().is_arm else "v"
     text = f'call {vector.type} asm sideeffect "", "={register},0"({vector})'
@@ -130,7 +130,7 @@ class Microkernel(NamedTuple):
             for line in lines:
                 left = code.load(line.advanced(offset, element), element, tile.group)
                 left = left.shuffled([lane % tile.group for lane in range(lanes)]) if tile.group > 1 else left
-                steps.updated += map(_pinned, [multiply_add(left, *pair) for pair in zip(rights, totals)])
+                steps.updated += map(pinned, [multiply_add(left, *pair) for pair in zip(rights, totals)])
         rows = [steps.updated[at : at + tile.vectors] for at in range(0, len(zeros), tile.vectors)]
         for _ in range(tile.terms.bit_length() - 1):
             rows = [list(map(operator.add, *_dealt(row, 2))) for row in rows]

@@ -13,7 +13,7 @@ from typing import Any
 
 from ofx.backends.cpu.codegen.builder import Function, Value
 from ofx.backends.cpu.codegen.contraction import ContractionRenderer, interleaved, lanes_of
-from ofx.backends.cpu.codegen.gemm import multiply_add
+from ofx.backends.cpu.codegen.gemm import multiply_add, pinned
 from ofx.backends.cpu.codegen.substitution import substituting
 from ofx.backends.cpu.codegen.thin_blocking import Blocking
 from ofx.core.ir.index import ZERO, Axis, Index
@@ -113,7 +113,7 @@ class _Renderer(ContractionRenderer):
         code, updated, before = self.code, [], iter(sums)
         for row in range(self.blocking.rows):
             left = code.load(packed.advanced(row * self.packed_pitch, self.element), self.element, lanes, hoist=False)
-            updated += [multiply_add(left, right, total) for right, total in zip(rights, before)]
+            updated += map(pinned, [multiply_add(left, right, total) for right, total in zip(rights, before)])
         return updated
 
     def as_sums(self, totals: Sequence[Value]) -> list[Value]:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 from ofx.backends.cpu.codegen import llvm
 from ofx.backends.cpu.codegen.contraction import Vectors, cheapest_reading, factors
 from ofx.backends.cpu.runtime.pool import thread_count
+from ofx.compiler.passes.products import is_thin, streams
+from ofx.compiler.target import Target
 from ofx.core.ir.interning import in_order
 from ofx.core.ir.scalar import Load
 from ofx.kernel.sizes import ceil_div, round_up
@@ -14,14 +16,14 @@ from ofx.kernel.tile_ir import Contraction
 # A tile reads no more lines than this side by side, and needs this many sums to hide the latency of each.
 _MOST_LINES, _FEWEST_SUMS = 6, 8
 # The bytes of the few rows that are packed at once, and of the sums of a block.
-_PACKED_BYTES, _SUMS_BYTES = 40 * 2**10, 2**17
+_PACKED_BYTES, _SUMS_BYTES = 40 * 2**10, 2**18
 # A lane adds up this many terms before they join the sums in memory.
 _MOST_STEPS = 256
-# Across the columns, the bytes of the large operand in one block, which is as far ahead as it is prefetched. With more
-# lines in a block, those that are a power of two apart would evict each other.
+# Across the columns, the bytes of the large operand in a block of over a vector's worth of lines. It is prefetched a
+# block ahead. With more lines, those that are a power of two apart would evict each other.
 _BLOCK_BYTES = 2**16
 # The most columns in a block, and what starting a block costs in columns: along the depth, and across.
-_WIDEST, _STARTING = {True: 256, False: 1024}, {True: 4, False: 32}
+_WIDEST, _STARTING = {True: 256, False: 4096}, {True: 4, False: 32}
 # The instructions in whose time a vector comes from memory.
 _MEMORY_COST = 12
 
@@ -39,6 +41,16 @@ class Blocking(NamedTuple):
     depth: int
     units: int
     cost: float
+
+
+def is_streamed(product: Contraction, target: Target) -> bool:
+    (dot,) = product.dots
+    sizes = product.row.extent, product.column.extent, dot.depth.extent
+    if not is_thin(target, *sizes):
+        return False
+    return streams(
+        target, *sizes, along_depth=cheapest_reading(factors(dot)[1], product.column, dot.depth)[1].along_depth
+    )
 
 
 def choose_blocking(product: Contraction) -> Blocking:
@@ -63,7 +75,7 @@ def choose_blocking(product: Contraction) -> Blocking:
     if vectors.along_depth:
         run, depth = vectors.run, min(_PACKED_BYTES // itemsize // round_up(m, rows), _MOST_STEPS * vectors.lanes)
     else:
-        run, depth = vectors.lanes, min(_BLOCK_BYTES // itemsize // min(n, _WIDEST[False]), _MOST_STEPS)
+        run, depth = vectors.lanes, min(_BLOCK_BYTES // itemsize // n, _MOST_STEPS)
     depth = round_up(ceil_div(k // run * run, ceil_div(k // run * run, max(depth // run, 1) * run)), run)
     cost = batch * n * k / vectors.lanes * max(each, _MEMORY_COST)
     return Blocking(vectors, rows, lines, width, depth, batch * ceil_div(n, width), cost)
