@@ -28,8 +28,8 @@ _FEW_ROWS, _COMPACT_BYTES = 24, 2**15
 _WORTH_FITTING = 2**20
 # From this many elements of the left operand on, a few columns take it in groups, of up to this many bytes.
 _WORTH_GROUPING, _GROUP_BYTES = 2**17, 16
-# Lines this many bytes apart share a few cache sets, and evict each other.
-_CONFLICTING_STRIDE = 1024
+# Terms this many bytes apart are not prefetched, and may share a few cache sets.
+_FAR_STRIDE = 1024
 
 
 class Blocking(NamedTuple):
@@ -140,7 +140,7 @@ def _is_read_in_place(left: Scalar, row: Axis, depth: Axis, is_wide: bool) -> bo
     if not (isinstance(left, Load) and is_separable(left, row, depth)):
         return False
     step = (left.offset.stride(depth) or 1) * left.dtype.itemsize
-    return step % _CONFLICTING_STRIDE != 0 or left.offset.stride(row) != 1 or not is_wide
+    return step < _FAR_STRIDE or left.offset.stride(row) != 1 or not is_wide
 
 
 def _runs_across(left: Scalar, depth: Axis) -> bool:

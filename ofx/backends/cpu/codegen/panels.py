@@ -183,9 +183,15 @@ class _Renderer(ContractionRenderer):
             pitch = max(stride or 0 for stride in strides)
             packed = self.scratch(pitch * (self.blocking.chunk if vectors.along_depth else self.blocking.depth))
             along, lines = (terms, rows) if vectors.along_depth else (rows, terms)
-            self.pack(
-                self.left, vectors, along, lines, lambda line, at: packed.advanced(line * pitch + at, self.element)
-            )
+            apart = line_pitch(self.left, rows.axis, terms.axis) if isinstance(self.left, Load) else None
+            if isinstance(self.left, Load) and apart is not None and not vectors.along_depth:
+                self.axes |= {rows.axis: rows.start, terms.axis: terms.start}
+                source = self.address(self.left.slot, self.left.offset)
+                call(self.code, Packing(self.element, False), packed, source, rows.size, terms.size, apart, pitch, 0)
+            else:
+                self.pack(
+                    self.left, vectors, along, lines, lambda at, on: packed.advanced(at * pitch + on, self.element)
+                )
             return packed
         assert isinstance(self.left, Load)
         offset = self.left.offset

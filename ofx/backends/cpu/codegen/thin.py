@@ -110,7 +110,7 @@ class _Renderer(ContractionRenderer):
             self.code.store(pointer.advanced(part * self.vectors.lanes, self.element), value)
 
     def multiply_add(self, sums: Sequence[Value], packed: Value, lanes: int, rights: Sequence[Value]) -> list[Value]:
-        code, updated, before = self.code, [], iter(sums)
+        code, updated, before = self.code, list[Value](), iter(sums)
         for row in range(self.blocking.rows):
             left = code.load(packed.advanced(row * self.packed_pitch, self.element), self.element, lanes, hoist=False)
             updated += map(pinned, [multiply_add(left, right, total) for right, total in zip(rights, before)])
