@@ -29,6 +29,7 @@ _FEWEST_INTERIOR_STEPS = 6
 _UNCACHED_POINTS = 2**19
 _LONGEST_PREFETCHED_ROW = 2**16
 _LONG_READ_BYTES = 2**20
+_CACHED_ELEMENTS = 2**16
 
 
 @dataclass(frozen=True)
@@ -120,11 +121,18 @@ def _ordered(axes: tuple[Axis, ...], lanes: Lanes) -> list[Axis]:
     """
     looped = [axis for axis in axes if lanes.steps(axis) > 1]
     for node in lanes.kernel.nodes:
-        if isinstance(node, Load | Store) and abs(lanes.stride(node.offset) or 0) > 4 * MAX_SHUFFLED_STRIDE:
+        if isinstance(node, Load | Store) and _are_far_apart(node, lanes):
             for axis in looped:
                 if node.offset.stride(axis) in (1, -1):
                     return sorted(looped, key=lambda other: (other is axis, other is lanes.axis))
     return looped
+
+
+def _are_far_apart(node: Load | Store, lanes: Lanes) -> bool:
+    """Whether the lanes of an access are, or else go through more than the cache holds before they come back."""
+    stride = abs(lanes.stride(node.offset) or 0)
+    is_long = lanes.axis is not None and stride * lanes.axis.extent > _CACHED_ELEMENTS
+    return stride > (1 if is_long else 4 * MAX_SHUFFLED_STRIDE)
 
 
 def _interior(lanes: Lanes) -> Interior | None:
