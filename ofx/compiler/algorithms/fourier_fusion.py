@@ -8,17 +8,18 @@ from ofx.compiler import cost
 from ofx.compiler.algorithms import stockham_cost
 from ofx.compiler.algorithms.fourier_kernel import Boundary, Transform, fourier_p, launching
 from ofx.compiler.fusion.expressions import Expressions, Slots
-from ofx.compiler.graph import Graph, keeps_elements, onward
+from ofx.compiler.graph import Graph, onward
 from ofx.compiler.target import Machine, Target
 from ofx.core.ir import scalar
 from ofx.core.ir.index import Atom, Digit, Index, Point, flatten, unflatten
 from ofx.core.ir.interning import Node, in_order
 from ofx.core.ir.program import Equation, Program, Value, Var
 from ofx.core.ir.scalar import TRUE, Load, Scalar
+from ofx.core.tracing.basics import transpose_p
 from ofx.core.tracing.primitive import Role
 from ofx.kernel.loop_ir import Store
 from ofx.kernel.rewriting import Rewriter
-from ofx.lax.primitives.movement import concatenate_p, slice_p
+from ofx.lax.primitives.movement import concatenate_p, reshape_p, slice_p
 
 # A thread repeats this work for each of its elements, so the code grows quickly. It counts additions, and equations.
 _MOST_OPERATIONS, _MOST_EQUATIONS = 160, 64
@@ -54,19 +55,23 @@ def _with_epilogues(program: Program) -> Program:
     graph, taken = Graph(program), set[Value]()
     transforms, bits = _transforms(graph)
     for number, equation in enumerate(transforms):
-        # An epilogue reads only what is ready before its transform, so no two can come to wait for each other.
-        epilogue = _Epilogue(graph, equation, taken, {var for var, each in bits.items() if each >> number})
-        if fused := epilogue.fused():
+        if fused := _Epilogue(graph, equation, taken, bits, number).fused():
             taken.update(fused.outputs)
             graph.redefine(fused.outputs, [fused])
     return graph.rewritten()
 
 
 class _Epilogue:
-    """Follows a transform's results through the equations that take each element to one other."""
+    """Follows the results of the transform with this `number` through equations that take each element to one other.
 
-    def __init__(self, graph: Graph, equation: Equation, taken: Container[Value], late: Container[Value]) -> None:
-        self.graph, self.equation, self.taken, self.late = graph, equation, taken, late
+    It reads only what is ready before that transform, so no two can come to wait for each other.
+    """
+
+    def __init__(
+        self, graph: Graph, equation: Equation, taken: Container[Value], bits: dict[Value, int], number: int
+    ) -> None:
+        self.graph, self.equation, self.taken = graph, equation, taken
+        self.is_late = lambda value: bits.get(value, 0) >> number
         self.transform: Transform = equation.params["transform"]
         self.end, self.slots = self.transform.boundaries[-1], Slots(equation.inputs)  # type: ignore[arg-type]
         self.elements: dict[Value, list[_Element]] = {var: [] for var in equation.outputs}
@@ -94,9 +99,8 @@ class _Epilogue:
         ]
         read = {node.slot for node in in_order(stores) if isinstance(node, Load)}
         kept = [slot for slot in range(len(self.slots.variables)) if slot < len(self.equation.inputs) or slot in read]
-        end = _renumbered(
-            Boundary(self.end.over, (), tuple(stores), self.end.is_own), {old: new for new, old in enumerate(kept)}, 0
-        )
+        end = Boundary(self.end.over, (), tuple(stores), self.end.is_own)
+        end = _renumbered(end, {old: new for new, old in enumerate(kept)}, 0)
         transform = self.transform.with_boundaries(self.transform.boundaries[0], end)
         return launching(self.equation, transform, [self.slots.variables[slot] for slot in kept], outputs)
 
@@ -117,16 +121,17 @@ class _Epilogue:
     def _through(self, equation: Equation) -> list[_Element] | None:
         given = [self.elements[value] for value in equation.inputs if value in self.elements]
         others = [value for value in equation.inputs if value not in self.elements]
-        if any(len(elements) > 1 for elements in given) or any(value in self.late for value in others):
+        if any(len(elements) > 1 for elements in given) or any(map(self.is_late, others)):
             return None
         (at, value, guard), *rest = (elements[0] for elements in given)
         if any((each.at, each.guard) != (at, guard) for each in rest):
             return None
-        if equation.primitive.role is Role.ELEMENTWISE:
+        # A scalar operand would go to every element of the result.
+        if equation.primitive.role is Role.ELEMENTWISE and len(at) == equation.outputs[0].type.ndim:
             for other in others:
                 self._inline(other, equation.outputs[0].type.size)
             return [_Element(at, self.expressions.apply(equation, at, guard), guard)]
-        if keeps_elements(equation):
+        if equation.primitive in (transpose_p, reshape_p):
             return [_Element(onward(equation, at), value, guard)]
         if equation.primitive is slice_p and set(equation.params["strides"]) == {1}:
             at = tuple(index - start for index, start in zip(at, equation.params["starts"]))
@@ -154,33 +159,26 @@ class _Epilogue:
     def _readers(self, var: Value) -> list[Equation]:
         return [self.graph.program.equations[place] for place in self.graph.users[var]]
 
+    def _read_outside(self, computed: list[Any]) -> list[Var]:
+        inside = set(computed)
+        return [var for var in computed if any(inside.isdisjoint(each.outputs) for each in self._readers(var))]
+
     def _cut(self, computed: list[Any]) -> list[Var]:
         """Those that must be stored, if no others are computed."""
-        inside = set(computed)
-        return [
-            var
-            for var in computed
-            if var in self.graph.outputs or any(inside.isdisjoint(each.outputs) for each in self._readers(var))
-        ]
+        read = set(self._read_outside(computed))
+        return [var for var in computed if var in read or var in self.graph.outputs]
 
     def _bytes_moved(self, computed: list[Any], left: list[Any]) -> int:
-        """Here, and by the kernels that go on from here. Those store no more than results and operands of routines."""
-        stored, later = self._cut(computed), set(left)
-        inside = set(computed)
-        read = [var for var in stored if any(inside.isdisjoint(each.outputs) for each in self._readers(var))]
-        ends = [
-            var
-            for var in later
-            if var in self.graph.outputs or any(each.primitive.is_opaque for each in self._readers(var))
-        ]
-        return sum(var.type.nbytes * (1 + (var not in self.graph.outputs)) for var in ends) + sum(
-            var.type.nbytes for var in (*stored, *read)
+        """Here, and by the kernels that compute what is `left`. Those store results, and what routines then read."""
+        results = [var for var in left if var in self.graph.outputs]
+        operands = [var for var in left if any(each.primitive.is_opaque for each in self._readers(var))]
+        return sum(
+            var.type.nbytes for var in self._cut(computed) + self._read_outside(computed) + results + 2 * operands
         )
 
     def _is_in_order(self, var: Var) -> bool:
         """Whether neighbouring threads would store neighbouring elements."""
-        elements = self.elements[var]
-        offset = flatten(elements[0].at, var.type.shape)
+        offset = flatten(self.elements[var][0].at, var.type.shape)
         return not offset.terms or _fastest(offset) is _fastest(self.end.stores[0].offset)
 
 

@@ -52,6 +52,10 @@ def test_any_schedule_gives_the_same_result(seed, monkeypatch):
     check(lambda: transforming(function, shape, np.complex64))
 
 
+def test_one_frequency_can_scale_a_whole_array():
+    check(lambda: transforming(lambda xp, x: x * xp.fft.rfft(x[0])[3].real, (4, 30)))
+
+
 @pytest.mark.parametrize("length", [30, 1024, 2**16])
 def test_real_lines_keep_to_themselves_and_have_real_ends(length):
     x = np.random.default_rng(0).normal(size=(4, length)).astype(np.float32)

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -48,29 +49,44 @@ class _Slot(NamedTuple):
     is_edge: Scalar = FALSE
 
 
+class _Round(NamedTuple):
+    """A thread's butterfly `at` a point, if it `is_active`. Its elements are in the registers of `array`."""
+
+    at: Point
+    is_active: str
+    array: str
+    samples: list[_Slot]
+    spectrum: list[_Slot]
+
+
+class _Code(NamedTuple):
+    declarations: str
+    body: str
+    blocks: int
+    dynamic_shared_bytes: int
+
+
 def render_fourier(routine: Routine, hardware: Hardware, any_size: bool) -> Entry:
     transform: Transform = routine.params["transform"]
     schedule = stockham_cost.schedule(machine_of(hardware, matrix_cores=True), transform.problem)
-    kernel = _Kernel(transform, schedule, hardware, len(routine.operands))
-    body, nbytes = kernel.write(), kernel.shared_bytes
-    is_dynamic = nbytes > hardware.static_shared_bytes
-    memory = (
-        "extern __shared__ Pack<u8, 16> memory[];"
-        if is_dynamic
-        else f"__shared__ Pack<u8, 16> memory[{nbytes // 16 + 1}];"
-    )
+    kernel = _written(transform, schedule, hardware, len(routine.operands))
     return calling(
         ["fourier.h"],
         routine,
-        f"{memory}\n{body}",
+        kernel.body,
         stored_element,
         blocks=kernel.blocks,
         threads=schedule.threads,
         # The estimate of registers is fitted to NVIDIA's compiler. AMD's would spill to meet it.
         residents=1 if hardware.architecture.startswith("gfx") else schedule.residents,
-        declarations="".join(kernel.declarations.values()),
-        dynamic_shared_bytes=nbytes * is_dynamic,
+        declarations=kernel.declarations,
+        dynamic_shared_bytes=kernel.dynamic_shared_bytes,
     )
+
+
+@lru_cache(maxsize=256)
+def _written(transform: Transform, schedule: stockham.Schedule, hardware: Hardware, operands: int) -> _Code:
+    return _Kernel(transform, schedule, hardware, operands).write()
 
 
 class _Kernel:
@@ -88,41 +104,46 @@ class _Kernel:
         self.items = list(map(stockham.butterflies, self.stages, self.shapes))
         # The layout of the tile before each stage but the first.
         self.strides = {place: self._layout(place) for place in range(1, len(self.stages))}
-        self.shared_bytes = max(map(self._bytes_before, self.strides), default=0)
         self.blocks = ceil_div(self.problem.outer * self.problem.inner, schedule.rows * schedule.width)
         self.first_line, self.repeated = self._lines()
         self._carries = itertools.count()
 
-    def write(self) -> str:
-        last, kinds = len(self.stages) - 1, self.transform.kinds
-        for sweep, kind in enumerate(kinds):
-            is_backwards = (sweep % 2 == 1) != self.transform.starts_from_spectrum
-            places = range(last + 1)[:: -1 if is_backwards else 1]
-            for place in places:
-                # A sweep back starts with the butterflies that the first ended with, which are still in registers.
-                if sweep == 0 or place != places[0]:
-                    rounds = self._rounds(place)
-                    array = self.writer.name("x")
-                    self.writer.line(f"{self.complex} {array}[{len(rounds)}][{self.stages[place].radix}] = {{}};")
-                samples, spectrum = zip(*[self._slots(place, at, f"{array}[{n}]") for n, (at, _) in enumerate(rounds)])
-                before, after = (spectrum, samples) if is_backwards else (samples, spectrum)
-                if place != places[0]:
-                    for (_, active), slots in zip(rounds, before):
-                        self._read(place + is_backwards, slots, active)
-                elif sweep == 0:
-                    self._cross(self.transform.boundaries[0], [slot for slots in before for slot in slots], False)
-                for n, (at, active) in enumerate(rounds):
-                    with self._only(active):
-                        self._butterfly(place, at, f"{array}[{n}]", is_backwards, kind.is_inverse, spectrum[n])
-                        if place == places[-1]:
-                            self._cross(self.transform.boundaries[sweep + 1], after[n], True)
-                if place != places[-1]:
-                    if sweep or place != places[0]:
-                        self.writer.line("__syncthreads();")
-                    for (_, active), slots in zip(rounds, after):
-                        self._write(place + 1 - is_backwards, slots, active)
+    def write(self) -> _Code:
+        nbytes = max(map(self._bytes_before, self.strides), default=1)
+        is_dynamic = nbytes > self.writer.hardware.static_shared_bytes
+        size = "" if is_dynamic else ceil_div(nbytes, 16)
+        self.writer.line(f"{'extern ' * is_dynamic}__shared__ Pack<u8, 16> memory[{size}];")
+        rounds = None
+        for sweep in range(len(self.transform.kinds)):
+            rounds = self._sweep(sweep, rounds)
+        body = self.writer.finish("fourier", 0, 0).body
+        return _Code("".join(self.declarations.values()), body, self.blocks, nbytes * is_dynamic)
+
+    def _sweep(self, sweep: int, held: list[_Round] | None) -> list[_Round]:
+        """A sweep back starts with the butterflies that the first ended with, which are still `held` in registers."""
+        is_backwards = (sweep % 2 == 1) != self.transform.starts_from_spectrum
+        places = range(len(self.stages))[:: -1 if is_backwards else 1]
+        for place in places:
+            is_first, is_last = place == places[0], place == places[-1]
+            rounds = held if held and is_first else self._rounds(place)
+            before, after = zip(*[(each.samples, each.spectrum)[:: -1 if is_backwards else 1] for each in rounds])
+            if not is_first:
+                for each, slots in zip(rounds, before):
+                    self._read(place + is_backwards, slots, each.is_active)
+            elif not held:
+                self._cross(self.transform.boundaries[0], [slot for slots in before for slot in slots], False)
+            for each, slots in zip(rounds, after):
+                with self._only(each.is_active):
+                    self._butterfly(place, each, is_backwards, self.transform.kinds[sweep].is_inverse)
+                    if is_last:
+                        self._cross(self.transform.boundaries[sweep + 1], slots, True)
+            if not is_last:
+                if held or not is_first:
                     self.writer.line("__syncthreads();")
-        return self.writer.finish("fourier", 0, 0).body
+                for each, slots in zip(rounds, after):
+                    self._write(place + 1 - is_backwards, slots, each.is_active)
+                self.writer.line("__syncthreads();")
+        return rounds
 
     def _lines(self) -> tuple[Index, Index]:
         """A block's first line, and how many it repeats. The last overlaps the one before, rather than the end."""
@@ -137,15 +158,17 @@ class _Kernel:
         self.writer.bind_axis(first, "first", f"block * {lines // unit} - repeated / {unit}")
         return first.as_index() * unit, repeated.as_index()
 
-    def _rounds(self, place: int) -> list[tuple[Point, str]]:
-        """Each round's butterfly, and the condition for having one. A thread without repeats another's loads."""
+    def _rounds(self, place: int) -> list[_Round]:
+        """A thread without a butterfly repeats another's loads, so that no branch comes between them."""
         count, threads, rounds = math.prod(self.items[place]), self.schedule.threads, []
         for start in range(0, count, threads):
             thread = Axis("thread", min(threads, count - start))
             active = f"threadIdx.x < {thread.extent}" if thread.extent < threads else ""
             number = f"{active} ? threadIdx.x : {thread.extent - 1}" if active else "threadIdx.x"
             self.writer.bind_axis(thread, self.writer.name("thread"), number)
-            rounds.append((self._butterfly_at(place, thread.as_index() + start), active))
+            at, array = self._butterfly_at(place, thread.as_index() + start), self.writer.name("x")
+            self.writer.line(f"{self.complex} {array}[{self.stages[place].radix}] = {{}};")
+            rounds.append(_Round(at, active, array, *self._slots(place, at, array)))
         return rounds
 
     def _butterfly_at(self, place: int, number: Any) -> tuple[Any, ...]:
@@ -204,11 +227,9 @@ class _Kernel:
     def _value(self, node: Any) -> str:
         return self.writer.value(node)[0]
 
-    def _butterfly(
-        self, place: int, at: Point, array: str, is_backwards: bool, is_inverse: bool, spectrum: Sequence[_Slot]
-    ) -> None:
+    def _butterfly(self, place: int, round: _Round, is_backwards: bool, is_inverse: bool) -> None:
         """Going backwards is the transpose of going forwards, so the same steps come in the opposite order."""
-        stage, steps = self.stages[place], []
+        (at, _, array, _, spectrum), stage, steps = round, self.stages[place], []
         if stage.span > 1 and stage.radix > 1:
             table, step = self._twiddles(stage)
             k, count = self._value(at[2 + 2 * stage.axis]), self.items[place][2 + 2 * stage.axis]
