@@ -6,6 +6,7 @@ from ofx.compiler import estimates
 from ofx.compiler.blocks.planning import Unsuited, in_blocks, planned
 from ofx.compiler.blocks.temporal import block_in_time, may_be_a_stencil, plain_time
 from ofx.compiler.passes.legalize import Legalizer
+from ofx.compiler.planning.plan import Copy, Launch
 from ofx.core.ir.program import Literal
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array
@@ -15,6 +16,8 @@ from ofx.lax.control.scan import scan_p
 
 # Patches take longer to compile, so they must be estimated to be this many times as quick.
 _GAIN_OF_PATCHES = 1.3
+# A thread that runs a loop by itself loads ahead, where a block waits for memory in every step.
+_GAIN_OVER_THREADS = 1.25
 
 
 def plan_loop(trace: Legalizer, primitive: Primitive, operands: Sequence[Array], params: Params) -> list[Array] | str:
@@ -49,6 +52,9 @@ def plan_loop(trace: Legalizer, primitive: Primitive, operands: Sequence[Array],
             return blocked.emit(trace, arguments, in_patches=patched < plain)
     if not (kernel and machine):
         return reason
-    if not blocked and kernel.seconds >= estimates.of_steps(machine, planned(program, target).steps):
-        return "that is estimated to be quicker than running it in blocks"
+    if not blocked:
+        steps = planned(program, target).steps
+        is_in_threads = all(isinstance(step, Launch | Copy) for step in steps)
+        if kernel.seconds * (_GAIN_OVER_THREADS if is_in_threads else 1) >= estimates.of_steps(machine, steps):
+            return "that is estimated to be quicker than running it in blocks"
     return kernel.emit(arguments, program.output_types)

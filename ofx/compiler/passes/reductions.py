@@ -58,7 +58,7 @@ def lower_reduction(trace: "Legalizer", primitive: Reduction, x: Array, *, axes:
     is_float_sum = primitive.operation == "add" and dtypes.kind(x.dtype) == "f"
     most_columns = target.max_total_columns * (_WINDOWED_COLUMNS if target.machine and _has_windows(trace, x) else 1)
     # What counts as a column is decided by how the terms lie in memory, which a transpose may hide.
-    inner = _contiguous_axis(trace, x) if is_float_sum else None
+    inner = contiguous_axis(trace, x) if is_float_sum else None
     is_hidden = inner not in axes and inner is not None and trailing == 1 and x.shape[inner] == type.size
     sums_columns = is_float_sum and inner not in axes and (is_hidden or trailing == type.size)
     # Where a peak has taken a pass over each column, its sum is made in that same pass.
@@ -91,7 +91,7 @@ def _of_distinct_rows(trace: "Legalizer", primitive: Reduction, x: Array, axes: 
     return basics.broadcast_to(once, tuple(x.shape[axis] for axis in kept))
 
 
-def _contiguous_axis(trace: "Legalizer", x: Array) -> int | None:
+def contiguous_axis(trace: "Legalizer", x: Array) -> int | None:
     """The axis of `x` along which all the arrays of its size that it is made from run, if they agree."""
     found, pending = set[int](), [(x, tuple(range(x.ndim)))]
     for _ in range(_MAX_SPLIT_OPERATIONS):

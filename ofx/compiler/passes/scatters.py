@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 
 from ofx import lax
 from ofx.compiler.passes.movement import reshape
+from ofx.compiler.passes.reductions import contiguous_axis
+from ofx.compiler.primitives import keep_p
 from ofx.core.ir import dtypes
 from ofx.core.ir.types import Axes
 from ofx.core.tracing import basics
@@ -25,6 +27,7 @@ _SPARSE = 64
 # A card updates neighbours at once. With so many updates for each element, and windows so wide, it pays to transpose
 # the array, so that a window's elements are neighbours.
 _DENSE, _WIDE_WINDOW = 2, 4
+_MANY_UPDATES = 2**20
 # So few bins, with so many updates for each, are quicker summed one by one than fought over.
 _FEW_BINS, _MANY_UPDATES = 4, 64
 
@@ -63,6 +66,9 @@ def lower_scatter(
         indices = tuple(Places(x.shape, indices, axes, batch).without_duplicates().indices)
     elif trace.target.orders_scatters and may_meet and dtypes.is_inexact(x.dtype):
         updates, indices = combined_in_order(updates, indices, x.shape[axes[0]], batch, combine)
+    is_wide = x.ndim - 1 not in axes and x.shape[-1] >= _WIDE_WINDOW and updates.size >= _MANY_UPDATES
+    if trace.target.machine and is_wide and contiguous_axis(trace, updates) in range(batch, indices[0].ndim):
+        updates = keep_p.bind(updates)  # Read where they lie, neighbouring updates would go to different windows.
     return trace.record(scatter_p, [trace.unshared(x), updates, *indices], params)
 
 

@@ -88,6 +88,13 @@ def test_rows_that_are_joined_to_a_stack_cost_no_copy_of_it(loop, monkeypatch):
         check(loop, [np.random.default_rng(0).integers(-9, 9, (12, 7)).astype(np.float32)], card)
 
 
+def test_columns_that_never_meet_are_left_to_threads():
+    def running_sum(x):
+        return lax.fori_loop(1, len(x), lambda t, x: x.at[t].add(x[t - 1]), x)
+
+    assert not nests(plan_of(running_sum, ofx.ShapeDtypeStruct((500, 130_000), np.float32)), BlockProgram)
+
+
 def test_a_loop_that_runs_in_blocks_leaves_room_too(monkeypatch):
     def rollout(x, w):
         return jnp.concatenate([x[None], lax.scan(lambda h, _: (h @ w % 3,) * 2, x, length=9)[1]])

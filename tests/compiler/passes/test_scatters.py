@@ -48,3 +48,11 @@ def test_a_pick_from_each_line_behind_another_axis_needs_no_scatter():
     function = ofx.vmap(ofx.value_and_grad(lambda x, chosen: (x[:, jnp.arange(6), chosen] ** 2).sum()))
     assert not any(x.combine for kernel in nests(plan_of(function, *arguments), Kernel) for x in kernel.stores)
     check(function, arguments, "sm_90")
+
+
+def test_updates_that_lie_across_their_windows_are_transposed_first():
+    arguments = ofx.ShapeDtypeStruct((44, 100_000), np.float32), ofx.ShapeDtypeStruct((100_000,), np.int32)
+    plan = plan_of(lambda x, ids: jnp.zeros((44, 3000)).at[:, ids].add(x), *arguments)
+    (scatter,) = (kernel for kernel in nests(plan, Kernel) if kernel.stores[0].combine)
+    (window,) = (axis for axis in scatter.rows if axis.extent == 44)
+    assert scatter.stores[0].offset.stride(window) == scatter.stores[0].value.offset.stride(window) == 1
