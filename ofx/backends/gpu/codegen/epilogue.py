@@ -35,7 +35,8 @@ class Epilogue:
         self, writer: TileWriter, product: Contraction, stores: Sequence[Store], sums: Variable, span: Span
     ) -> None:
         self.writer, self.stores, self.totals, self.sums, self.span = writer, stores, product.totals, sums, span
-        (self.dot,), self.kept, nodes = product.dots, product.kept, product.epilogue
+        (self.dot,), self.kept = product.dots, product.kept
+        nodes = in_order([*stores, *self.totals], lambda node: isinstance(node, Dot))
         self.tile = Tile(self.kept.dtype, writer.own_lines, span.length, 0)
         self.work = len(nodes) + cost.arithmetic(nodes)
         self.large_loads = [x for x in nodes if isinstance(x, Load) and x.axes >= {writer.own, span.axis}]
