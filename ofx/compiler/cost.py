@@ -25,6 +25,7 @@ from ofx.kernel.tiling import MatrixInstruction, Tiling
 SECTOR_BYTES, LINE_BYTES = 32, 128
 # In additions. Any other of `scalar.MATH` costs `MATH_COST`.
 _COSTS = {"div": 4, "rem": 8, "sqrt": 4, "rsqrt": 5, "floor": 1, "ceil": 1, "rint": 1, "trunc": 1, "bitcast": 0}
+_COSTS |= dict.fromkeys(("sin", "cos", "log", "log1p", "erf"), 20) | dict.fromkeys(("pow", "erfc", "atan2"), 36)
 MATH_COST = 12
 # A gather is stored if each element is read at this many points, and all of them at the second number.
 _SPREAD, _MANY_POINTS = 32, 2**23
@@ -147,6 +148,8 @@ class Operand(NamedTuple):
     is_strided: bool = False
     # If each vector is just a copy from one of some loads, as a concatenation's is, their number.
     pieces: int = 0
+    # Whether data tells where each of its terms is.
+    is_gathered: bool = False
 
     @property
     def loads(self) -> tuple["Operand", ...]:
@@ -207,6 +210,7 @@ def library_product(machine: Machine, problem: Problem) -> float:
     computing = tiles * _LIBRARY_TILE**2 * round_up(k, 32) / rate
     if any(operand.alignment < VECTOR_BYTES for operand in operands) or n * problem.dtype.itemsize % VECTOR_BYTES:
         computing *= _LIBRARY_MISALIGNED
+        moved *= 1 if problem.dtype == dtypes.float32 else _LIBRARY_NARROW
     if problem.dtype == dtypes.float32:
         is_turned = transposes_right(machine, problem) and (problem.lefts[0].runs_along_lines or n < _LIBRARY_WIDE)
         coarser = round_up(m, 2 * _LIBRARY_TILE) * round_up(n, 2 * _LIBRARY_TILE) * batch / tiles / _LIBRARY_TILE**2

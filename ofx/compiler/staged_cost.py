@@ -273,7 +273,7 @@ def _in_roles(
     preparing = (
         work.reading / team * rates.lone_issue / staging.teams + rates.preparing * bool(work.reading)
     ) / staging.teams
-    producing = rates.slice + (work.copying + work.transposing) / team * rates.lone_issue + rates.loading * work.waits
+    producing = rates.slice + (work.copying + work.transposing) / team * rates.lone_issue
     arriving = rates.latency + work.fetched * rates.lone_fetch
     each_slice = soft_maximum(multiplying + preparing, producing, arriving / (staging.stages - 1), power=4)
     summing = slices * each_slice + sums * rates.gathering

@@ -1,5 +1,6 @@
 """The cost model of a sweep, and of the kernels that would do its work on stored matrices."""
 
+import math
 from collections.abc import Sequence
 
 from ofx.compiler import cost
@@ -55,8 +56,9 @@ def _at_points(sweep: Sweep) -> list[Node]:
 
 def _product(sweep: Sweep, dot: Dot, itemsize: int) -> Problem:
     batch, m, dtype, size = sweep.batch.extent, sweep.own.extent, dot.right.dtype, dot.right.dtype.itemsize
-    n, k = feature_of(dot.right).extent, sweep.streamed.extent
-    n, k = (n, k) if dot.depth is sweep.streamed else (k, n)
-    left, right = ((Operand(k * size, size, size, VECTOR_BYTES, batch * lines * k * size),) for lines in (m, n))
     # A long side would be padded to whole vectors.
-    return Problem(batch, m, round_up(n, 8) if n > 4 * SQUARE else n, k, dtype, False, left, right, 1, itemsize, 0)
+    length = sweep.streamed.extent if sweep.streamed.extent < 4 * SQUARE else round_up(sweep.streamed.extent, 8)
+    n, k = (feature_of(dot.right).extent, length)[:: 1 if dot.depth is sweep.streamed else -1]
+    alignment = math.gcd(k * size, VECTOR_BYTES)
+    left, right = ((Operand(k * size, size, size, alignment, batch * lines * k * size),) for lines in (m, n))
+    return Problem(batch, m, n, k, dtype, False, left, right, 1, itemsize, 0)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ofx.compiler import cost, staged_cost
 from ofx.compiler.cost import Operand, Problem
 from ofx.compiler.target import Machine
-from ofx.core.ir.index import ZERO, Axis, Index
+from ofx.core.ir.index import ZERO, Axis, Dynamic, Index
 from ofx.core.ir.interning import in_order
 from ofx.core.ir.scalar import Apply, InRange, Load, Scalar
 from ofx.kernel.loop_ir import Store
@@ -116,6 +116,7 @@ def describe_operand(value: Scalar, batch: Axis, line: Axis, depth: Axis, tiles:
         sum(x.nbytes for x in (main, *others)),
         as_strided(value, line, depth) or as_strided(value, depth, line),
     )
+    main = main._replace(is_gathered=any(isinstance(node, Dynamic) and depth in node.axes for node in nodes))
     return main._replace(nbytes=nbytes, operations=operations, others=others, is_strided=bool(is_strided))
 
 
@@ -253,7 +254,9 @@ def stagings(machine: Machine, problem: Problem) -> list[Staging]:
 
 def specialized_stagings(machine: Machine, problem: Problem, plain: Sequence[Staging]) -> list[Staging]:
     """The tiles of `plain` with helpers, and as many stages as fit."""
-    if not machine.is_asynchronous or problem.results > 1:
+    # One team alone cannot hide the waits of operands that it computes, or must look for.
+    is_copied = all(x.is_strided or (x.pieces == 1 and not x.is_gathered) for x in (*problem.lefts, *problem.rights))
+    if not (machine.is_asynchronous and is_copied) or problem.results > 1:
         return []
     options = []
     for squares, columns, depth, teams in dict.fromkeys((x.squares, x.columns, x.depth, x.teams) for x in plain):

@@ -20,6 +20,7 @@ class Shortcuts(Node):
 
     A row is in doubt if its peak is `lowest` or less, as when it is masked entirely. The sweep that finds the peaks
     stores whether any is, for each of `doubt_count` squares of rows, from the start of `doubts`. Later ones load that.
+    That sweep doubts every row from the start if it `is_wary`.
     """
 
     logit: Scalar
@@ -30,9 +31,10 @@ class Shortcuts(Node):
     lowest: float
     doubts: Load | Store
     doubt_count: int
+    is_wary: Scalar
 
     def find_inputs(self) -> tuple[Node, ...]:
-        return (self.logit, self.peak, *self.gates, self.doubts, *filter(None, [self.route]))
+        return (self.logit, self.peak, *self.gates, self.doubts, self.is_wary, *filter(None, [self.route]))
 
 
 class Sweep(Nest):

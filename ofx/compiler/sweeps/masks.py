@@ -6,33 +6,39 @@ from typing import NamedTuple
 
 from ofx.compiler.fusion.emitter import Emitter
 from ofx.compiler.passes.movement import reshape
-from ofx.compiler.sweeps.algebra import Softmax, at_each_point, is_given
+from ofx.compiler.sweeps.algebra import Softmax, at_each_point, factors, is_given, product
 from ofx.compiler.sweeps.regions import Region
 from ofx.core.ir import dtypes, scalar
-from ofx.core.ir.index import Axis, Digit, Index
+from ofx.core.ir.index import ZERO, Axis, Digit, Index
 from ofx.core.ir.interning import Node, in_order
 from ofx.core.ir.scalar import FALSE, TRUE, Apply, Const, Load, Scalar
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array
 from ofx.kernel.rewriting import Rewriter, operands_if
 from ofx.kernel.sweep_ir import SQUARE, SQUARES_PER_WORD
+from ofx.kernel.tile_ir import Dot
 from ofx.lax.primitives import elementwise as lax
 from ofx.lax.primitives import movement
-from ofx.lax.primitives.reductions import reduce_or_p
+from ofx.lax.primitives.reductions import reduce_max_p, reduce_or_p
 
 # No finite score makes up for a term below `_ABYSS`. Below `_LOW`, a constant is worth treating as a mask.
 _ABYSS = -1e29
 _LOW = -1000.0
+# A term below this is a mask too, if the operands of the scores turn out to be too small to make up for it.
+_DEEP = -1e8
+# Looking at them pays from this many lines on.
+_MANY_LINES = 512
 # The exponential of anything below this is zero in float32.
 _UNDERFLOW = -104.0
 _SOMEWHERE, _NOT_EVERYWHERE = 1, 2
 
 
 class Gate(NamedTuple):
-    """Where `condition` fails, the logit is at most `ceiling`."""
+    """Where `condition` fails, the logit is at most `ceiling`, provided that each of some scores is within a limit."""
 
     condition: Scalar
     ceiling: float
+    limits: dict[Dot, float]
 
     @property
     def lowest(self) -> float:
@@ -56,12 +62,14 @@ def find_gates(logit: Scalar, region: Region) -> list[Gate]:
         # Searching a bias for masked squares would take as long as using it, unless heads share it.
         if term and term.axes >= {region.batch, region.row, region.column} and _run_of_alike(term, region.batch) == 1:
             continue
+        limits: dict[Dot, float] = {}
+        may_limit = condition.axes >= {region.row, region.column} and region.column.extent >= _MANY_LINES
         if term:
-            ceiling = _ceiling(logit, {term: _ABYSS})
+            ceiling = _ceiling(logit, {term: _ABYSS}, None)
         else:
-            ceiling = _ceiling(Rewriter(assuming([condition], False))(logit), {})
+            ceiling = _ceiling(Rewriter(assuming([condition], False))(logit), {}, limits if may_limit else None)
         if ceiling <= _LOW:
-            gates[condition] = Gate(condition, ceiling)
+            gates[condition] = Gate(condition, ceiling, limits)
     return list(gates.values())
 
 
@@ -77,8 +85,8 @@ def _candidates(logit: Scalar) -> Iterator[tuple[Scalar, Scalar | None]]:
                 yield scalar.apply("not", scalar.apply("le", term, scalar.const(_ABYSS, term.dtype))), term
 
 
-def _ceiling(value: Scalar, known: dict[Node, float]) -> float:
-    """A bound on `value` from above, for finite scores."""
+def _ceiling(value: Scalar, known: dict[Node, float], limits: dict[Dot, float] | None) -> float:
+    """A bound on `value` from above, for finite scores, or for those within the `limits` that it may add to."""
     for node in at_each_point([value]):
         if isinstance(node, Const) and node.dtype in dtypes.FLOATS:
             known[node] = float(node.value) if node.value == node.value else math.inf
@@ -89,9 +97,34 @@ def _ceiling(value: Scalar, known: dict[Node, float]) -> float:
             elif node.operation in ("add", "sub"):
                 least = min(bounds) if node.operation == "add" else bounds[0]
                 known[node] = least / 2 if least <= _ABYSS / 16 else math.inf
+                if limits is not None and _ABYSS / 16 < least <= _DEEP and (found := _scaled_score(node)):
+                    score, scale = found
+                    known[node], limits[score] = least / 2, min(limits.get(score, math.inf), -least / 4 / scale)
             elif node.operation == "mul" and any(isinstance(x, Const) and x.value > 0 for x in node.operands):
                 known[node] = bounds[0] * bounds[1]
     return known.get(value, math.inf)
+
+
+def _scaled_score(total: Apply) -> tuple[Dot, float] | None:
+    """The score of which one operand of `total` is a multiple, with the size of the factor."""
+    for parts in map(factors, total.operands):
+        score, *others = [x for x in parts if not isinstance(x, Const)] or parts
+        scale = math.prod(abs(float(x.value)) for x in parts if isinstance(x, Const))
+        if isinstance(score, Dot) and not others and 0 < scale < math.inf:
+            return score, scale
+    return None
+
+
+def may_exceed(score: Dot, limit: float, emitter: Emitter) -> Scalar:
+    """Whether its operands are so large that `score` might be beyond `limit` somewhere."""
+    largest = []
+    for operand in (score.left, score.right):
+        axes = sorted(operand.axes, key=lambda axis: (axis.name != "batch", axis is score.depth))
+        sizes = emitter.table(scalar.apply("abs", scalar.convert(operand, dtypes.float32)), axes)
+        found = emitter.call(lambda x: reduce_max_p.bind(x, axes=tuple(range(x.ndim))), sizes)
+        largest.append(Load(dtypes.float32, emitter.slots[found], ZERO, None))
+    is_within = scalar.apply("le", product(largest), scalar.const(limit / score.depth.extent, dtypes.float32))
+    return scalar.apply("not", is_within)
 
 
 def vanish(terms: Sequence[Scalar], gate: Gate, softmax: Softmax) -> bool:

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache, partial, reduce
 
 from ofx.compiler import cost, sweep_cost
 from ofx.compiler.estimates import bytes_moved
@@ -256,7 +256,10 @@ class _Planner:
         skips = all(terms) and all(masks.vanish(terms, gate, softmax) for gate in self.gates)  # type: ignore[arg-type]
         gates, route = tuple(gate.condition for gate in self.gates), self.routes.get(region.other(streamed))
         lowest = max((gate.lowest for gate in self.gates), default=-math.inf)
-        return Shortcuts(softmax.logit, softmax.peak, gates, route, skips, lowest, doubts, count)
+        limits = [each for gate in self.gates for each in gate.limits.items()] if members is self.online else []
+        risks = [masks.may_exceed(Rewriter(self.copies)(score), limit, self.emitter) for score, limit in limits]
+        is_wary = reduce(partial(scalar.apply, "or"), risks) if risks else FALSE
+        return Shortcuts(softmax.logit, softmax.peak, gates, route, skips, lowest, doubts, count, is_wary)
 
     def _emit_use(self, use: Use, value: Scalar) -> None:
         """Computes a use from the homes of the results that it is made of."""

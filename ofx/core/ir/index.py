@@ -126,6 +126,8 @@ class Index(Node):
         whole, rest = self._divide(divisor)
         if rest.high < divisor:
             return whole
+        if skewed := rest._divide_skewed(divisor):
+            return whole + skewed[0]
         if factor := rest._clean_factor(divisor):
             return whole + rest._divide(factor)[0] // (divisor // factor)
         if digit := rest._lone_digit():
@@ -140,6 +142,8 @@ class Index(Node):
         rest = self._divide(modulus)[1]
         if rest.high < modulus:
             return rest
+        if skewed := rest._divide_skewed(modulus):
+            return skewed[1]
         if factor := rest._clean_factor(modulus):
             upper, lower = rest._divide(factor)
             return upper % (modulus // factor) * factor + lower
@@ -153,6 +157,15 @@ class Index(Node):
         carried = rest.low // divisor
         whole = tuple([(atom, weight // divisor) for atom, weight in self.terms if weight % divisor == 0])
         return Index(whole, carried), rest - carried * divisor
+
+    def _divide_skewed(self, divisor: int) -> tuple["Index", "Index"] | None:
+        """The quotient and remainder, if they are sums, as where rows are read again with a length that is one off."""
+        nearest = tuple([(atom, count) for atom, weight in self.terms if (count := (2 * weight + divisor) // (2 * divisor))])
+        if not nearest:
+            return None
+        whole = weighted_sum([(Index(nearest, 0), 1)])
+        carried, rest = (self - whole * divisor)._divide(divisor)
+        return (whole + carried, rest) if rest.high < divisor else None
 
     def _clean_factor(self, divisor: int) -> int | None:
         """A factor of `divisor` below which the small terms never carry into the large ones."""

@@ -9,6 +9,7 @@ from ofx import compiler, nn
 from ofx.backends.gpu.compiled_module import Toolchain
 from ofx.backends.gpu.driver import Hardware
 from ofx.compiler.planning.plan import Product, count_launches, walk
+from ofx.compiler.sweeps import masks
 from ofx.core.ir.types import ArrayType
 from ofx.core.tracing.subprograms import placeholder, stage_tree
 from ofx.kernel.sweep_ir import Sweep
@@ -66,6 +67,30 @@ def test_memory_is_linear_in_length_and_masked_squares_are_skipped(name):
 )
 def test_weights_that_are_cleaned_or_combined_are_not_stored(weigh):
     assert plan_of(lambda q, k, v: weigh(causally(q @ k.mT)) @ v, *[(8, 4096, 64)] * 3).arena_bytes < 8 * 4096 * 4096
+
+
+def with_an_added_mask(q, k, v):
+    scores = jnp.matmul(q, k.mT, preferred_element_type=F32) / 8
+    return nn.softmax(scores + jnp.triu(jnp.full(scores.shape[-2:], -1e9), 1)).astype(v.dtype) @ v
+
+
+def test_an_added_mask_skips_squares():
+    plan = plan_of(gradient(with_an_added_mask), *[(8, 1024, 64)] * 3)
+    assert [nest.shortcuts.skips for nest in nests(plan)] == [True] * 3
+
+
+@on_a_gpu
+@pytest.mark.parametrize("size", [1, 2**18])
+def test_a_score_can_outweigh_an_added_mask(size, monkeypatch):
+    sweep_every_chain(monkeypatch.setattr)
+    monkeypatch.setattr(masks, "_MANY_LINES", 0)
+    q, k, v = np.random.default_rng(0).standard_normal((3, 200, 16)).astype(BF16)
+    # Only the first query meets the last key's large feature, so its open scores stay moderate.
+    q[:, 0], k[:, 0] = 0, 0
+    q[0, 0] = k[-1, 0] = size
+    with ofx.default_matmul_precision("default"):
+        got = ofx.jit(with_an_added_mask)(q, k, v)
+    np.testing.assert_array_equal(got[0], v[0 if size == 1 else -1])
 
 
 def test_heads_are_split_and_merged_without_copies():

@@ -58,3 +58,8 @@ def test_a_reshape_and_its_inverse_cancel(shape):
 def test_a_reshape_of_split_axes_needs_no_division():
     a, b, c = at = [axis.as_index() for axis in AXES]
     assert unflatten(flatten(at, (12, 5, 4)), (60, 4)) == (a * 5 + b, c)
+
+
+def test_rows_that_are_read_again_one_longer_need_no_division():
+    row, column = Axis("row", 37).as_index(), Axis("column", 37).as_index()
+    assert unflatten(73 * row + column + 37, (37, 74)) == (row, column - row + 37)

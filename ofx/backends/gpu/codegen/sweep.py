@@ -188,7 +188,7 @@ class _SweepWriter:
 
     def _open_route(self) -> None:
         writer, shortcuts = self.writer, self.shortcuts
-        careful = "false"
+        careful = writer.value(shortcuts.is_wary)[0] if shortcuts else "false"
         if shortcuts and self.may_doubt and not self.peak:
             careful = f"any_of({self._address(shortcuts.doubts)}, {shortcuts.doubt_count})"
         writer.line(f"bool careful = {careful};")
