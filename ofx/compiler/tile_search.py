@@ -21,7 +21,7 @@ from ofx.kernel.tile_ir import BLOCK_THREADS, VECTOR_BYTES, Contraction
 from ofx.kernel.tiling import Staging, Tiling
 
 # The second finds how often the scale of a group of weights changes.
-_PROBES = 4, 512
+_PROBES, _GROUPED_STEP = (4, 512), 1 / 32
 _WIDTHS = (32, 64, 128, 192, 256)
 _COUNTS = (1, 2, 3, 4, 6, 8, 16)
 # More than this in one step, or in the sums, makes long code for no gain.
@@ -143,7 +143,9 @@ def _step(offset: Index, axis: Axis) -> float:
     for steps in (min(axis.extent - 1, probe) for probe in _PROBES):
         moved = Rewriter({axis: ZERO + steps})(offset) - Rewriter({axis: ZERO})(offset)
         if moved is not ZERO:
-            return cost.SECTOR_BYTES if moved.terms else abs(moved.offset) / steps
+            step = cost.SECTOR_BYTES if moved.terms else abs(moved.offset) / steps
+            # However far it then jumps, an element that serves a group of steps is loaded seldom.
+            return step if steps <= _PROBES[0] else min(step, _GROUPED_STEP)
     return 0
 
 

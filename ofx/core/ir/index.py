@@ -160,7 +160,9 @@ class Index(Node):
 
     def _divide_skewed(self, divisor: int) -> tuple["Index", "Index"] | None:
         """The quotient and remainder, if they are sums, as where rows are read again with a length that is one off."""
-        nearest = tuple([(atom, count) for atom, weight in self.terms if (count := (2 * weight + divisor) // (2 * divisor))])
+        nearest = tuple(
+            [(atom, count) for atom, weight in self.terms if (count := (2 * weight + divisor) // (2 * divisor))]
+        )
         if not nearest:
             return None
         whole = weighted_sum([(Index(nearest, 0), 1)])
