@@ -26,8 +26,6 @@ from ofx.lax.primitives.collectives import all_gather_p
 # Running a kernel early, or late, is harmless if it holds no more memory than this meanwhile.
 _SMALL_BYTES = 2**21
 _MAX_PACKED = 512
-# A reduction this large gains more from a block size and registers of its own than from sharing a launch.
-_MANY_POINTS = 2**24
 
 
 class Opaque(NamedTuple):
@@ -203,7 +201,7 @@ def _family(task: Task, needed: Container[Var], outputs: Container[Var]) -> obje
     if not roots or any(root.kind in (Kind.SCATTER, Kind.TOTAL) for root in roots):
         return task
     new = [root.var for root in roots if root.base is None and root.var in needed and root.var not in outputs]
-    if sum(var.type.nbytes for var in new) > _SMALL_BYTES or (task.rows and task.points >= _MANY_POINTS):
+    if sum(var.type.nbytes for var in new) > _SMALL_BYTES:
         return task
     if products := [root for root in roots if root.kind is Kind.CONTRACT]:
         return task if products[0].equation.params["staged"] else "products"

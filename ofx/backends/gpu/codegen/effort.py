@@ -78,38 +78,39 @@ class Rates(NamedTuple):
     """The constants that are fitted to timings."""
 
     # In instructions.
-    function: float = 0.6
-    division: float = 9.4
-    addressing: float = 0.4
-    digit: float = 2.7
+    function: float = 0.61
+    division: float = 9.0
+    addressing: float = 0.38
+    digit: float = 2.5
     request: float = 2.8
-    exchange: float = 8.5
-    start: float = 2.4
+    exchange: float = 6.8
+    start: float = 1.27
     # In a processor's cycles: for an instruction with it full and from one wavefront alone, and in the caches.
-    issue: float = 0.24
-    lone_issue: float = 3.2
-    line: float = 0.68
-    wasted: float = 0.0037
-    strewn: float = 0.26
-    gathered: float = 1.0
-    stored: float = 0.88
-    reread: float = 0.0026
+    issue: float = 0.25
+    lone_issue: float = 2.4
+    line: float = 0.54
+    wasted: float = 0.0031
+    strewn: float = 0.43
+    gathered: float = 0.38
+    stored: float = 0.912
+    reread: float = 0.0016
     # Waits, in cycles.
-    latency: float = 190.0
-    exchange_latency: float = 24.0
-    barrier: float = 59.0
-    block: float = 590.0
-    dispatch: float = 200.0
+    latency: float = 180.0
+    exchange_latency: float = 23.0
+    barrier: float = 57.0
+    block: float = 600.0
+    dispatch: float = 190.0
     # Registers: for any thread, for each word that it holds, and for the square root of the size of its code.
     registers: float = 12.0
-    holding: float = 0.53
+    holding: float = 0.54
     unrolling: float = 1.4
-    loading: float = 0.62
+    loading: float = 0.61
     # The share of the bandwidth that is reached, that of the last wave which is lost, and how well resources overlap.
-    bandwidth_share: float = 1.18
-    tail: float = 0.045
-    last_wave: float = 0.46
-    overlap: float = 2.6
+    bandwidth_share: float = 1.17
+    tail: float = 0.096
+    straggling: float = 0.22
+    last_wave: float = 0.63
+    overlap: float = 2.4
 
 
 RATES = Rates()
@@ -139,6 +140,8 @@ def seconds(hardware: Hardware, grid: Grid, rates: Rates = RATES) -> float:
     issuing = waves * instructions * rates.issue * hardware.wavefront / 32
     alone = rates.block + instructions * rates.lone_issue + e.loads * rates.latency
     alone += e.exchanges * rates.exchange_latency + e.barriers * rates.barrier
+    # A block keeps its place until its last wavefront ends, and a large one has few others to fill the gap.
+    alone *= 1 + rates.straggling / room
     rounds = math.ceil(each)
     busy = rounds * soft_maximum(issuing, waves * caching, fetching, rates.dispatch, power=rates.overlap)
     waiting = alone * (max(rounds / room, 1) * (1 - rates.last_wave) + ceil_div(rounds, room) * rates.last_wave)
