@@ -4,7 +4,7 @@ import math
 from collections.abc import Container, Sequence
 from functools import lru_cache
 
-from ofx.compiler import cost, staged_cost, sweep_cost
+from ofx.compiler import cost, routine_cost, staged_cost, sweep_cost
 from ofx.compiler.algorithms import stockham_cost
 from ofx.compiler.cost import Operand, Problem, soft_maximum
 from ofx.compiler.planning import plan
@@ -27,12 +27,8 @@ _STAGE_CYCLES, _FOLD_CYCLES, _SERIAL_CYCLES = 70.0, 100.0, 3.0
 _LOOP_CYCLES = 4.5
 # A processor's cycles for an atomic update.
 _ATOMIC_CYCLES = 2.7
-# How many times as long as a copy of their arrays some routines take.
-_PASSES = {"scan": 1.7, "move_by_digit": 2.25, "order_in_lanes": 1.6, "cholesky": 1.8, "substitute": 2.3}
-# The library's factorisations: their multiplications over the cube of the side, those of a processor in a cycle, and
-# the wait for each row.
-_FACTORIZATIONS = {"potrf": 1 / 6, "getrf": 1 / 3, "geqrf": 2 / 3, "trsm": 1 / 2, "syevd": 5, "gesvd": 10, "geev": 25}
-_ALGEBRA_RATE, _ROW_SECONDS = 45, 0.35e-6
+# How many times as long as a copy of its arrays a scan takes.
+_SCAN_PASSES = 1.7
 
 
 def of_steps(machine: Machine, steps: Sequence[plan.Step]) -> float:
@@ -63,23 +59,12 @@ def of_step(machine: Machine, step: plan.Step) -> float:
 
 
 def _of_routine(machine: Machine, step: plan.Routine) -> float:
-    nbytes, shape = plan.bytes_touched(step), step.operands[0].type.shape if step.operands else ()
     if elements := step.params.get("elements"):
         operations = elements.counted_points * (_work(elements.nodes) + 3 * _work(step.params["step"].both.nodes))
-        return cost.streaming(machine, _PASSES["scan"] * nbytes, operations)
+        return cost.streaming(machine, _SCAN_PASSES * plan.bytes_touched(step), operations)
     if transform := step.params.get("transform"):
         return stockham_cost.schedule(machine, transform.problem).seconds
-    if step.name == "fft":
-        # Each axis takes a pass. So does packing real numbers, but at a length that is a power of two.
-        lengths, is_real = step.params["lengths"], step.operands[0].type.shape != step.results[0].type.shape
-        passes = len(lengths) + 0.4 + is_real * (lengths[-1].bit_count() > 1 or len(lengths) > 1) * 1.6
-        return passes * cost.streaming(machine, nbytes)
-    if step.name in _FACTORIZATIONS:
-        n, width = shape[-1], step.operands[-1].type.shape[-1]
-        multiplications = _FACTORIZATIONS[step.name] * math.prod(shape) * width
-        computing = multiplications / (_ALGEBRA_RATE * machine.processors * machine.clock)
-        return cost.streaming(machine, nbytes) + n * _ROW_SECONDS + computing
-    return cost.streaming(machine, _PASSES.get(step.name, 1) * nbytes)
+    return routine_cost.seconds(machine, step)
 
 
 def _problem(product: plan.Product) -> Problem:

@@ -15,7 +15,7 @@ _FUNCTIONS = {
     "geqrf": factorizations.geqrf,
     "gesvd": factorizations.gesvd,
     "gesvdjBatched": factorizations.gesvd,
-    **dict.fromkeys(("syevd", "heevd", "syevjBatched", "heevjBatched"), factorizations.syev),
+    **dict.fromkeys(("syevd", "heevd"), factorizations.syev),
 }
 
 
@@ -30,8 +30,7 @@ def _set_mode(a):
 define(globals(), "hipsolverDnCreate", _create)
 define(globals(), "hipsolverDnSetStream", lambda a: setattr(handles[a.handle], "stream", a.streamId))
 define(globals(), "hipsolverDnSetDeterministicMode", _set_mode)
-for _kind in ("Syevj", "Gesvdj"):
-    define(globals(), f"hipsolverDnCreate{_kind}Info", lambda a: write(a.info, 1))
+define(globals(), "hipsolverDnCreateGesvdjInfo", lambda a: write(a.info, 1))
 define_typed(globals(), "hipsolverDn{}potrfBatched", factorizations.potrf, handles)
 for _name, _body in _FUNCTIONS.items():
     _letters = {"sy": "SD", "he": "CZ"}.get(_name[:2], "SDCZ")

@@ -8,6 +8,7 @@ from functools import cache, partial
 from typing import Any
 
 from ofx.compiler.algorithms import fourier
+from ofx.compiler.algorithms.factorizations import kernel_for
 from ofx.compiler.passes.movement import stack_last, unstack_last
 from ofx.compiler.passes.simplify import simplify
 from ofx.compiler.target import Target
@@ -17,6 +18,7 @@ from ofx.core.ir.types import ArrayType
 from ofx.core.tracing.array import Array, constant
 from ofx.core.tracing.primitive import Primitive
 from ofx.core.tracing.staging import stage_closed
+from ofx.lax.linalg.cholesky_lu import Triangles
 from ofx.lax.primitives.fourier import FftType, fft_p
 
 # A real array, or the real and imaginary parts of a complex one.
@@ -103,6 +105,11 @@ def _apply(target: Target, equation: Equation, operands: list[Parts]) -> Any:
     if equation.primitive is fft_p:
         return _apply_fft(target, equation, operands)
     if equation.primitive.is_routine:
+        types = [value.type for value in equation.inputs]
+        if found := kernel_for(target, equation.primitive, types, equation.params):
+            return _apply_routine(equation._replace(primitive=found[0], params=found[1]), operands)
+        if isinstance(equation.primitive, Triangles):
+            return _apply_composed(target, equation.primitive, equation, operands)
         return _apply_routine(equation, operands)
     if equation.primitive.holds_programs or equation.primitive.is_barrier:
         return _apply_control_flow(target, equation, operands)
@@ -117,6 +124,16 @@ def _apply_fft(target: Target, equation: Equation, operands: list[Parts]) -> Any
         return parts[0] if kind == FftType.IRFFT else tuple(parts)
     is_on_card = kind == FftType.IRFFT and target.has_algorithms
     return _apply_routine(equation, [fourier.hermitian_part(parts, lengths)] if is_on_card else operands)
+
+
+def _apply_composed(target: Target, primitive: Triangles, equation: Equation, operands: list[Parts]) -> Any:
+    def composed(a: Array) -> list[Array]:
+        results = primitive.compose(a, **equation.params)
+        return results if primitive.multiple_results else [results]
+
+    program = simplify(stage_closed(composed, [equation.inputs[0].type]))
+    results = program.run(operands, partial(_apply, target), _literal)
+    return results if primitive.multiple_results else results[0]
 
 
 def _apply_routine(equation: Equation, operands: list[Parts]) -> Any:

@@ -122,7 +122,7 @@ class Legalizer(Simplifier):
         if primitive.name == fft_p.name and (results := lower_host_fft(self, self.target, *operands, **params)):
             return results
         if primitive.is_routine:
-            results = lower_routine(self.target, primitive, operands, params)
+            results = lower_routine(self, self.target, primitive, operands, params)
             return self.record(primitive, self.in_memory(operands), params) if results is None else results
         if primitive.is_collective:
             return collectives.lower_collective(self, primitive, operands[0], params)

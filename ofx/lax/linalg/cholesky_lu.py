@@ -33,7 +33,7 @@ class Triangles(Routine):
         return a.ndim - 2
 
     def expand(self, a: Array, **params: Any) -> Any:
-        may_have_kernel = a.size and a.dtype not in dtypes.COMPLEX and a.shape[-2] == a.shape[-1] > lapack.MAX_FUSED
+        may_have_kernel = a.size and a.shape[-2] == a.shape[-1] > lapack.MAX_FUSED
         return NotImplemented if may_have_kernel else self.compose(a, **params)
 
 

@@ -4,8 +4,6 @@
 #define OFX_ELIMINATION
 namespace elimination {
 
-INLINE float quotient(float a, float b) { return divide<1>({{a}}, {{b}}).at[0]; }
-INLINE double quotient(double a, double b) { return a / b; }
 INLINE u32 at_most(u64 count, u32 limit) { return count < limit ? count : limit; }
 
 // A thread's registers hold the elements of its row that are not finished. Each step finishes the first, and moves the
@@ -21,7 +19,7 @@ template <class T, int N> struct Row {
       const Pack<T, VECTOR> part = load<VECTOR>(line + start, start < width);
 #pragma unroll
       for (int j = start; j < start + VECTOR; j++)
-        if (j > 0 && j < width) at[j - 1] = fma(-factor, part.at[j - start], at[j]);
+        if (j > 0 && j < width) at[j - 1] = multiply_add(-factor, part.at[j - start], at[j]);
     }
   }
   __device__ void publish(int width, T* line) const {
@@ -45,7 +43,8 @@ template <int N, class Step> INLINE void each_step(Step step) {
   }
 }
 
-// A thread for each row. Line k of a tile becomes column k of the factor, from the diagonal down, times its root.
+// A thread for each row. Line k of a tile becomes column k of the factor, from the diagonal down, times its root,
+// and conjugated.
 template <class T, int N, int MATRICES, int TILE, bool SYMMETRIZE> INLINE void cholesky(const T* a, T* out, u64 count) {
   const int LINE = Row<T, N>::LINE, ODD = N | 1;
   alignas(16) __shared__ T tiles[MATRICES * TILE];
@@ -55,27 +54,29 @@ template <class T, int N, int MATRICES, int TILE, bool SYMMETRIZE> INLINE void c
   Row<T, N> row;
   a += (matrix < count ? matrix : count - 1) * N * N + i;
 #pragma unroll
-  for (int j = 0; j < N; j++) row.at[j] = SYMMETRIZE || j >= i ? a[j * N] : 0;
+  for (int j = 0; j < N; j++) row.at[j] = load<1>(a + j * N, SYMMETRIZE || j >= i).at[0];
 #pragma unroll
   for (int j = 0; j < N; j++) tile[j * ODD + i] = row.at[j];
   __syncthreads();
 #pragma unroll
-  for (int j = 0; j < N; j++) row.at[j] = SYMMETRIZE ? row.at[j] / 2 + tile[i * ODD + j] / 2 : tile[i * ODD + j];
+  for (int j = 0; j < N; j++)
+    row.at[j] = SYMMETRIZE ? conjugate(row.at[j]) * 0.5f + tile[i * ODD + j] * 0.5f : tile[i * ODD + j];
   __syncthreads();
   bool is_positive = true;
   each_step<N>([&](int k, int width) {
     T* const line = tile + k * LINE;
-    if (i >= k) line[i - k] = row.at[0];
+    if (i >= k) line[i - k] = conjugate(row.at[0]);
     __syncthreads();
-    is_positive &= line[0] > 0;
-    if (i > k) row.eliminate(width, quotient(row.at[0], line[0]), line);
+    is_positive &= real(line[0]) > 0;
+    if (i > k) row.eliminate(width, quotient(row.at[0], real(line[0])), line);
   });
   if (matrix >= count) return;
   const T* const column = tile + i * (LINE - 1);
-  const T root = is_positive ? sqrt(column[i]) : (T)bitcast<float>(0x7fc00000), inverse = 1 / root;
+  const Real<T> root = is_positive ? sqrt(real(column[i])) : not_a_number(Real<T>()), inverse = 1 / root;
+  const T diagonal = chosen(is_positive, T(root), not_a_number(T()));
   out += matrix * N * N + i;
 #pragma unroll 8
-  for (int j = 0; j < N; j++) out[j * N] = j > i ? column[j] * inverse : j == i ? root : 0;
+  for (int j = 0; j < N; j++) out[j * N] = j > i ? conjugate(column[j]) * inverse : chosen(j == i, diagonal, T(0));
 }
 
 // A row that might be the pivot. The bits of sizes are in order even with NaN, and the higher row wins a tie.
@@ -86,6 +87,7 @@ template <class Bits> INLINE Candidate<Bits> swap_lanes(Candidate<Bits> x, int d
 }
 INLINE u32 size_bits(float x) { return bitcast<u32>(fabsf(x)) + 1; }
 INLINE u64 size_bits(double x) { return bitcast<u64>(fabs(x)) + 1; }
+template <class T> INLINE auto size_bits(Complex<T> x) { return size_bits(sum_of_parts(x)); }
 
 // A thread for each row, in teams of LANES. Rows stay where they are until the end, and each knows its `place`.
 template <class T, int N, int MATRICES, int LANES>
@@ -109,7 +111,7 @@ INLINE void lu(const T* a, T* out, i32* pivots, i32* order, u64 count) {
 #pragma unroll
     for (int j = 0; j < N; j++) row.at[j] = a[j * N];
 #pragma unroll
-    for (int j = 0; j < N; j++) tile[j * ODD + i] = row.at[j], saw_nan |= row.at[j] != row.at[j];
+    for (int j = 0; j < N; j++) tile[j * ODD + i] = row.at[j], saw_nan |= !(row.at[j] == row.at[j]);
   }
   __syncthreads();
   if (saw_nan) atomicOr(has_nan + team, 1u);
@@ -133,7 +135,7 @@ INLINE void lu(const T* a, T* out, i32* pivots, i32* order, u64 count) {
     __syncthreads();
     if (i < N - k) tile[pivot.lane * ODD + k + i] = line[i];
     if (place > k) {
-      const T factor = tile[i * ODD + k] = quotient(row.at[0], line[0] == 0 ? 1 : line[0]);
+      const T factor = tile[i * ODD + k] = quotient(row.at[0], chosen(line[0] == T(0), T(1), line[0]));
       row.eliminate(width, factor, line);
     }
   });
@@ -144,14 +146,14 @@ INLINE void lu(const T* a, T* out, i32* pivots, i32* order, u64 count) {
   order[matrix * N + i] = origins[team][i];
   out += matrix * N * N + i;
 #pragma unroll 8
-  for (int j = 0; j < N; j++) out[j * N] = has_nan[team] ? bitcast<float>(0x7fc00000) : tile[origins[team][j] * ODD + i];
+  for (int j = 0; j < N; j++) out[j * N] = chosen(has_nan[team], not_a_number(T()), tile[origins[team][j] * ODD + i]);
 }
 
 // A triangular system, seen so that its matrix is lower. One that is solved from the last row up is reversed.
 template <class Element, int SIDE, bool LOWER, bool TRANSPOSE, bool IS_UNIT> struct System {
   typedef Element T;
   static const int N = SIDE, LINE = Row<T, N>::LINE;
-  static const bool UNIT = IS_UNIT;
+  static const bool UNIT = IS_UNIT, IS_TRANSPOSED = TRANSPOSE;
 
   INLINE int row(int i) { return LOWER != TRANSPOSE ? i : N - 1 - i; }
 
@@ -166,7 +168,8 @@ template <class Element, int SIDE, bool LOWER, bool TRANSPOSE, bool IS_UNIT> str
     for (u32 first = threadIdx.x; first < matrices * N * N; first += ITEMS * THREADS) {
       T values[ITEMS];
 #pragma unroll
-      for (int item = 0; item < ITEMS; item++) values[item] = place(first + item * THREADS) >= 0 ? a[first + item * THREADS] : 0;
+      for (int item = 0; item < ITEMS; item++)
+        values[item] = load<1>(a + first + item * THREADS, place(first + item * THREADS) >= 0).at[0];
 #pragma unroll
       for (int item = 0; item < ITEMS; item++)
         if (const int to = place(first + item * THREADS); to >= 0) tiles[to] = values[item];
@@ -188,7 +191,7 @@ INLINE void solve_by_columns(const T* a, const T* b, T* x, u64 count, u64 width)
   S::template read<TILE, THREADS>(tiles, a + first * N * N, matrices);
   Row<T, N> rest;
 #pragma unroll
-  for (int i = 0; i < N; i++) rest.at[i] = is_busy ? (b + start)[i * stride] : 0;
+  for (int i = 0; i < N; i++) rest.at[i] = load<1>(b + start + i * stride, is_busy).at[0];
   __syncthreads();
   if (!is_busy) return;
   x += start;
@@ -210,20 +213,20 @@ INLINE void solve_by_rows(const T* a, const T* b, T* x, u64 count) {
   const bool is_busy = first + team < count;
   T rest[WIDTH];
 #pragma unroll
-  for (int j = 0; j < WIDTH; j++) rest[j] = is_busy ? b[start + j] : 0;
+  for (int j = 0; j < WIDTH; j++) rest[j] = load<1>(b + start + j, is_busy).at[0];
   S::template read<TILE, MATRICES * N>(tiles, a + first * N * N, at_most(count - first, MATRICES));
   __syncthreads();
 #pragma unroll 4
   for (int k = 0; k < N; k++) {
-    const T element = is_busy && i >= k + S::UNIT ? tiles[team * TILE + k * (S::LINE - 1) + i] : 1;
-    if (i == k) {
+    const T element = load<1>(tiles + team * TILE + k * (S::LINE - 1) + i, is_busy && i >= k + S::UNIT).at[0];
+    if (i == k && is_busy) {
 #pragma unroll
       for (int j = 0; j < WIDTH; j++) solved[k % 2][team][j] = rest[j] = S::UNIT ? rest[j] : quotient(rest[j], element);
     }
     __syncthreads();
-    if (i > k) {
+    if (i > k && is_busy) {
 #pragma unroll
-      for (int j = 0; j < WIDTH; j++) rest[j] = fma(-element, solved[k % 2][team][j], rest[j]);
+      for (int j = 0; j < WIDTH; j++) rest[j] = multiply_add(-element, solved[k % 2][team][j], rest[j]);
     }
   }
 #pragma unroll

@@ -15,15 +15,13 @@ import numpy as np
 from ofx.backends.gpu.runtime.context import Context
 from ofx.backends.gpu.runtime.memory import Memory
 from ofx.backends.gpu.runtime.routines.vendor import Library
+from ofx.compiler.algorithms.factorizations import are_many, has_batched_svd
 from ofx.compiler.planning.plan import Routine
 from ofx.core.ir import dtypes
 
 _LETTERS = {dtypes.float32: "S", dtypes.float64: "D", dtypes.complex64: "C", dtypes.complex128: "Z"}
 # cudaDataType and hipDataType.
 _DATA_TYPES = {dtypes.float32: 0, dtypes.float64: 1, dtypes.complex64: 4, dtypes.complex128: 5}
-# Batched functions give a matrix about one block, so they win from one matrix for this many rows.
-_ROWS_PER_MATRIX = 64
-_MAX_JACOBI = 32
 # From this length on, a triangular solve for one vector is quicker by the function for vectors.
 _LONG_VECTOR = 256
 # Some batched kernels count matrices in a 16-bit dimension of their grid.
@@ -92,19 +90,22 @@ class _Call:
     def __init__(self, context: Context, dtype: dtypes.DType, count: int, m: int, n: int) -> None:
         self.context, self.dtype, self.count, self.m, self.n = context, dtype, count, m, n
         self.enums = context.driver.libraries().enums
-        self.are_many = count > 1 and count * _ROWS_PER_MATRIX >= max(m, n)
-        self.suit_jacobi = count > 1 and n <= _MAX_JACOBI
+        self.are_many = are_many(count, max(m, n))
         # Memory that is dropped goes to the next taker, so it is held until all the work is queued.
         self.held: list[Memory] = []
 
     def potrf(self, a: _Stack, factor: _Stack, status: _Stack) -> None:
-        n, shape = self.n, (self.enums["upper"], self.n)
-        self.copy(a, factor)
+        n, upper, lower = self.n, self.enums["upper"], self.enums["lower"]
         if self.are_many:
-            return self.solver("potrfBatched", *shape, self.pointers(factor), n, status(), self.count)
-        work = self.workspace("potrf", *shape, factor(), n)
+            self.copy(a, factor)
+            return self.solver("potrfBatched", upper, n, self.pointers(factor), n, status(), self.count)
+        # cuSOLVER finds a lower factor two or three times as quickly as an upper one.
+        turned = self.scratch(a.stride)
+        work = self.workspace("potrf", lower, n, turned, n)
         for i in range(self.count):
-            self.solver("potrf", *shape, factor(i), n, *work, status(i))
+            self.adjoint(a(i), turned)
+            self.solver("potrf", lower, n, turned, n, *work, status(i))
+            self.adjoint(turned, factor(i))
 
     def getrf(self, a: _Stack, both: _Stack, pivots: _Stack) -> None:
         m, n, status = self.m, self.n, self.scratch(4 * self.count)
@@ -150,10 +151,6 @@ class _Call:
         name = "heev" if self.dtype in dtypes.COMPLEX else "syev"
         start = self.enums["vectors" if vectors else "values"], self.enums["upper"], n
         self.copy(a, basis)
-        if self.suit_jacobi:
-            end = _settings(self.context, "SyevjInfo"), self.count
-            work = self.workspace(f"{name}jBatched", *start, basis(), n, values(), after=end)
-            return self.solver(f"{name}jBatched", *start, basis(), n, values(), *work, status(), *end)
         work = self.workspace(f"{name}d", *start, basis(), n, values())
         for i in range(self.count):
             self.solver(f"{name}d", *start, basis(i), n, values(i), *work, status(i))
@@ -162,7 +159,7 @@ class _Call:
         n, copy, status = self.n, self.like(a), rest[-1]
         u, v = rest[:2] if vectors else (self.like(a), self.like(a))
         self.copy(a, copy)
-        if self.suit_jacobi:
+        if has_batched_svd(self.count, n):
             start = self.enums["vectors" if vectors else "values"], n, n, copy(), n, values(), u(), n, v(), n
             end = _settings(self.context, "GesvdjInfo"), self.count
             return self.solver(
@@ -173,8 +170,7 @@ class _Call:
         for i in range(self.count):
             self.solver("gesvd", job, job, n, n, copy(i), n, values(i), u(i), n, vh, n, *work, unconverged, status(i))
             if vectors:
-                terms = self.number(1), vh, n, self.number(0), u(i), n
-                self.blas("geam", self.enums["adjoint"], self.enums["plain"], n, n, *terms, v(i), n)
+                self.adjoint(vh, v(i))
 
     def geev(self, a: _Stack, values: _Stack, *rest: _Stack, left: bool, right: bool) -> None:
         (library, handle), n, copy = _open(self.context, "solver"), c_int64(self.n), self.like(a)
@@ -192,6 +188,11 @@ class _Call:
         for i in range(self.count):
             library("Xgeev", *problem(i), *work, status(i))
         self.context.wait()  # The host's workspace must outlast the work.
+
+    def adjoint(self, source: c_void_p, destination: c_void_p) -> None:
+        """Of one square matrix. The second term of the sum is not read, since its factor is zero."""
+        n, forms = self.n, (self.enums["adjoint"], self.enums["plain"])
+        self.blas("geam", *forms, n, n, self.number(1), source, n, self.number(0), source, n, destination, n)
 
     def solver(self, name: str, *arguments: Any) -> None:
         library, handle = _open(self.context, "solver")
