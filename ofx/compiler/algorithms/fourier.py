@@ -24,8 +24,10 @@ from ofx.kernel.sizes import prime_factors
 from ofx.lax.primitives import elementwise, movement
 from ofx.lax.primitives.fourier import FftType, halved, is_own_mirror
 
-# A shorter axis is never worth two kernels. The twiddle factors between them count quarter turns in 32 bits.
-_SHORTEST_SPLIT, _LONGEST = 1024, 2**27
+# A shorter axis is never worth two kernels. For a longer one their blocks hold too few lines, and the library wins.
+_SHORTEST_SPLIT, _LONGEST = 1024, 2**21
+# How much longer two kernels take than they would without twiddle factors between them.
+_TWIDDLING = 1.15
 
 
 class PlanarFft(Primitive):
@@ -43,7 +45,7 @@ planar_fft_p = PlanarFft("planar_fft")
 
 
 def has_kernels(target: Target, part: ArrayType, kind: FftType, lengths: Shape) -> bool:
-    """The library serves large prime factors, and eager calls, since a kernel is compiled for one shape."""
+    """The library serves large primes and huge lengths, and eager calls, since a kernel has one shape."""
     if not (target.has_algorithms and target.machine and part.size) or target.any_size:
         return False
     steps = [*[kind.complex] * (len(lengths) - 1), kind]
@@ -136,13 +138,15 @@ def _quickest(machine: Machine, kind: FftType, sizes: Shape, dtype: DType) -> tu
     """The seconds for an array [outer, *lengths, inner], and the length of the first pass if it takes two."""
     options, (outer, length, *_, inner) = [(_seconds(machine, kind, sizes, dtype), 0)], sizes
     copying = cost.streaming(machine, math.prod(sizes) * dtype.itemsize * (2 if kind.is_real else 4))
-    if len(sizes) == 3 and _SHORTEST_SPLIT <= length <= _LONGEST and options[0][0] > 2 * copying:
+    is_slow = options[0][0] > 2 * copying + 8 * machine.launch
+    if is_slow and len(sizes) == 3 and _SHORTEST_SPLIT <= length <= _LONGEST:
         low = next(n for n in range(math.isqrt(length), 0, -1) if length % n == 0)
         for first, second in {(low, length // low), (length // low, low)}:
             rows = outer * (first // 2 + 1 if kind.is_real else first)
             seconds = cost.streaming(machine, 2 * length * dtype.itemsize)
             seconds += _seconds(machine, kind, (outer, first, second * inner), dtype)
-            options.append((seconds + _seconds(machine, kind.complex, (rows, second, inner), dtype, True), first))
+            seconds += _seconds(machine, kind.complex, (rows, second, inner), dtype, True)
+            options.append((_TWIDDLING * seconds, first))
     return min(options)
 
 
