@@ -1,4 +1,4 @@
-"""Inner loops that take their sizes as arguments, so that a process compiles each once for all its kernels."""
+"""Inner loops that take their sizes as arguments, so that each is compiled once for all kernels."""
 
 from collections.abc import Callable, Collection
 from functools import partial
@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 from ofx.backends.cpu.codegen import llvm
 from ofx.backends.cpu.codegen.builder import BITS, Function, Value, module
+from ofx.compiler.cache import cached
 
 # Object code, by processor and helper.
 _objects: dict[tuple[llvm.Host, str], bytes] = {}
@@ -39,9 +40,10 @@ def compilers_for(callers: Collection[Function]) -> list[Callable[[], bytes]]:
 
 
 def _object_code(name: str, write: Callable[[], Function]) -> bytes:
-    if (key := (llvm.host(), name)) not in _objects:
-        _objects[key] = llvm.compile_module(module({name: write()}))
-    return _objects[key]
+    if ((host := llvm.host()), name) not in _objects:
+        key = f"{host.name} {sorted(host.features)}\n{name}"
+        _objects[host, name] = cached(key, lambda: llvm.compile_module(module({name: write()})))
+    return _objects[host, name]
 
 
 def whole_lanes(element: str) -> int:
