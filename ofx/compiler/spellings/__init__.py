@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 
 from ofx.compiler.graph import Graph
 from ofx.compiler.passes.simplify import simplify
-from ofx.compiler.spellings import batches, convolutions, narrowing, selections, shifts, sorts
+from ofx.compiler.spellings import batches, convolutions, narrowing, regular_indices, selections, shifts, sorts
 from ofx.compiler.target import Target
 from ofx.core.ir.program import Program
 from ofx.core.tracing.primitive import Primitive
+from ofx.lax.primitives.indexing import gather_p, scatter_p
 from ofx.lax.primitives.movement import concatenate_p
 from ofx.lax.primitives.products import dot_general_p
 from ofx.lax.primitives.sorting import sort_p
@@ -33,6 +34,7 @@ _ON_PRODUCTS: Sequence[Rule] = (
 # The rules in order, by a primitive that a program must have for them.
 _RULES: dict[Primitive, Sequence[Rule]] = {
     sort_p: (sorts.select_ends, sorts.invert_permutations),
+    **dict.fromkeys([gather_p, scatter_p], (regular_indices.slice_at_regular_indices,)),
     dot_general_p: _ON_PRODUCTS,
     concatenate_p: (shifts.cut_stacks_as_windows,),
 }
@@ -41,7 +43,7 @@ _RULES: dict[Primitive, Sequence[Rule]] = {
 def respell(program: Program, target: Target) -> Program:
     """`program`, which is simplified, after each rule has redefined what it can. Bodies are left as they are."""
     primitives = {equation.primitive for equation in program.equations}
-    rules = [rule for primitive, listed in _RULES.items() if primitive in primitives for rule in listed]
+    rules = list({rule: None for primitive, listed in _RULES.items() if primitive in primitives for rule in listed})
     return with_rules(program, rules, target) if rules and not target.any_size else program
 
 
