@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Container, Sequence
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 from ofx.compiler import cost, staged_cost
@@ -62,6 +62,20 @@ def tiled(
         machine, problem, tiles is not None
     )[1]
     return nest.replace(tiling=tiling)
+
+
+def best_few(nest: Contraction, machine: Machine, count: int) -> list[Contraction]:
+    """`nest`, and then itself with the other tilings of its kind that have the least estimates."""
+    problem, ranked = describe(nest), list[Staging | Tiling]()
+    if isinstance(nest.tiling, Staging):
+        plain = stagings(machine, problem)
+        found = plain + specialized_stagings(machine, problem, plain)
+        ranked += sorted(found, key=partial(staged_cost.seconds, machine, problem))
+    elif nest.tiling:
+        every = itertools.product([nest.tiling.transposed], *choices(machine, problem, nest.tiling.transposed, False))
+        fitting = filter(None, (direct_tiling(machine, problem, _Choice(*each), False) for each in every))
+        ranked += sorted(fitting, key=partial(cost.contraction, machine, problem))
+    return [nest.replace(tiling=tiling) for tiling in dict.fromkeys([nest.tiling, *ranked[:count]])][:count]
 
 
 def describe(nest: Contraction, tiles: Container[int] = ()) -> Problem:

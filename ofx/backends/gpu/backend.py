@@ -1,5 +1,6 @@
 """The `Backend` for any vendor's driver. Asking for devices imports little; the rest loads at first use."""
 
+import dataclasses
 import os
 import threading
 import warnings
@@ -14,6 +15,7 @@ from ofx.core.ir.packing import packed, stored, unpacked
 from ofx.core.ir.program import Program
 from ofx.core.ir.types import ArrayType
 from ofx.core.runtime.backend import Backend, Compilation, Device, Executable, Memory, MemoryUse, MeshExecutable, Timed
+from ofx.core.runtime.config import config
 from ofx.core.runtime.threads import in_background
 
 if TYPE_CHECKING:
@@ -154,7 +156,7 @@ class GpuBackend(Backend[Program]):
     ) -> Executable:
         from ofx.backends.gpu.runtime.executable import executable_for
 
-        return executable_for(self.build(program, device, donated, eager)[0], self.context(device))
+        return executable_for(self.build(program, device, donated, eager, alone=True)[0], self.context(device))
 
     def compile_for_mesh(self, program: Program, devices: Sequence[Device], donated: frozenset[int]) -> MeshExecutable:
         from ofx.backends.gpu.runtime.mesh import MeshProgram
@@ -163,7 +165,7 @@ class GpuBackend(Backend[Program]):
         if len(set(map(self.hardware, local))) > 1:
             kinds = ", ".join(f"{device} is {device.device_kind}" for device in local)
             raise ValueError(f"The cards of a mesh must be of one kind, but {kinds}.")
-        return MeshProgram(self.build(program, local[0], donated, False)[0], program, devices, self)
+        return MeshProgram(self.build(program, local[0], donated, False, alone=False)[0], program, devices, self)
 
     def compile_timed(self, program: Program, devices: Sequence[Device], donated: frozenset[int]) -> Timed:
         from ofx.backends.gpu.runtime import timing
@@ -176,15 +178,20 @@ class GpuBackend(Backend[Program]):
         return timing.measure_bandwidth(self.context(device))
 
     def build(
-        self, program: Program, device: Device, donated: frozenset[int], eager: bool
+        self, program: Program, device: Device, donated: frozenset[int], eager: bool, *, alone: bool
     ) -> tuple["CompiledModule", "Target"]:
-        """The code for `program`, and the target that it was planned for."""
+        """The code for `program`, and the target that it was planned for.
+
+        Only a program that runs `alone` is tuned, since the processes of a mesh must all compute the same bits.
+        """
         from ofx import compiler
         from ofx.backends.gpu.compiled_module import matrix_paths
         from ofx.backends.gpu.runtime.self_check import find_fault
+        from ofx.backends.gpu.runtime.tuning import tuned
         from ofx.compiler.planning.plan import Product, walk
 
         context, toolchain = self.context(device), self.toolchain(self.hardware(device))
+        tunes = config.autotune and alone and not (eager or config.deterministic)
 
         def finish(plan: compiler.Plan) -> "CompiledModule":
             products = [step for step in walk(plan.steps) if isinstance(step, Product)]
@@ -192,11 +199,14 @@ class GpuBackend(Backend[Program]):
             tasks: list[Callable[[], Any]] = [partial(context.prepare_products, products)] * bool(products)
             if paths := matrix_paths(plan):
                 tasks.append(partial(find_fault, paths, device.device_kind, toolchain, context))
+            if tunes:
+                plan = tuned(plan, toolchain, context)
             with in_background(tasks):
                 return toolchain.assemble(plan, any_size=eager)
 
         def attempt(*, plain: bool) -> tuple["CompiledModule", "Target"]:
             target = toolchain.target(any_size=eager, plain=plain)
+            target = dataclasses.replace(target, name=f"{target.name} tuned") if tunes else target
             if eager:
                 # Only the binaries are worth keeping on disk: they serve other shapes, and the plan does not.
                 return finish(compiler.lower(program, target, donated)), target

@@ -167,7 +167,7 @@ class Toolchain:
             [(nest, buffers)] = step.calls
             yield from self._render_tiled(nest, buffers)
         elif isinstance(step, Launch):
-            yield render_launch(step.calls, self.hardware, any_size)
+            yield render_launch(step.calls, dataclasses.replace(self.hardware, rank=step.rank), any_size)
             # AMD's compiler keeps the values of all the steps of an unrolled loop at once, even if it must spill them.
             if self.hardware.architecture.startswith("gfx"):
                 frugal = dataclasses.replace(self.hardware, block_threads=THREADS, saves_registers=True)

@@ -54,6 +54,8 @@ class Hardware:
     block_threads: int = 1024
     # Set for a second try at a kernel that spilled.
     saves_registers: bool = False
+    # Set for a plain kernel that is to have the schedule in this place of the ranking.
+    rank: int = 0
     # The dtypes of one byte that the vendor's BLAS multiplies, by name.
     blas_bytes: tuple[str, ...] = ()
 

@@ -1,7 +1,7 @@
 """A plan: the steps that a backend runs for one program, with every buffer placed."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from ofx.core.ir.dtypes import DType
@@ -36,6 +36,8 @@ class Launch:
     lines: tuple[str, ...]
     operands: tuple[ArrayType, ...] = ()
     results: tuple[ArrayType, ...] = ()
+    # How many schedules with better estimates a plain kernel passes over, because timing showed them to be slower.
+    rank: int = field(default=0, kw_only=True)
 
 
 class Matrices(NamedTuple):

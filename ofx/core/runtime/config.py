@@ -57,6 +57,8 @@ class Config(threading.local):
     debug_indices = _flag("OFX_DEBUG_INDICES")
     debug_compiler = _flag("OFX_DEBUG_COMPILER")
     deterministic = _flag("OFX_DETERMINISTIC")
+    # Time the best few schedules of each long kernel on a GPU, and do not just trust their estimates.
+    autotune = _flag("OFX_AUTOTUNE")
     no_tracing = False
     no_execution = False
     transfer_guard_host_to_device = transfer_guard_device_to_device = transfer_guard_device_to_host = "allow"

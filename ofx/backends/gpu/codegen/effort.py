@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from ofx.core.ir.interning import Node, in_order
 from ofx.core.ir.scalar import Apply, InRange, Load
 from ofx.kernel.loop_ir import Store
 from ofx.kernel.sizes import ceil_div
+
+T = TypeVar("T")
 
 # A processor's own cache with its shared memory, and its share of the card's cache.
 _OWN_CACHE_BYTES, _CACHE_BYTES = 2**18, 2**18
@@ -114,6 +116,12 @@ class Rates(NamedTuple):
 
 
 RATES = Rates()
+
+
+def choose(hardware: Hardware, options: Iterable[T], grid: Callable[[T], Grid]) -> tuple[T, float]:
+    """The option with the least estimate, unless `hardware` asks for a later one, and that estimate."""
+    ranked = sorted(((option, seconds(hardware, grid(option))) for option in options), key=lambda pair: pair[1])
+    return ranked[min(hardware.rank, len(ranked) - 1)]
 
 
 def seconds(hardware: Hardware, grid: Grid, rates: Rates = RATES) -> float:

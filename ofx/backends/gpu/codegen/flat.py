@@ -1,6 +1,7 @@
 """The schedule of a kernel without passes: each thread takes a few points, its lanes."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -52,9 +53,7 @@ def _block_size(count: int, hardware: Hardware) -> int:
 def choose_layout(kernel: Kernel, hardware: Hardware, any_size: bool) -> tuple[_Layout, float | None]:
     """The quickest layout, with its estimate if there was a choice."""
     found = list(layouts(kernel, hardware, any_size))
-    if len(found) == 1:
-        return found[0], None
-    return min(((x, effort.seconds(hardware, grid(kernel, hardware, x))) for x in found), key=lambda x: x[1])
+    return effort.choose(hardware, found, partial(grid, kernel, hardware)) if found[1:] else (found[0], None)
 
 
 def grid(kernel: Kernel, hardware: Hardware, layout: _Layout) -> Grid:

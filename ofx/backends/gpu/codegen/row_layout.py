@@ -1,7 +1,7 @@
 """How the rows and columns of a kernel with passes are dealt to threads, and what they keep between passes."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from ofx.backends.gpu.codegen import access, effort
@@ -54,16 +54,15 @@ class RowLayout:
         self.reduces, self.has_totals = kernel.has_reductions, kernel.has_totals
         self._choose_axes()
         self.passes = [self.rewrite(each) for each in kernel.passes]
-        self.seconds: float | None
-        self.seconds, deal = (None, self._for_any_size()) if any_size else self._quickest(self.deals(threads))
+        self.seconds: float | None = None
+        if any_size:
+            deal = self._for_any_size()
+        else:
+            deal, self.seconds = effort.choose(hardware, self.deals(threads), RowEffort(self).grid)
         self.column_threads, self.threads, self.storage, self.kept = deal
         self.row_threads = self.threads // self.column_threads
         self.tiles = 1 if self.reduces else ceil_div(self.column_count, self.column_threads)
         self.steps = ceil_div(self.column_count, self.column_threads * self.tiles)
-
-    def _quickest(self, deals: Iterable[Deal]) -> tuple[float, Deal]:
-        grid = RowEffort(self).grid
-        return min(((effort.seconds(self.hardware, grid(deal)), deal) for deal in deals), key=lambda x: x[0])
 
     @property
     def inner_steps(self) -> range:

@@ -88,7 +88,7 @@ class _TimedWork(Work):
 def compile_timed(backend: "GpuBackend", program: Program, devices: Sequence[Device], donated: frozenset[int]) -> Timed:
     first = next(device for device in devices if device.is_local)
     toolchain = backend.toolchain(backend.hardware(first))
-    compiled, target = backend.build(program, first, donated, eager=False)
+    compiled, target = backend.build(program, first, donated, eager=False, alone=len(devices) == 1)
     steps = [step for step in walk(compiled.plan.steps) if isinstance(step, KernelLaunch | Product | Routine)]
     sites, clock = {id(step): site for site, step in enumerate(steps)}, _Clock(backend.context(first), len(steps))
 
