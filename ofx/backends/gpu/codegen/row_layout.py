@@ -49,10 +49,12 @@ class RowLayout:
     and `column`, which count vectors, and `lane`, which runs along whichever of them is contiguous.
     """
 
-    def __init__(self, kernel: Kernel, hardware: Hardware, threads: int | None, any_size: bool) -> None:
+    def __init__(
+        self, kernel: Kernel, hardware: Hardware, threads: int | None, any_size: bool, most_lanes: int = 8
+    ) -> None:
         self.kernel, self.hardware, self.any_size = kernel, hardware, any_size
         self.reduces, self.has_totals = kernel.has_reductions, kernel.has_totals
-        self._choose_axes()
+        self._choose_axes(most_lanes)
         self.passes = [self.rewrite(each) for each in kernel.passes]
         self.seconds: float | None = None
         if any_size:
@@ -70,7 +72,7 @@ class RowLayout:
         lanes = 1 if self.rows_first else self.lane.extent
         return range(self._shifted, self.kernel.column_count // (lanes * self.column_threads))
 
-    def _choose_axes(self) -> None:
+    def _choose_axes(self, most_lanes: int) -> None:
         kernel = self.kernel
         self._rows = access.in_memory_order(kernel.rows, access.find_accesses(kernel.nodes))
         accesses = [
@@ -83,7 +85,7 @@ class RowLayout:
         self.rows_first = bool(self._rows) and (
             not self._columns or access.waste(accesses, self._rows[-1]) < access.waste(accesses, self._columns[-1])
         )
-        lane = Axis("lane", access.best_lanes(accesses, len(kernel.nodes)))
+        lane = Axis("lane", min(access.best_lanes(accesses, len(kernel.nodes)), most_lanes))
         large = kernel.row_count * kernel.column_count >= 2**16
         if lane.extent > 1 and (large or self.any_size) and not any(isinstance(node, Loop) for node in kernel.nodes):
             for start in self._vector_starts(lane, accesses):

@@ -45,7 +45,11 @@ class _Partial(NamedTuple):
 
 
 def schedule_rows(kernel: Kernel, hardware: Hardware, threads: int | None, any_size: bool) -> Procedure:
-    return _RowWriter(RowLayout(kernel, hardware, threads, any_size)).write()
+    layouts = [RowLayout(kernel, hardware, threads, any_size)]
+    # Totals leave registers for only a step or two, so shorter vectors may divide a row more evenly.
+    if kernel.has_totals and layouts[0].lane.extent == 8 and not any_size:
+        layouts.append(RowLayout(kernel, hardware, threads, any_size, most_lanes=4))
+    return _RowWriter(min(layouts, key=lambda layout: layout.seconds or 0)).write()
 
 
 class _RowWriter:
