@@ -27,9 +27,10 @@ _SPARSE = 64
 # A card updates neighbours at once. With so many updates for each element, and windows so wide, it pays to transpose
 # the array, so that a window's elements are neighbours.
 _DENSE, _WIDE_WINDOW = 2, 4
+# So many updates are worth a copy in which those of a window are neighbours.
 _MANY_UPDATES = 2**20
 # So few bins, with so many updates for each, are quicker summed one by one than fought over.
-_FEW_BINS, _MANY_UPDATES = 4, 64
+_FEW_BINS, _CROWDED = 4, 64
 
 
 def lower_scatter(
@@ -43,15 +44,10 @@ def lower_scatter(
     is_one_a_row = batch and len(indices) == 1 and indices[0].shape[batch:] in ((), (1,))
     if is_one_a_row and indices[0].dtype.itemsize >= 4 and not is_sparse:
         return _one_update_a_row(x, updates, indices[0], axes[0], batch, combine)
-    has_few_bins = len(indices) == 1 and x.shape[axes[0]] <= _FEW_BINS and updates.size >= _MANY_UPDATES * x.size
-    if (
-        trace.target.machine
-        and has_few_bins
-        and combine == "add"
-        and x.dtype != dtypes.bool_
-        and not trace.target.any_size
-    ):
-        return basics.add(x, _sum_for_each_bin(x.shape[axes[0]], updates, indices[0], axes[0], batch))
+    has_few_bins = len(indices) == 1 and 0 < x.shape[axes[0]] <= _FEW_BINS and updates.size >= _CROWDED * x.size
+    is_sum = combine == "add" and x.dtype != dtypes.bool_
+    if trace.target.machine and has_few_bins and is_sum and not trace.target.any_size:
+        return _added_bin_by_bin(x, updates, indices[0], axes[0], batch)
     params = {"axes": axes, "batch": batch, "combine": combine}
     is_strided = trace.target.machine and x.ndim - 1 in axes and updates.size >= _DENSE * x.size
     if is_strided and (result := _with_windows_last(trace, x, updates, indices, axes, batch, combine)) is not None:
@@ -72,13 +68,15 @@ def lower_scatter(
     return trace.record(scatter_p, [trace.unshared(x), updates, *indices], params)
 
 
-def _sum_for_each_bin(bins: int, updates: Array, index: Array, axis: int, batch: int) -> Array:
-    spread, sums = basics.broadcast_in_dim(widened(index, bins), updates.shape, tuple(range(index.ndim))), []
+def _added_bin_by_bin(x: Array, updates: Array, index: Array, axis: int, batch: int) -> Array:
+    bins, wide = x.shape[axis], dtypes.float32 if x.dtype in dtypes.NARROW_FLOATS else x.dtype
+    spread = basics.broadcast_in_dim(widened(index, bins), updates.shape, tuple(range(index.ndim)))
+    updates, sums = basics.convert(updates, wide), []
     for number in range(bins):
         terms = basics.select(eq_p.bind(spread, constant(number, spread.dtype)), updates, basics.zero_like(updates))
         total = basics.reduce_sum(terms, tuple(range(batch, index.ndim)))
         sums.append(reshape(total, (*total.shape[:axis], 1, *total.shape[axis:])))
-    return lax.concatenate(sums, axis)
+    return basics.convert(basics.add(basics.convert(x, wide), lax.concatenate(sums, axis)), x.dtype)
 
 
 def _with_windows_last(

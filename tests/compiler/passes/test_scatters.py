@@ -1,5 +1,6 @@
 """Scatters as a GPU plans them."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -56,3 +57,15 @@ def test_updates_that_lie_across_their_windows_are_transposed_first():
     (scatter,) = (kernel for kernel in nests(plan, Kernel) if kernel.stores[0].combine)
     (window,) = (axis for axis in scatter.rows if axis.extent == 44)
     assert scatter.stores[0].offset.stride(window) == scatter.stores[0].value.offset.stride(window) == 1
+
+
+@pytest.mark.parametrize(("dtype", "start", "term"), [(ml_dtypes.bfloat16, -1000, 1), (np.float16, -60_000, 70)])
+def test_a_few_narrow_bins_are_rounded_once(dtype, start, term):
+    arguments = [np.array([start, 1], dtype), np.zeros(1001, np.int32), np.full(1001, term, dtype)]
+    check(lambda x, bins, updates: x.at[bins].add(updates), arguments, "sm_90")
+
+
+def test_a_small_scatter_is_not_worth_a_copy_of_its_updates():
+    x, ids = ofx.ShapeDtypeStruct((44, 100), np.float32), ofx.ShapeDtypeStruct((100,), np.int32)
+    plan = plan_of(lambda table, x, ids: table.at[ids].add(x.T), ofx.ShapeDtypeStruct((3000, 44), np.float32), x, ids)
+    assert all(kernel.row_count != 4400 or kernel.stores[0].combine for kernel in nests(plan, Kernel))
