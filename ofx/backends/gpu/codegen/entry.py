@@ -13,6 +13,7 @@ from ofx.backends.gpu.codegen.block_program import schedule_block_program
 from ofx.backends.gpu.codegen.contraction import schedule_contraction
 from ofx.backends.gpu.codegen.flat import THREADS, schedule_flat
 from ofx.backends.gpu.codegen.patches import choose_patch, schedule_patches
+from ofx.backends.gpu.codegen.planes import with_planes_written_out
 from ofx.backends.gpu.codegen.rows import schedule_rows
 from ofx.backends.gpu.codegen.scatter import gains_from_a_cache, schedule_scatter
 from ofx.backends.gpu.codegen.writer import MARK, Procedure, runs_long
@@ -126,6 +127,7 @@ def _schedule(kernel: Nest, hardware: Hardware, threads: int | None, any_size: b
         room = 0 if threads else hardware.shared_bytes // 2 - 1024
         if program := from_lines_in_tiles(kernel, hardware.processors, room) or through_tiles(kernel):
             return schedule_block_program(program, hardware)
+        kernel = with_planes_written_out(kernel)
     return (schedule_rows if kernel.passes else schedule_flat)(kernel, hardware, threads, any_size)
 
 
