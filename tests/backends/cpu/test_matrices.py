@@ -55,3 +55,14 @@ def test_many_small_matrices_factorise_as_in_lapack(n, dtype):
         expected = [scipy.linalg.lu_factor(each) for each in a]
     assert_array_equal(pivots, [each[1] for each in expected])
     assert_allclose(both, [each[0] for each in expected], atol=1000 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("count, n, columns", [(1, 60, 65), (9, 5, 3)])
+@pytest.mark.parametrize("exponent", [-140, 120])
+def test_a_solve_divides_by_a_diagonal_that_has_no_exact_inverse(count, n, columns, exponent):
+    rng = np.random.default_rng(n)
+    a = np.tril(rng.integers(-1, 2, (count, n, n)), -1) + 41 * np.eye(n)
+    x = rng.integers(-3, 4, (count, n, columns))
+    arguments = [np.ldexp(each, exponent).astype(np.float32) for each in (a, a @ x)]
+    (solved,) = generated(lambda a, b: lax.linalg.triangular_solve(a, b, left_side=True, lower=True), *arguments)
+    assert_array_equal(solved, x)

@@ -168,7 +168,8 @@ def test_an_infinity_stays_in_its_own_row_and_column():
     assert_array_equal(run(lambda x, w: x @ w.T, x, w)[0], (x[:, None] * w).sum(-1))
 
 
-def test_denormals_are_back_after_a_product():
-    x, tiny = integers(40, 40), np.float32(1e-40)
-    assert_array_equal(run(lambda x, tiny: x @ x * tiny, x, np.asarray(tiny))[0], x @ x * tiny)
-    assert tiny * np.float32(2) > 0
+@pytest.mark.parametrize("left, right", [(-140, 100), (100, -140), (-70, -70)])
+def test_denormal_factors_and_sums_are_kept(left, right):
+    x, w = integers(40, 50), integers(50, 60)
+    result, _ = run(lambda x, w: x @ w, np.ldexp(x, left), np.ldexp(w, right))
+    assert_array_equal(result, np.ldexp(x @ w, left + right))

@@ -1,16 +1,11 @@
 """The innermost loops of products."""
 
 import operator
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
 from ofx.backends.cpu.codegen import llvm
 from ofx.backends.cpu.codegen.builder import BITS, Function, Value
 from ofx.backends.cpu.codegen.helpers import first_lanes, masks_freely, whole_lanes
-
-# In the control register: flush results to zero, and read denormals as zero.
-_FLUSHING_BITS = 0x8040
 
 
 def multiply_add(left: Value, right: Value, total: Value) -> Value:
@@ -22,20 +17,6 @@ def pinned(vector: Value) -> Value:
     register = "w" if llvm.host().is_arm else "v"
     text = f'call {vector.type} asm sideeffect "", "={register},0"({vector})'
     return vector.code.effect(vector.element, vector.lanes, text)
-
-
-@contextmanager
-def _without_denormals(code: Function) -> Iterator[None]:
-    """Has an x86 processor take denormal floats for zero. It needs 100 times as long to multiply one otherwise."""
-    if llvm.host().is_arm:
-        yield
-        return
-    saved, changed = code.stack(4), code.stack(4)
-    code.do(code.call("llvm.x86.sse.stmxcsr", "void", saved))
-    code.store(changed, code.load(saved, "i32", hoist=False) | _FLUSHING_BITS)
-    code.do(code.call("llvm.x86.sse.ldmxcsr", "void", changed))
-    yield
-    code.do(code.call("llvm.x86.sse.ldmxcsr", "void", saved))
 
 
 class Block(NamedTuple):
@@ -100,7 +81,7 @@ class Microkernel(NamedTuple):
         code = Function(**{name: "ptr" if place < 5 else "i64" for place, name in enumerate(Block._fields)})
         block, tile, element, lanes = Block(*code.parameters), self.tile, self.element, whole_lanes(self.element)
         bands = block.rows // tile.band
-        with _without_denormals(code), code.loop(0, (bands + (tile.rows - 1)) // tile.rows) as slabs:
+        with code.loop(0, (bands + (tile.rows - 1)) // tile.rows) as slabs:
             # Spare rows of the last slab repeat the last row.
             rows = [
                 code.intrinsic("smin", slabs.counter * tile.rows + n, bands - 1) * tile.band for n in range(tile.rows)

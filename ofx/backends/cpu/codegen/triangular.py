@@ -65,6 +65,10 @@ def render_solve(step: Routine) -> Rendered | None:
             sizes = code.intrinsic("smin", n - start, rows), 1, terms, 0, width, 0, width, lanes
             call(code, gemm.microkernel(element, tile), *operands, *sizes)
 
+        if panels * tile.vectors > ceil_div(columns, lanes):
+            # Whatever the stack held in the last panel's spare vectors might be denormal, and slow to multiply.
+            with code.when(count < width), code.loop(0, n * tile.vectors) as each:
+                code.store(panel.advanced(each.counter * lanes, element), code.constant(0, element, lanes))
         call(code, Packing(element, False), panel, b, count, n, sign * columns, width, 0)
         with code.loop(0, n) as rows:
             i, slab, chunk = rows.counter, rows.counter // tile.rows * tile.rows, rows.counter // _CHUNK * _CHUNK
@@ -81,9 +85,8 @@ def render_solve(step: Routine) -> Rendered | None:
                     *(gemm.multiply_add(factor, *pair) for pair in zip(vectors(terms.counter), sums)),
                     *sums,
                 ]
-            inverse = None if step.params["unit"] else 1 / code.load(entry(i, i), element)
             for at, total in zip(range(0, width, lanes), terms.updated[tile.vectors :]):
-                solved = total * inverse if inverse else total
+                solved = total if step.params["unit"] else total / code.load(entry(i, i), element)
                 code.store(row(i).advanced(at, element), -solved)
                 mask = first_lanes(count - at, lanes) if columns % width else None
                 code.store(x.advanced(i * (sign * columns) + at, element), solved, mask)
