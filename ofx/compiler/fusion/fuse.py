@@ -150,7 +150,14 @@ def _can_join(a: Task, b: Task) -> bool:
         return False
     if sum(root.weight for root in roots) > _MAX_WEIGHT or len(a.reads | b.reads) > _MAX_ARRAYS:
         return False
-    return _may_follow(a, b) and _may_follow(b, a)
+    return _may_follow(a, b) and _may_follow(b, a) and not (_keeps_apart(a, b) or _keeps_apart(b, a))
+
+
+def _keeps_apart(transposing: Task, reducing: Task) -> bool:
+    """A kernel with passes has no tiles, so it could not both read and store a transpose in whole sectors."""
+    if transposing.rows is not None or reducing.rows is None or transposing.consumers == {reducing}:
+        return False
+    return any(root.transposes for root in transposing.roots.values())
 
 
 def _fit_an_epilogue(products: list[Root], roots: list[Root]) -> bool:

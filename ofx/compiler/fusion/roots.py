@@ -25,6 +25,7 @@ from ofx.lax.primitives.indexing import scatter_p
 
 # The least depth of a product that is worth a block.
 SPLIT_DEPTH = 256
+_MANY_POINTS = 2**22
 
 
 def split_depth(depth: int, splits: int) -> int:
@@ -98,6 +99,21 @@ class Root:
             self.kind = Kind.TOTAL if equation.primitive is partial_sums_p else Kind.REDUCE
             self.points, self.rows = equation.inputs[0].type.size, equation.params.get("rows", self.var.type.size)
         self._study(storage)
+        # Whether it is a large map that a card should pass through tiles.
+        self.transposes = (
+            bool(storage.target.machine) and self.kind is Kind.MAP and not traversal and self._is_crosswise()
+        )
+
+    def _is_crosswise(self) -> bool:
+        """Whether neighbouring points read different sectors of an array of its size, and others read their rest."""
+        large = [(var, x) for var, offsets in self.reads.items() if 2 * var.type.size >= self.points for x in offsets]
+        for var, offset in large if self.points >= _MANY_POINTS else ():
+            steps = {
+                x.divisor: abs(step) for x, step in offset.terms if isinstance(x, Digit) and x.number is self.position
+            }
+            if steps.get(1, 0) * var.type.dtype.itemsize >= cost.SECTOR_BYTES and 1 in steps.values():
+                return True
+        return False
 
     def _study(self, storage: Storage) -> None:
         """Lowers the root alone, to learn what it reads and how."""

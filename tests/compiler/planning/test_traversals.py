@@ -63,3 +63,13 @@ def random_program(seed):
 def test_random_programs_keep_their_results(seed):
     check(*random_program(seed), "small")
     check(*random_program(seed))
+
+
+def test_a_large_transpose_that_is_also_reduced_gets_a_kernel_without_passes():
+    def function(x):
+        y = jnp.exp(x.T)
+        return y, y.max(1)
+
+    transposing, reducing = nests(plan_of(function, ofx.ShapeDtypeStruct((3000, 2000), np.float32)), Kernel)
+    assert not transposing.passes
+    assert not any(each.stores for each in reducing.passes)
