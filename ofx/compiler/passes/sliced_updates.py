@@ -1,38 +1,45 @@
 """Updating an array where it lies, when its slices are taken out, changed a little and put back, as caches are."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ofx.compiler.passes.counters import counters_of
 from ofx.compiler.passes.movement import reshape
 from ofx.core.ir import dtypes
 from ofx.core.ir.program import Equation, Literal, Program, Value, with_programs
 from ofx.core.ir.types import Shape
 from ofx.core.tracing.array import Array, constant
-from ofx.core.tracing.basics import broadcast_to
+from ofx.core.tracing.basics import broadcast_to, convert, select_p
 from ofx.core.tracing.primitive import Access
 from ofx.core.tracing.staging import stage_closed
-from ofx.lax.primitives.indexing import dynamic_update_slice_p, scatter_p
+from ofx.lax.control.scan import scan_p
+from ofx.lax.primitives.indexing import clamped, dynamic_slice_p, dynamic_update_slice_p, scatter_p
 from ofx.lax.primitives.movement import concatenate_p, iota_p, reshape_p, slice_p
 
 Definitions = Mapping[Value, Equation]
+# An index for each leading axis. One that is computed is clamped where it is used.
+_Corner = tuple[int | Value, ...]
 
 
 class _Slice(NamedTuple):
     """`whole[corner]` after some small `updates`, of which the last is listed first."""
 
     whole: Value
-    corner: tuple[int, ...]
+    corner: _Corner
     updates: list[Equation]
 
 
-def with_slices_in_place(program: Program) -> Program:
-    """`program`, in which such updates are made to the whole array, and the slices are read from that."""
-    equations = list(map(_with_inner, program.equations))
-    definitions: dict[Value, Equation] = {var: equation for equation in equations for var in equation.outputs}
+def with_slices_in_place(program: Program, truths: Collection[Value] = ()) -> Program:
+    """`program`, in which such updates are made to the whole array, and the slices are read from that.
+
+    `truths` always hold, as the test that `.at[layer].set` makes of a loop's counter does.
+    """
+    definitions: dict[Value, Equation] = {var: equation for equation in program.equations for var in equation.outputs}
+    equations = [_with_inner(equation, definitions) for equation in program.equations]
     # For each update of a slice, the array that the slices are put together as.
     goals: dict[Value, tuple[Value, _Slice]] = {}
     for equation in reversed(equations):
-        slices = _put_back(equation, definitions)
+        slices = _put_back(equation, definitions, truths)
         found = {update.outputs[0]: (equation.outputs[0], each) for each in slices for update in each.updates}
         if goals.keys().isdisjoint(found):
             goals.update(found.items())
@@ -50,37 +57,47 @@ def with_slices_in_place(program: Program) -> Program:
         if var not in goals:
             return equation.primitive.bind(*operands, **equation.params)
         goal, (whole, index, _) = goals[var]
-        corner = [constant(at, dtypes.int32) for at in index]
+        corner = [
+            constant(at, dtypes.int32) if isinstance(at, int) else convert(clamped(values[at], size), dtypes.int32)
+            for at, size in zip(index, whole.type.shape)
+        ]
         latest[goal] = update_within(latest[goal] if goal in latest else values[whole], corner, equation, operands)
-        return _sliced(latest[goal], index, var.type.shape)
+        return reshape(_sliced(latest[goal], index, corner), var.type.shape)
 
     return stage_closed(lambda *inputs: program.run(inputs, apply, Literal.as_array), program.input_types).pruned()
 
 
-def _with_inner(equation: Equation) -> Equation:
+def _with_inner(equation: Equation, definitions: Definitions) -> Equation:
     if not equation.primitive.holds_programs or equation.primitive.is_routine:
         return equation
-    changed = equation._replace(params=with_programs(equation.params, with_slices_in_place))
+    truths = _truths(equation, definitions)
+    changed = equation._replace(params=with_programs(equation.params, lambda x: with_slices_in_place(x, truths)))
     return equation if changed.subprograms() == equation.subprograms() else changed
 
 
-def _put_back(equation: Equation, definitions: Definitions) -> list[_Slice]:
+def _truths(loop: Equation, definitions: Definitions) -> set[Value]:
+    """What holds in every step of a scan that has updates."""
+    if loop.primitive is not scan_p or all(
+        x.primitive is not dynamic_update_slice_p for x in loop.params["body"].equations
+    ):
+        return set()
+    return {x for x, counter in counters_of(loop, definitions).items() if counter.first and not counter.step}
+
+
+def _put_back(equation: Equation, definitions: Definitions, truths: Collection[Value]) -> list[_Slice]:
     """The slices, if the result of `equation` is one array with each of them back in its place."""
     if equation.primitive is concatenate_p and equation.params["axis"] == 0:
-        slices = [_slice_behind(x, definitions) for x in equation.inputs]
+        slices = [_slice_behind(x, definitions, truths) for x in equation.inputs]
         whole = slices[0] and slices[0].whole
         are_in_order = all(each and each[:2] == (whole, (place,)) for place, each in enumerate(slices))
         if whole and are_in_order and whole.type.shape == equation.outputs[0].type.shape:
             return list(filter(None, slices))
     found: list[_Slice] = []
     for base, part, *starts in _update_chain(equation, definitions):
-        each = _slice_behind(part, definitions)
-        corner = tuple(int(x.value) if isinstance(x, Literal) else None for x in starts)
-        if not each or corner[: len(each.corner)] != each.corner:
+        each = _slice_behind(part, definitions, truths)
+        if not each or _corner(starts, base.type.shape)[: len(each.corner)] != each.corner:
             break
-        if any(
-            x.whole is not each.whole or x.corner == each.corner or len(x.corner) != len(each.corner) for x in found
-        ):
+        if not all(x.whole is each.whole and _are_apart(x.corner, each.corner) for x in found):
             break
         found.append(each)
         if part.type.shape != (1,) * len(each.corner) + each.whole.type.shape[len(each.corner) :]:
@@ -90,15 +107,26 @@ def _put_back(equation: Equation, definitions: Definitions) -> list[_Slice]:
     return []
 
 
+def _corner(starts: Sequence[Value], shape: Shape) -> _Corner:
+    return tuple(min(max(int(x.value), 0), n - 1) if isinstance(x, Literal) else x for x, n in zip(starts, shape))
+
+
+def _are_apart(a: _Corner, b: _Corner) -> bool:
+    return len(a) == len(b) and any(isinstance(x, int) and isinstance(y, int) and x != y for x, y in zip(a, b))
+
+
 def _update_chain(equation: Equation | None, definitions: Definitions) -> Iterator[Sequence[Value]]:
     while equation and equation.primitive is dynamic_update_slice_p:
         yield equation.inputs
         equation = definitions.get(equation.inputs[0])
 
 
-def _slice_behind(value: Value, definitions: Definitions) -> _Slice | None:
+def _slice_behind(value: Value, definitions: Definitions, truths: Collection[Value]) -> _Slice | None:
     updates = []
-    while (equation := definitions.get(value)) and equation.primitive is not slice_p:
+    while (equation := definitions.get(value)) and equation.primitive not in (slice_p, dynamic_slice_p):
+        if equation.primitive is select_p and equation.inputs[0] in truths:
+            value = equation.inputs[1]
+            continue
         is_update = equation.primitive in (dynamic_update_slice_p, scatter_p)
         if is_update and equation.primitive.accesses(equation) == {0: Access.UPDATE}:
             updates.append(equation)
@@ -107,11 +135,12 @@ def _slice_behind(value: Value, definitions: Definitions) -> _Slice | None:
         value = equation.inputs[0]
     if not equation:
         return None
-    whole, shape = equation.inputs[0], value.type.shape
+    (whole, *starts), shape = equation.inputs, value.type.shape
+    corner = _corner(starts, whole.type.shape) if starts else equation.params["starts"]
     for leading in range(1, len(shape)):
         rest = whole.type.shape[leading:]
         if shape == (1,) * leading + rest and all(update.outputs[0].type.shape == rest for update in updates):
-            return _Slice(whole, equation.params["starts"][:leading], updates)
+            return _Slice(whole, corner[:leading], updates)
     return None
 
 
@@ -127,6 +156,11 @@ def update_within(whole: Array, index: Sequence[Array], update: Equation, operan
     return scatter_p.bind(whole, part, *leading, *places, **update.params | {"axes": axes, "batch": 0})
 
 
-def _sliced(whole: Array, index: tuple[int, ...], shape: Shape) -> Array:
-    starts, limits = index + (0,) * len(shape), tuple(at + 1 for at in index) + shape
-    return reshape(slice_p.bind(whole, starts=starts, limits=limits, strides=(1,) * whole.ndim), shape)
+def _sliced(whole: Array, corner: _Corner, index: Sequence[Array]) -> Array:
+    """`whole[index]`, with all of its axes. `corner` has what is known of `index`."""
+    rest, known = whole.shape[len(index) :], tuple(at for at in corner if isinstance(at, int))
+    if len(known) < len(index):
+        zeros = [constant(0, dtypes.int32)] * len(rest)
+        return dynamic_slice_p.bind(whole, *index, *zeros, sizes=(1,) * len(index) + rest)
+    starts, limits = known + (0,) * len(rest), tuple(at + 1 for at in known) + rest
+    return slice_p.bind(whole, starts=starts, limits=limits, strides=(1,) * whole.ndim)

@@ -258,6 +258,22 @@ def layers_put_back_at_the_end(i, h, caches):
     return h, caches
 
 
+def counted_layers(i, h, caches):
+    def layer(number, state):
+        h, cache = scattering_layer(i, state[0], state[1][number])
+        return h, state[1].at[number].set(cache)
+
+    return lax.fori_loop(0, len(caches), layer, (h, caches))
+
+
+def layers_by_number(i, h, caches):
+    def layer(state, number):
+        h, cache = scattering_layer(i, state[0], state[1][number])
+        return (h, lax.dynamic_update_index_in_dim(state[1], cache, number, 0)), None
+
+    return lax.scan(layer, (h, caches), jnp.arange(4) ** 2 - 1)[0]
+
+
 def restacked_layers(i, h, caches):
     changed = []
     for cache in caches:
@@ -278,6 +294,20 @@ def test_slices_may_be_put_back_in_other_places(order):
     ofx.tree.map(np.testing.assert_array_equal, ofx.jit(function)(x), function(x))
 
 
+def test_slices_at_computed_places_may_coincide_or_be_out_of_range():
+    def function(x, a, b):
+        first, second = x[a].at[jnp.array([1, 5])].add(1.0), x[b].at[2].add(2.0)
+        both = lax.dynamic_update_index_in_dim(lax.dynamic_update_index_in_dim(x, first, a, 0), second, b, 0)
+        beyond, _ = lax.scan(lambda y, at: (y.at[at].set(y[at].at[3].add(1.0)), None), x, jnp.arange(10) - 5)
+        return both, beyond, x.at[b].set(x[b].at[4].add(3.0)), first.sum(0)
+
+    x, compiled = jnp.arange(3 * 600 * 8.0).reshape(3, 600, 8) % 7, ofx.jit(function)
+    for places in jnp.array([(0, 1), (1, 1), (7, -1), (-9, 3)]):
+        with ofx.disable_jit():
+            expected = function(x, *places)
+        ofx.tree.map(np.testing.assert_array_equal, compiled(x, *places), expected)
+
+
 def test_fields_that_are_updated_through_slices_need_no_other_memory():
     def run(e, h):
         def step(fields, _):
@@ -292,7 +322,16 @@ def test_fields_that_are_updated_through_slices_need_no_other_memory():
 
 @pytest.mark.parametrize(
     "layers",
-    [unrolled_layers, scanned_layers, scanned_scatters, layers_put_back, layers_put_back_at_the_end, restacked_layers],
+    [
+        unrolled_layers,
+        scanned_layers,
+        scanned_scatters,
+        layers_put_back,
+        layers_put_back_at_the_end,
+        restacked_layers,
+        counted_layers,
+        layers_by_number,
+    ],
 )
 def test_the_caches_of_layers_are_updated_where_they_lie(layers):
     def decode(h, caches):
