@@ -191,3 +191,12 @@ def test_a_staged_product_sums_its_columns_in_its_own_kernel(seed, monkeypatch):
     arguments = small(rng, (m, 32), dtype, 1), small(rng, (n, 32), dtype, 1), small(rng, (m, n), dtype)
     assert [len(nest.totals) for nest in nests(plan_of(backward, *arguments), Contraction)] == [2]
     check(backward, arguments, card_for(seed))
+
+
+def test_a_huge_table_that_is_reduced_both_ways_is_not_stored():
+    def loss(images, texts):
+        scores = images @ texts.T
+        return (ofx.nn.logsumexp(scores, 0) + ofx.nn.logsumexp(scores, 1)).sum()
+
+    points = ofx.ShapeDtypeStruct((2**17, 128), ml_dtypes.bfloat16)
+    assert plan_of(ofx.grad(loss, (0, 1)), points, points).arena_bytes < 2**28

@@ -32,6 +32,8 @@ _MOST_LINE_BYTES = 1536
 _MOST_SWEEPS = 12
 # Memory is worth something too, so sweeps may be estimated to take this many times as long for a matrix this large.
 _WORTH_OF_MEMORY, _LARGE_BYTES = 1.3, 2**26
+# One this large may not fit. Chunks would bound it, unless it is reduced both ways, as in a symmetric contrastive loss.
+_WORTH_OF_FITTING, _HUGE_BYTES = 4, 2**32
 
 
 class _Unsuited(Exception):
@@ -235,6 +237,9 @@ class _Planner:
         copying = sum(cost.streaming(machine, 2 * bytes_moved([copy])) for copy in self.copies.values())
         fused = copying + sum(sweep_cost.seconds(machine, sweep, bytes_moved(sweep.nodes)) for sweep in sweeps)
         stored = sweep_cost.unfused_seconds(machine, sweeps, matrix.dtype.itemsize)
+        is_huge = matrix.nbytes >= _HUGE_BYTES * self.region.batch.extent
+        if is_huge and len({sweep.streamed for sweep in sweeps if sweep.folds}) > 1:
+            return fused < stored * _WORTH_OF_FITTING
         return fused < stored * (_WORTH_OF_MEMORY if matrix.nbytes >= _LARGE_BYTES else 1)
 
     def _shortcuts(self, streamed: Axis, members: list[Scalar]) -> Shortcuts | None:
