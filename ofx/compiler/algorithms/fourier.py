@@ -138,7 +138,7 @@ def _quickest(machine: Machine, kind: FftType, sizes: Shape, dtype: DType) -> tu
     """The seconds for an array [outer, *lengths, inner], and the length of the first pass if it takes two."""
     options, (outer, length, *_, inner) = [(_seconds(machine, kind, sizes, dtype), 0)], sizes
     copying = cost.streaming(machine, math.prod(sizes) * dtype.itemsize * (2 if kind.is_real else 4))
-    is_slow = options[0][0] > 2 * copying + 8 * machine.launch
+    is_slow = options[0][0] > 2 * copying
     if is_slow and len(sizes) == 3 and _SHORTEST_SPLIT <= length <= _LONGEST:
         low = next(n for n in range(math.isqrt(length), 0, -1) if length % n == 0)
         for first, second in {(low, length // low), (length // low, low)}:
