@@ -64,3 +64,12 @@ def test_small_integers_are_exact_and_a_nan_stays_in_its_line():
 def test_columns_are_transformed_where_they_lie():
     explained = ofx.explain(lambda x: jnp.fft.rfft(x, axis=0), "cpu")(ofx.ShapeDtypeStruct((64, 100), np.float32))
     assert "f32[1,64,100]" in explained.kernels[0].source
+
+
+@pytest.mark.parametrize("n", [2, 64, 90])
+def test_a_real_transform_overflows_only_where_its_result_does(n):
+    x = np.zeros((19, n), np.float32)
+    x[:, 0], x[3, 1] = 3e38, np.inf
+    (result,), _ = compiled(jnp.fft.rfft, x)
+    assert_array_equal(result[4:], np.float32(3e38))
+    assert_array_equal(result[3, [0, -1]], [np.inf, -np.inf])

@@ -30,6 +30,9 @@ class _Complex(NamedTuple):
         re = multiply_add(self.re, other.re, -(self.im * other.im))
         return _Complex(re, multiply_add(self.re, other.im, self.im * other.re))
 
+    def scaled(self, factor: Value) -> "_Complex":
+        return _Complex(self.re * factor, self.im * factor)
+
     def plus_scaled(self, other: "_Complex", factor: Value) -> "_Complex":
         return _Complex(multiply_add(other.re, factor, self.re), multiply_add(other.im, factor, self.im))
 
@@ -137,8 +140,8 @@ def _butterfly(x: list[_Complex]) -> list[_Complex]:
                 y[k], y[k + n // 2] = even.plus(odd), even.minus(odd)
         return y
     for k in range(1, n // 2 + 1):
-        y[0], even, differences = y[0].plus(x[k].plus(x[-k])), x[0], x[1].minus(x[-1])
-        odd = _Complex(differences.re * root(k).im, differences.im * root(k).im)
+        y[0] = y[0].plus(x[k].plus(x[-k]))
+        even, odd = x[0], x[1].minus(x[-1]).scaled(root(k).im)
         for j in range(1, n // 2 + 1):
             even = even.plus_scaled(x[j].plus(x[-j]), root(j * k).re)
             odd = odd.plus_scaled(x[j].minus(x[-j]), root(j * k).im) if j > 1 else odd
@@ -149,8 +152,8 @@ def _butterfly(x: list[_Complex]) -> list[_Complex]:
 class Untangling(NamedTuple):
     """Turns the transform of neighbouring real numbers, taken as complex ones, into that of the real line, or back.
 
-    Result `k` is `scale * (a + b) + factors[k] * (a - b)`, where `a` is at `places[k]` and `b` is the conjugate of what
-    is at `places[half - k]`.
+    Result `k` is `a + b + factors[k] * (a - b)`, where `a` is at `places[k]` and `b` is the conjugate of what is at
+    `places[half - k]`. Both are multiplied by `scale` first, or their sum might overflow where the result does not.
     """
 
     element: str
@@ -165,8 +168,8 @@ class Untangling(NamedTuple):
         result, source, places, factors, half, count, scale = code.parameters
         with code.loop(0, count) as each:
             at = [code.load(places.advanced(k, "i64"), "i64") for k in (each.counter, half - each.counter)]
-            a, b = map(_side_by_side(source, element).load, at)
+            a, b = (_side_by_side(source, element).load(place).scaled(scale) for place in at)
             total, difference = _Complex(a.re + b.re, a.im - b.im), _Complex(a.re - b.re, a.im + b.im)
-            value = difference.times(_entry(factors, each.counter, element)).plus_scaled(total, scale)
+            value = difference.times(_entry(factors, each.counter, element)).plus(total)
             _side_by_side(result, element).store(each.counter, value)
         return code

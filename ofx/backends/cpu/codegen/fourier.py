@@ -58,12 +58,19 @@ class _Renderer:
         self.is_paired = kind in (FftType.RFFT, FftType.IRFFT) and n % 2 == 0
         self.points = n // 2 if self.is_paired else n
         self.radices = _radices(self.points)
+        self.zero = self.code.constant(0, self.element, self.lanes)
 
     def scratch(self) -> Value:
         return self.code.stack(round_up(2 * self.points + 2, self.lanes) * self.lanes * self.real.itemsize)
 
     def vector(self, scratch: Value, number: Value | int) -> Value:
         return scratch.advanced(number * self.lanes, self.element)
+
+    def get(self, scratch: Value, number: Value | int) -> Value:
+        return self.code.load(self.vector(scratch, number), self.element, self.lanes, hoist=False)
+
+    def put(self, scratch: Value, number: Value | int, value: Value) -> None:
+        self.code.store(self.vector(scratch, number), value)
 
     def complex_table(self, values: np.ndarray) -> Value:
         return self.code.table(values.astype(f"c{2 * self.real.itemsize}").view(np.int64).tolist())
@@ -80,27 +87,45 @@ class _Renderer:
 
     def transformed(self, lines: Value) -> tuple[Value, Sequence[int]]:
         """Scratch memory, and the places in it of the result's complex numbers."""
-        code, element, n, half = self.code, self.element, self.n, self.n // 2
+        n, half = self.n, self.n // 2
         if self.kind == FftType.RFFT and self.is_paired:
-            places = self.stages(lines)
-            return self.untangled(lines, [*places, 0], -0.5j * _roots(half + 1, n), 0.5), range(half + 1)
-        if self.kind == FftType.IRFFT:  # A frequency that is its own mirror image has no imaginary part.
-            for frequency in {0, half * self.is_paired}:
-                code.store(self.vector(lines, 2 * frequency + 1), code.constant(0, element, self.lanes))
-        if self.kind == FftType.IRFFT and self.is_paired:
-            lines = self.untangled(lines, range(half + 1), 1j * _roots(half, n).conj(), 1)
-        elif self.kind == FftType.RFFT:
-            real, lines = lines, self.scratch()
-            with code.loop(0, n) as each:
-                value = code.load(self.vector(real, each.counter), element, self.lanes, hoist=False)
-                code.store(self.vector(lines, each.counter * 2), value)
-                code.store(self.vector(lines, each.counter * 2 + 1), code.constant(0, element, self.lanes))
-        elif self.kind == FftType.IRFFT and half:
-            with code.loop(1, half + 1) as each:
-                for part in 0, 1:
-                    value = code.load(self.vector(lines, each.counter * 2 + part), element, self.lanes, hoist=False)
-                    code.store(self.vector(lines, (n - each.counter) * 2 + part), -value if part else value)
-        return lines, self.stages(lines)[: half + 1 if self.kind == FftType.RFFT else None]
+            return self.real_spectrum(lines), range(half + 1)
+        if self.kind == FftType.RFFT:
+            lines = self.as_complex(lines)
+            return lines, self.stages(lines)[: half + 1]
+        if self.kind == FftType.IRFFT:
+            # A frequency that is its own mirror image has no imaginary part.
+            for frequency in (0, half) if self.is_paired else (0,):
+                self.put(lines, 2 * frequency + 1, self.zero)
+            if self.is_paired:
+                lines = self.untangled(lines, range(half + 1), 1j * _roots(half, n).conj(), 1)
+            elif half:
+                self.mirror(lines)
+        return lines, self.stages(lines)
+
+    def real_spectrum(self, pairs: Value) -> Value:
+        places = self.stages(pairs)
+        spectrum = self.untangled(pairs, [*places, 0], -1j * _roots(self.points + 1, self.n), 0.5)
+        # Its ends are plain sums, in which a twiddle would turn an infinity into NaN.
+        even, odd = self.get(pairs, 0), self.get(pairs, 1)
+        for frequency, value in (0, even + odd), (self.points, even - odd):
+            self.put(spectrum, 2 * frequency, value)
+            self.put(spectrum, 2 * frequency + 1, self.zero)
+        return spectrum
+
+    def as_complex(self, real: Value) -> Value:
+        lines = self.scratch()
+        with self.code.loop(0, self.n) as each:
+            self.put(lines, each.counter * 2, self.get(real, each.counter))
+            self.put(lines, each.counter * 2 + 1, self.zero)
+        return lines
+
+    def mirror(self, lines: Value) -> None:
+        """Fills in the negative frequencies of real lines."""
+        with self.code.loop(1, self.n // 2 + 1) as each:
+            own, image = each.counter * 2, (self.n - each.counter) * 2
+            self.put(lines, image, self.get(lines, own))
+            self.put(lines, image + 1, -self.get(lines, own + 1))
 
     def stages(self, lines: Value) -> list[int]:
         """Transforms `lines` in place, and gives the place of each frequency."""
@@ -145,7 +170,7 @@ class _Renderer:
         for number, address, mask in self.across(start, parts, length):
             both = code.load(address, self.element, lanes * parts, mask, hoist=False)
             for part in range(parts):
-                code.store(self.vector(lines, number + part), both.shuffled(range(part, lanes * parts, parts)))
+                self.put(lines, number + part, both.shuffled(range(part, lanes * parts, parts)))
 
     def write(self, lines: Value, vectors: list[int]) -> None:
         code, table = self.code, self.code.table(vectors + [0] * (-len(vectors) % self.lanes))
@@ -155,8 +180,4 @@ class _Renderer:
             return
         for number, address, mask in self.across(start, parts, length):
             place = code.load(table.advanced(number, "i64"), "i64")
-            both = [
-                code.load(self.vector(lines, place + part), self.element, self.lanes, hoist=False)
-                for part in range(parts)
-            ]
-            code.store(address, interleaved(both), mask)
+            code.store(address, interleaved([self.get(lines, place + part) for part in range(parts)]), mask)
