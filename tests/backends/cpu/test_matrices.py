@@ -45,7 +45,7 @@ def test_many_small_matrices_factorise_as_in_lapack(n, dtype):
     factor = np.tril(rng.integers(-3, 4, (37, n, n)), -1).astype(dtype) + 2 * np.eye(n, dtype=dtype)
     square = factor @ factor.mT
     square[4, -1, -1], square[36, 2, 2] = -1, np.nan
-    factor[[4, 36]] = np.tril(np.full((n, n), np.nan))
+    factor[4], factor[36, 2:, 2:] = (np.tril(np.full((side, side), np.nan)) for side in (n, n - 2))
     assert_array_equal(generated(lax.linalg.cholesky, square)[0], factor)
 
     a = rng.normal(size=(37, n, n)).astype(dtype)

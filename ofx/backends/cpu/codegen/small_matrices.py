@@ -88,7 +88,8 @@ class _Renderer:
 
             square, (status,) = remainder(j), columns.carries
             self.put(a, j * n + j, pivot := code.intrinsic("sqrt", square))
-            columns.updated = [code.select(status.equals(0) & ~(square > 0), (j + 1).resized("i32"), status)]
+            # As in OpenBLAS, a NaN is no failure: it spreads only to what depends on it.
+            columns.updated = [code.select(status.equals(0) & (square <= 0), (j + 1).resized("i32"), status)]
             with code.when(j + 1 < n), code.loop(j + 1, n) as rows:
                 self.put(a, rows.counter * n + j, remainder(rows.counter) / pivot)
         self.write(1, a)
