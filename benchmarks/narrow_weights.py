@@ -8,6 +8,7 @@ There are as many matrices as make 256 MiB as stored. Integer weights have a sca
 import argparse
 import itertools
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -52,6 +53,7 @@ def main() -> None:
     for name, default in ("rows", "1,4,16"), ("bits", "16,8,4"), ("shapes", "8192x8192,16384x32768"):
         parser.add_argument(f"--{name}", default=default, type=lambda text: text.split(","))
     options = parser.parse_args()
+    warnings.filterwarnings("ignore", ".* has been compiled")  # Once for each shape, on purpose.
     block = jnp.ones(WEIGHT_BYTES // 4, jnp.float32)
     bandwidth = 2 * block.nbytes / seconds(ofx.jit(jnp.negative), block)
     print(f"A copy moves {bandwidth / 1e9:.0f} GB/s. Shares, for {', '.join(options.rows)} rows:")

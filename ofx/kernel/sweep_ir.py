@@ -25,6 +25,8 @@ class Shortcuts(Node):
 
     logit: Scalar
     peak: Scalar
+    # The operation that makes a weight of `logit - peak`: "exp" or "exp2".
+    exponential: str
     gates: tuple[Scalar, ...]
     route: Load | None
     skips: bool

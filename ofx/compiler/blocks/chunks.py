@@ -63,4 +63,7 @@ def in_chunks(
             for x, cut, total in zip(program.outputs, is_cut, totals)
         ]
 
-    return stage_closed(loop, program.input_types)
+    staged = stage_closed(loop, program.input_types)
+    # The loop is the compiler's own, so it is reported at the line whose array it cuts.
+    line = max(program.equations, key=lambda equation: sum(x.type.nbytes for x in equation.outputs)).line
+    return Program(staged.inputs, [equation._replace(line=line) for equation in staged.equations], staged.outputs)

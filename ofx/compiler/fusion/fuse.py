@@ -155,9 +155,10 @@ def _can_join(a: Task, b: Task) -> bool:
 
 def _keeps_apart(transposing: Task, reducing: Task) -> bool:
     """A kernel with passes has no tiles, so it could not both read and store a transpose in whole sectors."""
-    if transposing.rows is not None or reducing.rows is None or transposing.consumers == {reducing}:
+    if transposing.rows is not None or reducing.rows is None:
         return False
-    return any(root.transposes for root in transposing.roots.values())
+    has_others = transposing.consumers != {reducing}
+    return any(root.transposes and (has_others or root.is_required) for root in transposing.roots.values())
 
 
 def _fit_an_epilogue(products: list[Root], roots: list[Root]) -> bool:

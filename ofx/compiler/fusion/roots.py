@@ -84,6 +84,7 @@ class Root:
     def __init__(self, equation: Equation, storage: Storage, traversal: Traversal | None = None) -> None:
         self.equation, self.traversal = equation, traversal
         (self.var,) = equation.outputs
+        self.is_required = self.var in storage.required
         self.rows: int | None = None
         # The array that an update or scatter writes into.
         self.base: Var | None = None

@@ -76,7 +76,9 @@ def _added_bin_by_bin(x: Array, updates: Array, index: Array, axis: int, batch: 
         terms = basics.select(eq_p.bind(spread, constant(number, spread.dtype)), updates, basics.zero_like(updates))
         total = basics.reduce_sum(terms, tuple(range(batch, index.ndim)))
         sums.append(reshape(total, (*total.shape[:axis], 1, *total.shape[axis:])))
-    return basics.convert(basics.add(basics.convert(x, wide), lax.concatenate(sums, axis)), x.dtype)
+    # Taking zero away leaves an untouched -0.0 as it is, where adding it would not.
+    negated = lax.sub(basics.zero_like(updates), lax.concatenate(sums, axis))
+    return basics.convert(lax.sub(basics.convert(x, wide), negated), x.dtype)
 
 
 def _with_windows_last(

@@ -42,7 +42,7 @@ def relaxed(values: Sequence[Scalar], region: Region) -> list[Scalar] | None:
     both = {region.row, region.column}
     tests = [node for node in in_order(values) if isinstance(node, Apply) and node.operation in scalar.COMPARISONS]
     tests = [test for test in tests if both <= test.axes and not is_given(test) and _feels_rounding(test)]
-    if any(operands_if(node, "exp") for node in at_each_point(tests)):
+    if any(operands_if(node, "exp") or operands_if(node, "exp2") for node in at_each_point(tests)):
         return None
     compared = set(in_order(tests))
 
@@ -85,21 +85,21 @@ def reciprocal(value: Scalar) -> Scalar:
 
 
 class Softmax(NamedTuple):
-    """`weight` is `exp(logit - peak)`, and `total` is its sum along `axis`."""
+    """`weight` is `exp` or `exp2` of `logit - peak`, and `total` is its sum along `axis`."""
 
     logit: Scalar
     peak: Reduce
-    weight: Scalar
+    weight: Apply
     total: Reduce
     axis: Axis
 
 
 def find_softmax(values: Sequence[Scalar]) -> Softmax | None:
     for node in in_order(values):
-        if (power := operands_if(node, "exp")) and (terms := operands_if(power[0], "sub")):
+        if (power := operands_if(node, "exp") or operands_if(node, "exp2")) and (terms := operands_if(power[0], "sub")):
             logit, peak = terms
             if isinstance(peak, Reduce) and peak.operation == "max" and peak.value is logit and not is_given(logit):
-                assert isinstance(node, Scalar)
+                assert isinstance(node, Apply)
                 return Softmax(logit, peak, node, Reduce(dtypes.float32, "add", node, peak.columns), peak.columns[0])
     return None
 

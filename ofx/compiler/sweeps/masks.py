@@ -28,8 +28,8 @@ _LOW = -1000.0
 _DEEP = -1e8
 # Looking at them pays from this many lines on.
 _MANY_LINES = 512
-# The exponential of anything below this is zero in float32.
-_UNDERFLOW = -104.0
+# Even two to the power of anything below this is zero in float32.
+_UNDERFLOW = -150.0
 _SOMEWHERE, _NOT_EVERYWHERE = 1, 2
 
 

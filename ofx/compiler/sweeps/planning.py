@@ -264,7 +264,9 @@ class _Planner:
         limits = [each for gate in self.gates for each in gate.limits.items()] if members is self.online else []
         risks = [masks.may_exceed(Rewriter(self.copies)(score), limit, self.emitter) for score, limit in limits]
         is_wary = reduce(partial(scalar.apply, "or"), risks) if risks else FALSE
-        return Shortcuts(softmax.logit, softmax.peak, gates, route, skips, lowest, doubts, count, is_wary)
+        return Shortcuts(
+            softmax.logit, softmax.peak, softmax.weight.operation, gates, route, skips, lowest, doubts, count, is_wary
+        )
 
     def _emit_use(self, use: Use, value: Scalar) -> None:
         """Computes a use from the homes of the results that it is made of."""

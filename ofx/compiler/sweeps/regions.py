@@ -13,7 +13,7 @@ from ofx.core.ir.program import Equation, Value, Var
 from ofx.core.ir.types import Axes, Shape
 from ofx.core.tracing import basics
 from ofx.lax.operands import other_axes
-from ofx.lax.primitives.elementwise import exp_p
+from ofx.lax.primitives.elementwise import exp2_p, exp_p
 from ofx.lax.primitives.products import dot_general_p
 from ofx.lax.primitives.reductions import reduce_max_p, reduce_min_p
 
@@ -131,7 +131,7 @@ def _grow(region: Region, graph: Graph, claimed: Container[Value]) -> bool:
             ends.append(equation)
     if waiting or any(var in claimed for var in points):
         return False
-    has_exponential = any(graph.definitions[var].primitive is exp_p for var in points)
+    has_exponential = any(graph.definitions[var].primitive in (exp_p, exp2_p) for var in points)
     if not (region.may_gain or has_exponential):
         return False
     whole = [var for var in points if var in graph.outputs]

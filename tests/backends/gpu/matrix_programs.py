@@ -214,6 +214,13 @@ def mapped(q, k, v):
     return ofx.vmap(lambda *xs: attend(*xs, causally), (0, None, 1))(q, k, v)
 
 
+@case(*[(2, 150, 32)] * 3)
+def in_base_two(q, k, v):
+    scores = causally(jnp.matmul(q, k.mT, preferred_element_type=F32) / 4)
+    weights = jnp.exp2(scores - lax.stop_gradient(scores.max(-1, keepdims=True)))
+    return (weights / weights.sum(-1, keepdims=True)).astype(v.dtype) @ v
+
+
 @case(*[(2, 96, 32)] * 3, kernels=4)
 def checkpointed(q, k, v):
     return ofx.checkpoint(lambda *xs: attend(*xs, causally))(q, k, v)

@@ -142,8 +142,7 @@ def _single(procedure: Procedure, call: Call, hardware: Hardware) -> Entry:
     lines = [*scratch, *["u8* const scratch = (u8*)memory;"] * bool(scratch), "const u32 block = blockIdx.x;"]
     parameters = [*procedure.parameters, *[f"i64 {name}" for name in names]]
     lines.append(_fill(procedure.body, names))
-    # The estimate of registers is fitted to NVIDIA's compiler. AMD's would spill to meet it.
-    residents = 1 if hardware.architecture.startswith("gfx") else procedure.residents
+    residents = _residents(procedure, hardware)
     name, source = named(procedure.kind, kernel_source(procedure.threads, parameters, lines, residents))
     shape = procedure.blocks, procedure.threads, procedure.scratch_bytes * dynamic
     return Entry(KernelLaunch(name, *shape, _buffers(call), procedure.numbers), source)
@@ -194,9 +193,16 @@ def _packed(calls: Sequence[tuple[Procedure, Call]], hardware: Hardware, any_siz
         *cases,
     ]
     parameter = "const KERNEL_table* __restrict__ address" if indirect else "const IN_PLACE KERNEL_table table"
-    parts = [f"struct KERNEL_table {{ {fields} }};\n", *functions, kernel_source(THREADS, [parameter], lines)]
+    residents = min(_residents(procedure, hardware) for procedure, _ in calls)
+    kernel = kernel_source(THREADS, [parameter], lines, residents)
+    parts = [f"struct KERNEL_table {{ {fields} }};\n", *functions, kernel]
     name, source = named("pack", "\n".join(parts))
     return Entry(KernelLaunch(name, blocks, THREADS, 0, tuple(buffers), (*starts, *numbers)), source)
+
+
+def _residents(procedure: Procedure, hardware: Hardware) -> int:
+    # The estimate of registers is fitted to NVIDIA's compiler. AMD's would spill to meet it.
+    return 1 if hardware.architecture.startswith("gfx") else procedure.residents
 
 
 def _declare_shared(nbytes: int) -> list[str]:

@@ -19,10 +19,6 @@ template <int COUNT, int USUAL> INLINE void take_registers() {
 INLINE void arrive(u64* barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(shared_address(barrier)) : "memory");
 }
-INLINE void arrive_as_wavefront(u64* barrier) {
-  __syncwarp();
-  if (lane_number() == 0) arrive(barrier);
-}
 
 // A place in a ring, with the parity of the laps before.
 template <int STAGES> struct Cursor {

@@ -26,12 +26,12 @@ class SpecializedPipeline(AsynchronousPipeline):
         team = WAVES * wavefront
         self.tiles, self.take, self.registers = tiles, take, registers
         self._declare(team)
-        self.open("emptied", self.stages, staging.teams * WAVES)
+        self.open("emptied", self.stages, staging.teams * (team if self._holds_left else WAVES))
         if self._transposes:
-            self.open("turned", self.stages, WAVES)
+            self.open("turned", self.stages, team)
         if ends:
-            self.open("gathered", 1, staging.teams * WAVES)
-            self.open("drained", 1, (staging.helpers - 1) * WAVES)
+            self.open("gathered", 1, staging.teams * team)
+            self.open("drained", 1, (staging.helpers - 1) * team)
         writer.line("__syncthreads();")
         # A value that comes from a shuffle is known to be the same in all lanes.
         writer.line(f"const u32 team = __shfl_sync(~0u, threadIdx.x / {team}, 0);")
@@ -50,7 +50,7 @@ class SpecializedPipeline(AsynchronousPipeline):
                 self._take_registers(registers.epilogue)
                 with self._each_tile():
                     needed = epilogue.write_from_tile("await_phase(gathered, visit & 1);", registers.epilogue // 3)
-                    writer.line("arrive_as_wavefront(drained);")
+                    writer.line("arrive(drained);")
             assert needed == epilogue.tile.end
         writer.threads = (staging.teams + staging.helpers) * team
         return ends * epilogue.tile.end + self.shared_bytes
@@ -75,7 +75,9 @@ class SpecializedPipeline(AsynchronousPipeline):
         with self._each_tile():
             writer.line(f"Sums sums[1]{writer.shape_of_sums(epilogue.tile.width)} = {{}};")
             writer.line(self._pins)
-            release = "if (slice > first) arrive_as_wavefront(emptied + read.before());"
+            # Each thread arrives for what it has read itself, and one lane will do for what wgmma has.
+            leader = "" if self._holds_left else " && lane_number() == 0"
+            release = f"if (slice > first{leader}) arrive(emptied + read.before());"
             with writer.loop("int slice = first; slice < stop; slice++, read.advance()", 1):
                 writer.line(f"u8* const stage = ring + read.turn * {self.stage_bytes};")
                 writer.line(f"await_phase({'turned' if self._transposes else 'filled'} + read.turn, read.lap);")
@@ -93,7 +95,7 @@ class SpecializedPipeline(AsynchronousPipeline):
             if hands_over:
                 writer.line("await_phase(drained, ~visit & 1);")
                 epilogue.gather()
-                writer.line("arrive_as_wavefront(gathered);")
+                writer.line("arrive(gathered);")
             else:
                 epilogue.write_from_registers()
 
@@ -126,5 +128,5 @@ class SpecializedPipeline(AsynchronousPipeline):
             for tile in dict.fromkeys(product.right.tile for product in self.products):
                 tiles = (each.in_stage(f"ring + turn.turn * {self.stage_bytes}") for each in (tile.transposed, tile))
                 writer.line(f"transpose({', '.join(tiles)}, [] {{ {writer.barrier} }});")
-            writer.line("arrive_as_wavefront(turned + turn.turn);")
+            writer.line("arrive(turned + turn.turn);")
             writer.line("turn.advance();")

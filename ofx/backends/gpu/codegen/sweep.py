@@ -9,7 +9,7 @@ from ofx.backends.gpu.codegen import syntax
 from ofx.backends.gpu.codegen.entry import Entry
 from ofx.backends.gpu.codegen.matrix_cores import MatrixCores
 from ofx.backends.gpu.codegen.substitution import Substitution
-from ofx.backends.gpu.codegen.sweep_terms import LOG2_E, MODERATE_PEAK, Terms, found_peak, line_values
+from ofx.backends.gpu.codegen.sweep_terms import MODERATE_PEAK, Terms, found_peak, line_values
 from ofx.backends.gpu.codegen.tiles import (
     SIDE,
     TILE_ALIGNMENT,
@@ -375,7 +375,7 @@ class _SweepWriter:
             if terms.needs_moderate_peak:
                 writer.line(f"doubt |= !(fabsf(peak) < {MODERATE_PEAK}f);")
             writer.line(f"bases[m][slot] = {'' if terms.needs_moderate_peak else f'peak == {lowest} ? 0 : '}peak;")
-            writer.line(f"shrink[m][slot] = quick_exp2f(({self._peak} - bases[m][slot]) * {LOG2_E}f);")
+            writer.line(f"shrink[m][slot] = quick_exp2f(({self._peak} - bases[m][slot]) * {terms.rate!r}f);")
             rescaled = [f"fold{i}[m][slot] *= shrink[m][slot];" for i in terms.folds]
             writer.line(" ".join([f"{self._peak} = peak;", *rescaled]))
         for i, mix in enumerate(self.mixes):

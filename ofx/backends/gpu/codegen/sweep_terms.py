@@ -32,9 +32,11 @@ class Terms:
         # The number of the fold that sums the softmax's weights, if one does.
         self.total: int | None = None
         self.scale, self.needs_moderate_peak = 1.0, False
+        # What turns a difference of logits into a power of two.
+        self.rate = 1.0 if sweep.shortcuts and sweep.shortcuts.exponential == "exp2" else LOG2_E
         if shortcuts := sweep.shortcuts:
             given |= assuming(shortcuts.gates, True) if plain else {}  # type: ignore[arg-type]
-            weight = scalar.apply("exp", scalar.apply("sub", shortcuts.logit, shortcuts.peak))
+            weight = scalar.apply(shortcuts.exponential, scalar.apply("sub", shortcuts.logit, shortcuts.peak))
             given[weight] = self._weight(Rewriter(given, self._quicken)(shortcuts.logit), shortcuts.peak)  # type: ignore[index]
             sums = (i for i, fold in enumerate(sweep.folds) if fold.operation == "add" and fold.value is weight)
             self.total = next(sums, None)
@@ -61,9 +63,9 @@ class Terms:
             self.logit = logit
             logit, peak = self._variable("logits[m][n].at[at + {lane}]"), self._variable("bases[m][slot]")
         if not self.needs_moderate_peak:
-            return _exp2(_times(scalar.apply("sub", logit, peak), LOG2_E))
-        slope = scalar.const(self.scale * LOG2_E, dtypes.float32)
-        return _exp2(Apply(dtypes.float32, "fma", (logit, slope, _times(peak, -LOG2_E))))
+            return _exp2(_times(scalar.apply("sub", logit, peak), self.rate))
+        slope = scalar.const(self.scale * self.rate, dtypes.float32)
+        return _exp2(Apply(dtypes.float32, "fma", (logit, slope, _times(peak, -self.rate))))
 
     def _quicken(self, _: Node, node: Scalar) -> Scalar:
         power = operands_if(node, "exp")
