@@ -34,7 +34,9 @@ def target_for(card):
 def staged(function, *arguments):
     """The program of a function of arrays, and its arguments, with those that it closes over."""
     types = [ArrayType(x.shape, np.dtype(x.dtype)) for x in arguments]
-    program, captured = stage(lambda *xs: ofx.tree.leaves(function(*xs)), types)
+    # A run of the tests on a card asks for the highest precision, which has other plans.
+    with ofx.default_matmul_precision("default"):
+        program, captured = stage(lambda *xs: ofx.tree.leaves(function(*xs)), types)
     return program, [*map(np.asarray, captured), *arguments]
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ofx
-from benchmarks import applications, experiments, field, studies, workloads
+from benchmarks import applications, experiments, field, papers, studies, workloads
 from ofx.compiler.planning.plan import count_launches
 from tests.compiler.interpreted import plan_of
 
@@ -28,6 +28,8 @@ LIMITS = [
     (studies, "filtered_back_projection", 11, 190),
     (experiments, "ldpc_decoding", 46, 450),
     (experiments, "trajectory_optimisation", 7, 20),
+    (papers, "photonic_cavity", 115, 110),
+    (papers, "arrhythmia_grad", 87, 1100),
 ]
 
 

@@ -91,7 +91,8 @@ PROGRAMS = {
     "several fields": several_fields,
     "layered cache": layered_cache,
     "scatter": loop(lambda i, x: x.at[i + jnp.arange(3) // 2].add(x[3 * i + jnp.arange(3)])),
-    "scatter that sets": loop(lambda i, x: x.at[i + jnp.arange(3) // 2].set(x[3 * i + jnp.arange(3)])),
+    # On a GPU either update of a row may win, so they are equal.
+    "scatter that sets": loop(lambda i, x: x.at[i + jnp.arange(3) // 2].set(x[3 * i + jnp.arange(3) // 2])),
     "read": total(lambda i, x: x[i]),
     "open read": total(lambda i, x: x[i], open_repeat),
     "two reads": total(lambda i, x: x[i] * x[i + 1] * x[0]),
