@@ -17,6 +17,8 @@ from tests.compiler.planning.test_plans import plan_of
 from tests.compiler.random_programs import seeds
 
 ROWS, WIDTH, STEPS = 640, 8, 6
+# On a CPU the last update of a row wins. On a GPU any may, so there they are made equal.
+ALIKE = 1 if ofx.default_backend() == "cpu" else 2
 
 
 def loop(step):
@@ -91,8 +93,7 @@ PROGRAMS = {
     "several fields": several_fields,
     "layered cache": layered_cache,
     "scatter": loop(lambda i, x: x.at[i + jnp.arange(3) // 2].add(x[3 * i + jnp.arange(3)])),
-    # On a GPU either update of a row may win, so they are equal.
-    "scatter that sets": loop(lambda i, x: x.at[i + jnp.arange(3) // 2].set(x[3 * i + jnp.arange(3) // 2])),
+    "scatter that sets": loop(lambda i, x: x.at[i + jnp.arange(3) // 2].set(x[3 * i + jnp.arange(3) // ALIKE])),
     "read": total(lambda i, x: x[i]),
     "open read": total(lambda i, x: x[i], open_repeat),
     "two reads": total(lambda i, x: x[i] * x[i + 1] * x[0]),
