@@ -46,7 +46,9 @@ def lower_scatter(
         return _one_update_a_row(x, updates, indices[0], axes[0], batch, combine)
     has_few_bins = len(indices) == 1 and 0 < x.shape[axes[0]] <= _FEW_BINS and updates.size >= _CROWDED * x.size
     is_sum = combine == "add" and x.dtype != dtypes.bool_
-    if trace.target.machine and has_few_bins and is_sum and not trace.target.any_size:
+    # Under `deterministic`, eager and compiled sums follow one tree.
+    is_free = not (trace.target.any_size or trace.target.orders_scatters)
+    if trace.target.machine and has_few_bins and is_sum and is_free:
         return _added_bin_by_bin(x, updates, indices[0], axes[0], batch)
     params = {"axes": axes, "batch": batch, "combine": combine}
     is_strided = trace.target.machine and x.ndim - 1 in axes and updates.size >= _DENSE * x.size
