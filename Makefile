@@ -15,14 +15,20 @@ QEMU := $(ARM)/qemu/bin/qemu-execve-aarch64
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda || true)
 CREATE = $(or $(CONDA),$(error Install micromamba: this needs programs from conda-forge)) \
 	create --yes --quiet --channel conda-forge --prefix
+# These train or partition whole models, or start processes of their own.
+SLOW_TESTS := tests/test_demo.py tests/doctor tests/survival tests/models/test_training.py \
+	$(addprefix tests/parallel/,test_training.py test_automatic.py test_long_sequences.py)
 
-.PHONY: demo test test-rocm verify-rocm test-arm test-mpi test-nccl test-compat test-compat-sample test-models test-notebooks reference test-routines test-accuracy test-onnx test-soak lint bench
+.PHONY: demo test test-slow test-rocm verify-rocm test-arm test-mpi test-nccl test-compat test-compat-sample test-models test-notebooks reference test-routines test-accuracy test-onnx test-soak lint bench
 
 demo: .venv/has-demo
 	$(BIN)/python examples/char_gpt.py $(ARGS) $(if $(value TEXT),-- '$(subst ','\'',$(value TEXT))')
 
 test: .venv/has-test
-	$(BIN)/python -m pytest -q -n 2 $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(addprefix --ignore=,$(SLOW_TESTS)) $(ARGS)
+
+test-slow: .venv/has-test
+	$(BIN)/python -m pytest -q -n 2 $(SLOW_TESTS) $(ARGS)
 
 test-mpi: .venv/has-test-mpi
 	$(BIN)/python -m pytest -q -rs tests/mpi $(ARGS)
