@@ -9,19 +9,22 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ofx.compiler.fusion.expressions import Expressions, Slots
-from ofx.compiler.fusion.readings import upstream
+from ofx.compiler.fusion.readings import only_moves, upstream
 from ofx.compiler.graph import Graph
 from ofx.compiler.passes.matrices import find_view
 from ofx.compiler.passes.products import FEW_ROWS, UNCACHED_MATRIX, is_thin, streams
 from ofx.compiler.primitives import contraction_p, matmul_p
 from ofx.compiler.target import Target
+from ofx.core.ir import dtypes
 from ofx.core.ir.index import Axis
 from ofx.core.ir.interning import in_order
 from ofx.core.ir.program import Equation, Program, Var
 from ofx.core.ir.scalar import Load
-from ofx.core.tracing.basics import transpose_p
+from ofx.core.tracing.basics import convert_p, select_p, transpose_p
 from ofx.kernel.factors import is_separable, neighbours, runs_along
 from ofx.kernel.sizes import ceil_div
+from ofx.lax.primitives.indexing import gather_p
+from ofx.lax.primitives.movement import reshape_p
 from ofx.lax.primitives.windows import windows_p
 
 # The library is as quick or quicker once every side is this long. It counts in 32 bits.
@@ -34,8 +37,10 @@ def route_host_products(program: Program, target: Target) -> Program:
     if not target.vector_bytes or not any(equation.primitive is matmul_p for equation in program.equations):
         return program
     graph = Graph(program)
-    routed = [_routed(graph, target, old) if old.primitive is matmul_p else [old] for old in program.equations]
-    return Program(program.inputs, [new for equations in routed for new in equations], program.outputs)
+    for old in program.equations:
+        if old.primitive is matmul_p and (new := _routed(graph, target, old)):
+            graph.redefine([*old.outputs, *new[-1].outputs], new)
+    return graph.rewritten()
 
 
 class _Reading(NamedTuple):
@@ -75,13 +80,24 @@ class _Operand:
                     break
         return list(found.values())
 
+    @cached_property
+    def is_masked_gather(self) -> bool:
+        """Whether it is rows of a table, some of them filled in, which cost no more to pack than a copy of them."""
+        equations = upstream(self.graph, self.var, computes=True)[0].values()
+        large = [x for x in equations if x.outputs[0].type.size >= self.var.type.size]
+        picks_rows = any(
+            x.primitive is gather_p and x.outputs[0].type.size >= self.lanes * x.inputs[1].type.size for x in large
+        )
+        return picks_rows and {x.primitive for x in large if not only_moves(x)} == {select_p}
+
     def _sources(self) -> Iterator[tuple[Mapping[Var, Equation], list[Var], bool]]:
         moved, leaves = upstream(self.graph, self.var, computes=False)
         # Windows read each element many times, so it is computed, padded and put with its channels beforehand.
         if not any(equation.primitive is windows_p for equation in moved.values()):
             computed, sources = upstream(self.graph, self.var, computes=True)
             is_narrow = all(source.type.dtype.itemsize < self.var.type.dtype.itemsize for source in sources)
-            if (self.dwarfs or is_narrow) and all(x.primitive is not windows_p for x in computed.values()):
+            is_worth_it = self.dwarfs or is_narrow or self.is_masked_gather
+            if is_worth_it and all(x.primitive is not windows_p for x in computed.values()):
                 yield computed, sources, False
             yield moved, leaves, False
         chain: dict[Var, Equation] = {}
@@ -120,7 +136,7 @@ class _Operand:
         direct = next((reading for reading in self.readings if reading.is_separable), None)
         if direct and (not direct.is_copy or _size(direct) < self.var.type.size):
             is_narrow = self.in_vectors.stored and self.in_vectors.stored[0].type.dtype.itemsize < 4
-            return self.in_vectors if is_narrow else direct
+            return self.in_vectors if is_narrow or self.is_masked_gather else direct
         return self.in_vectors
 
     @property
@@ -135,13 +151,14 @@ def _size(reading: _Reading) -> int:
 
 
 def _routed(graph: Graph, target: Target, equation: Equation) -> list[Equation]:
+    """What takes the product's place, and that of any narrowing of its result. Nothing, if the library has it."""
     (result,), k = equation.outputs, equation.inputs[0].type.shape[2]
     (batch, m, n), lanes = result.type.shape, target.vector_bytes // result.type.dtype.itemsize
     thin = is_thin(target, m, n, k)
     left, right = (_Operand(graph, equation, side, lanes, thin and side == (m <= n)) for side in (0, 1))
     is_large = min(m, n, k) >= _LIBRARY_SIDE and max(x.type.size for x in (result, *equation.inputs)) < _LIBRARY_SIZE
     if is_large and result.type.dtype in target.product_dtypes and left.is_plain and right.is_plain:
-        return [equation]
+        return []
 
     def cycles(elements: _Operand, vectors: _Operand) -> float:
         rows, columns, reading = elements.line.extent, vectors.line.extent, vectors.in_vectors
@@ -169,11 +186,23 @@ def _routed(graph: Graph, target: Target, equation: Equation) -> list[Equation]:
         stored = first.in_vectors.stored if first.in_vectors.runs_along_depth else inputs[:1]
     stored += second.in_vectors.stored
     params = {**equation.params, "splits": 1, "stored": stored, "staged": False, "is_alone": True, "lanes": lanes}
-    if not swaps:
-        return [equation._replace(primitive=contraction_p, params=params)]
-    turned = Var(result.type.with_shape((batch, n, m)))
-    product = Equation(contraction_p, inputs, params, (turned,), equation.line)
-    return [*operands, product, _transposed(turned, equation)._replace(outputs=(result,))]
+    final = _narrowed(graph, result) or result
+    sums = Var(final.type.with_shape((batch, n, m) if swaps else (batch, m, n)))
+    new = [*operands, Equation(contraction_p, inputs, params | {"dtype": sums.type.dtype}, (sums,), equation.line)]
+    if swaps:
+        new.append(_transposed(sums, equation))
+    if final.type.shape != result.type.shape:
+        return [*new, Equation(reshape_p, new[-1].outputs, {"shape": final.type.shape}, (final,), equation.line)]
+    return [*new[:-1], new[-1]._replace(outputs=(final,))]
+
+
+def _narrowed(graph: Graph, sums: Var) -> Var | None:
+    """The narrower array that is all that becomes of `sums`, and which the epilogue can store in their place."""
+    user = graph.only_user(sums)
+    if user and user.primitive is reshape_p:
+        return _narrowed(graph, user.outputs[0])
+    is_narrowed = user and user.primitive is convert_p and user.params["dtype"] in dtypes.NARROW_FLOATS
+    return user.outputs[0] if user and is_narrowed else None
 
 
 def _transposed(matrices: Var, product: Equation) -> Equation:

@@ -138,6 +138,15 @@ def test_the_weights_of_experts_are_not_copied(dtype):
     assert plan.arena_bytes < 4 * codes.size
 
 
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+def test_grouped_rows_are_gathered_and_narrowed_by_their_product(dtype):
+    x, w, sizes = integers(701, 130, dtype=dtype), integers(3, 130, 99, dtype=dtype), np.array([300, 0, 390], np.int32)
+    result, plan = run(lax.ragged_dot, x, w, sizes)
+    expected = [part.astype(np.float32) @ w[at].astype(np.float32) for at, part in ((0, x[:300]), (2, x[300:690]))]
+    assert_array_equal(result, np.concatenate([*expected, np.zeros((11, 99))]).astype(dtype))
+    assert plan.arena_bytes < 1.7 * result.nbytes
+
+
 def test_heads_are_read_where_they_lie():
     q, k = integers(2, 50, 3, 24), integers(2, 70, 3, 24)
     result, plan = run(lambda q, k: jnp.einsum("bqhd,bkhd->bhqk", q, k), q, k)
