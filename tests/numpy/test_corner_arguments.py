@@ -81,3 +81,19 @@ MISTAKES = {
 def test_mistakes_are_refused_with_their_cause(words):
     with pytest.raises((TypeError, ValueError, IndexError), match=words):
         MISTAKES[words]()
+
+
+@pytest.mark.parametrize(
+    ("transform", "peak"),
+    [
+        (jnp.fft.ifft, 1),
+        (jnp.fft.irfft, 1),
+        (lambda x: jnp.fft.rfft(x, norm="forward"), 1),
+        (lambda x: jnp.fft.fft2(x.reshape(32, 32), norm="ortho").ravel(), 32),
+        (lambda x: ofx.lax.fft(x, "IFFT", x.shape), 1),
+    ],
+)
+def test_a_scaled_fourier_transform_overflows_only_where_its_result_does(transform, peak):
+    for function in (transform, ofx.jit(transform)):
+        result = np.asarray(function(jnp.full(1024, 1e36))) / np.float32(1e36)
+        np.testing.assert_allclose(result, peak * (np.arange(len(result)) == 0), atol=1e-4)

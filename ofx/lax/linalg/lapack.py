@@ -36,6 +36,19 @@ def is_worth_vectorizing(a: np.ndarray) -> bool:
     return side <= _MAX_VECTORIZED and math.prod(a.shape[:-2]) > side**3
 
 
+def denormal_lift(dtype: dtypes.DType) -> float:
+    """A power of two that makes every denormal normal. OpenBLAS multiplies by reciprocals, which a denormal lacks."""
+    return 2 / float(np.finfo(dtype).eps)
+
+
+def has_denormal_size(x: np.ndarray) -> np.ndarray:
+    return (abs(x) < np.finfo(x.dtype).tiny) & (x != 0)
+
+
+def lifts(needed: np.ndarray, dtype: dtypes.DType) -> np.ndarray:
+    return np.where(needed, denormal_lift(dtype), 1).astype(dtypes.real_part(dtype))
+
+
 class Factorization(Routine):
     """`types` maps one matrix's type to those of its results, and `factorize` the matrix itself to their values."""
 
@@ -106,6 +119,10 @@ def _potrf(a: np.ndarray) -> Any:
 def _getrf(a: np.ndarray) -> Any:
     """Both factors in one matrix, and the row that each was swapped with, counted from 1."""
     both, pivots, _ = function("getrf", a.dtype)(a)
+    if has_denormal_size(both.diagonal()).any():  # Scaling columns changes neither the pivots nor L.
+        scales = lifts(abs(a).max(0) < np.sqrt(np.finfo(a.dtype).max), a.dtype)
+        both, pivots, _ = function("getrf", a.dtype)(a * scales)
+        both = np.tril(both, -1) + np.triu(both) / scales
     return both, pivots + 1
 
 

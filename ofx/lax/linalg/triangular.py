@@ -29,6 +29,9 @@ class TriangularSolve(Routine):
         return b
 
     def evaluate(self, a: np.ndarray, b: np.ndarray, *, lower: bool, transpose: bool, unit: bool) -> np.ndarray:
+        if not unit and (is_denormal := lapack.has_denormal_size(a.diagonal(0, -2, -1))).any():
+            scales = lapack.lifts(is_denormal, a.dtype)[..., None]
+            a, b = a * (scales.mT if transpose else scales), b * scales
         if b.size and lapack.is_worth_vectorizing(a):
             return unrolled.triangular_solve(unrolled.NUMPY, a, b, lower=lower, transpose=transpose, unit=unit)
         x, trsm = np.empty(b.shape, b.dtype), lapack.function("trsm", a.dtype)

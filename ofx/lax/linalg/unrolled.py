@@ -36,7 +36,7 @@ def cholesky(ops: Operations, a: Any) -> list[Any]:
     rows, failed = _rows(a), False
     for j, row in enumerate(rows):
         pivot = row[j].real
-        failed = ~(pivot > 0) | failed
+        failed = (pivot <= 0) | failed  # As in OpenBLAS, a NaN is no failure: it spreads only to what depends on it.
         root = ops.sqrt(pivot)
         row[j:] = [root.astype(a.dtype), *[x / root for x in row[j + 1 :]]]
         for i in range(j + 1, len(rows)):

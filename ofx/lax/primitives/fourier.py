@@ -140,14 +140,15 @@ def is_own_mirror(length: int) -> Array:
 fft_p = Fft("fft")
 
 
-def unscaled_fft(x: Array, kind: FftType, lengths: Shape) -> Array:
+def scaled(x: Array, kind: FftType, factor: float) -> Array:
+    """The operand of a transform, times `factor`. Scaled afterwards, sums would overflow where the result fits."""
     if kind != FftType.RFFT:
         x = basics.convert(x, complex_dtype(dtypes.to_inexact(x.dtype)))
     elif x.dtype in dtypes.COMPLEX:
         raise ValueError(f"A real transform takes real numbers, not {x.type}.")
     else:
         x = basics.convert(x, dtypes.accumulator(dtypes.to_inexact(x.dtype)))
-    return fft_p.bind(x, kind=kind, lengths=lengths) if lengths else x
+    return x if factor == 1 else x * factor
 
 
 def fft(x: ArrayLike, fft_type: FftType | str, fft_lengths: Sequence[int]) -> Array:
@@ -155,5 +156,5 @@ def fft(x: ArrayLike, fft_type: FftType | str, fft_lengths: Sequence[int]) -> Ar
     if isinstance(fft_type, str) and fft_type.upper() not in FftType.__members__:
         raise ValueError(f"fft_type is one of {list(FftType.__members__)}, not {fft_type!r}.")
     kind, lengths = FftType[fft_type.upper()] if isinstance(fft_type, str) else FftType(fft_type), integers(fft_lengths)
-    result = unscaled_fft(as_array(x), kind, lengths)
-    return result * (1 / math.prod(lengths)) if kind.is_inverse else result
+    x = scaled(as_array(x), kind, 1 / max(math.prod(lengths), 1) if kind.is_inverse else 1)
+    return fft_p.bind(x, kind=kind, lengths=lengths) if lengths else x

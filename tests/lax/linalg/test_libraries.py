@@ -145,3 +145,31 @@ def test_a_kernel_of_the_users():
     x = draw((2, 100), "float32")
     assert_close(np.asarray(triple(x[0])), 3 * x[0])
     assert_close(run(ofx.vmap(triple), x), 3 * x)
+
+
+@pytest.mark.skipif(ON_GPU, reason="the vendors' libraries take reciprocals")
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_denormal_diagonal_divides_like_any_other(dtype, compiled):
+    def solutions(a, b):
+        triangles = [
+            lax.linalg.triangular_solve(a, b, left_side=True, lower=True, transpose_a=turned)
+            for turned in (False, True)
+        ]
+        return *triangles, jnp.linalg.solve(a, b)
+
+    a, b, small = draw((2, 6, 6), dtype) + 3 * np.eye(6, dtype=dtype), draw((2, 6, 3), dtype), np.finfo(dtype).tiny / 32
+    results = (ofx.jit(solutions) if compiled else solutions)(*[jnp.asarray(x * small, dtype) for x in (a, b)])
+    for result, matrix in zip(results, (np.tril(a), np.tril(a).mT, a), strict=True):
+        np.testing.assert_allclose(result, np.linalg.solve(matrix, b), atol=2000 * np.finfo(dtype).eps)
+
+
+@pytest.mark.skipif(ON_GPU, reason="a GPU's larger factors are NaN throughout")
+@pytest.mark.parametrize("shape", [(3, 3), (40, 3, 3), (6, 6)])
+def test_a_nan_spreads_only_to_the_part_of_a_cholesky_factor_that_depends_on_it(shape):
+    a = np.broadcast_to(4 * np.eye(shape[-1], dtype=np.float32), shape).copy()
+    a[..., 1, 1] = np.nan
+    expected = a / 2
+    expected[..., 1:, 1:] = np.tril(np.full_like(a[..., 1:, 1:], np.nan))
+    for function in (jnp.linalg.cholesky, ofx.jit(jnp.linalg.cholesky)):
+        np.testing.assert_array_equal(function(a), expected)

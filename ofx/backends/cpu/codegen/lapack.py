@@ -3,8 +3,10 @@
 A call into Python would cost more than the work. Large matrices do go that way, to SciPy's threaded LAPACK.
 """
 
+import contextlib
 import math
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +14,7 @@ import numpy as np
 from ofx.compiler.planning.plan import Routine
 from ofx.core.ir import dtypes
 from ofx.kernel.sizes import round_up
+from ofx.lax.linalg.lapack import denormal_lift
 
 _MAX_SIDE, _MAX_SOLVE_COST = 128, 2**24
 _LETTERS = {dtypes.float32: "s", dtypes.float64: "d", dtypes.complex64: "c", dtypes.complex128: "z"}
@@ -65,6 +68,8 @@ class _Writer:
 
     def getrf(self, a: _Pointer, both: _Pointer, pivots: _Pointer) -> None:
         self.call("getrf", self.m, self.n, self.copy(a, both), self.m, pivots, self.scratch(1))
+        with self.at_denormals(both, once=True):  # OpenBLAS skips such a pivot. LAPACK's own routine divides by it.
+            self.call("getrf2", self.m, self.n, self.copy(a, both), self.m, pivots, self.scratch(1))
 
     def geqrf(self, a: _Pointer, packed: _Pointer, taus: _Pointer) -> None:
         self.call("geqrf", self.m, self.n, self.copy(a, packed), self.m, taus, *self.workspace(), self.scratch(1))
@@ -73,7 +78,14 @@ class _Writer:
         """Its matrices are row-major, so BLAS sees their transposes, and solves from the right."""
         width = self.strides[b] // (self.n * self.dtype.itemsize)
         choices = "R", "LU"[lower], "NT"[transpose], "NU"[unit]
-        self.call("trsm", *choices, width, self.n, self.dtype.type(1), a, self.n, self.copy(b, x), width)
+        self.copy(b, x)
+        if not unit:
+            a, lift = self.copy(a, self.scratch(self.n**2)), self.dtype.type(denormal_lift(self.dtype))
+            with self.at_denormals(a, once=False):
+                between, along = (1, self.n) if transpose else (self.n, 1)
+                self.call("scal", self.n, lift, self.line("equation", a, between), along)
+                self.call("scal", width, lift, self.line("right", x, width), 1)
+        self.call("trsm", *choices, width, self.n, self.dtype.type(1), a, self.n, x, width)
 
     def syevd(self, a: _Pointer, values: _Pointer, *rest: _Pointer, vectors: bool) -> None:
         n, basis = self.n, self.copy(a, rest[0] if vectors else self.scratch(self.n**2))
@@ -87,6 +99,28 @@ class _Writer:
         self.call("gesdd", "NA"[vectors], n, n, *matrices, *spaces, rest[-1])
         if vectors:
             self.call("omatcopy", "C", "TC"[self.is_complex], n, n, self.dtype.type(1), vh, n, rest[1], n)
+
+    @contextlib.contextmanager
+    def at_denormals(self, matrix: _Pointer, once: bool) -> Iterator[None]:
+        """Runs the calls inside for each `%line` whose element on the diagonal is denormal or zero."""
+        bits, infinite = f"i{8 * self.dtype.itemsize}", complex(math.inf, math.inf) if self.is_complex else math.inf
+        exponents = int.from_bytes(self.dtype.type(infinite).tobytes(), sys.byteorder)
+        self.body.append("br label %lines\nlines:\n%line = phi i64 [0, %each], [%following, %checked]")
+        self.body.append(
+            f"%bits = load {bits}, ptr {self.line('diagonal', matrix, self.m + 1)}, align 4\n"
+            f"%exponents = and {bits} %bits, {exponents}\n%is_denormal = icmp eq {bits} %exponents, 0\n"
+            "br i1 %is_denormal, label %denormal, label %checked\ndenormal:"
+        )
+        yield
+        self.body.append(
+            f"br label {'%finished' if once else '%checked'}\nchecked:\n%following = add i64 %line, 1\n"
+            f"%is_left = icmp ult i64 %following, {min(self.m, self.n)}\n"
+            "br i1 %is_left, label %lines, label %finished\nfinished:"
+        )
+
+    def line(self, name: str, matrix: _Pointer, stride: int) -> _Pointer:
+        self.body.append(f"%{name} = getelementptr [{stride * self.dtype.itemsize} x i8], ptr {matrix}, i64 %line")
+        return _Pointer(f"%{name}")
 
     def call(self, function: str, *arguments: Any) -> None:
         """Fortran takes everything by reference, and then the length of each string."""
@@ -125,9 +159,10 @@ class _Writer:
             *self.constants,
             f"define void @{self.name}(ptr %frame, i64 %begin, i64 %end) #0 {{",
             f"entry:\n%scratch = call ptr @malloc(i64 {self.scratch_bytes})\nbr label %each",
-            "each:\n%unit = phi i64 [%begin, %entry], [%next, %each]",
+            "each:\n%unit = phi i64 [%begin, %entry], [%next, %latch]",
             *parts,
             *self.body,
+            "br label %latch\nlatch:",
             "%next = add i64 %unit, 1\n%more = icmp ult i64 %next, %end\nbr i1 %more, label %each, label %done",
             "done:\ncall void @free(ptr %scratch)\nret void\n}",
         ]
