@@ -31,13 +31,13 @@ T = TypeVar("T")
 @no_garbage_collection()
 def lower(program: Program, target: Target, donated: frozenset[int] = frozenset()) -> Plan:
     """The steps that compute `program`, which may overwrite the arguments at `donated`."""
-    return _plan(simplify(without_small_types(program, target.byte_product_dtypes)), target, donated)
+    return _plan(simplify(without_small_types(program, target)), target, donated)
 
 
 def build(program: Program, target: Target, donated: frozenset[int], finish: Callable[[Plan], T]) -> T:
     """`finish(lower(...))`, unless the cache on disk has that for a program of the same structure."""
     with no_garbage_collection():
-        program = simplify(without_small_types(program, target.byte_product_dtypes))
+        program = simplify(without_small_types(program, target))
         key = f"{program.fingerprint} {target.key} {sorted(donated)}"
         return cached(key, lambda: finish(_plan(program, target, donated)))
 

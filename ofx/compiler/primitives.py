@@ -69,7 +69,7 @@ class ReadyKernel(Primitive):
 class Matmul(Primitive):
     """`[batch, m, k] @ [batch, k, n]`, by the target's library unless it is routed to a generated kernel.
 
-    With `codings`, the operands are the bytes of 8-bit floats of those two dtypes, and it stays with the library.
+    With `codings`, the operands are the bytes of 8-bit floats of those two dtypes.
     """
 
     is_contraction = True

@@ -91,7 +91,7 @@ def describe(nest: Contraction, tiles: Container[int] = ()) -> Problem:
     sizes = splits * nest.batch.extent, nest.row.extent, nest.column.extent, ceil_div(depth.extent, splits)
     taps = (1, nest.tap.extent) if nest.has_result_for_each_tap else (nest.tap.extent, 1)
     details = len(dots), nbytes, cost.arithmetic(nest.epilogue), *taps
-    problem = Problem(*sizes, dots[0].right.dtype, nest.exact, lefts, rights, *details)
+    problem = Problem(*sizes, dots[0].factor_dtypes[1], nest.exact, lefts, rights, *details)
     return problem._replace(kept_bytes=nest.kept.dtype.itemsize, has_totals=bool(nest.totals))
 
 
@@ -248,10 +248,11 @@ def stagings(machine: Machine, problem: Problem) -> list[Staging]:
     if problem.dots > 1 or problem.dtype not in dict(machine.staged_rates) or (problem.exact and rounds):
         return []
     in_teams, itemsize = machine.is_asynchronous, problem.dtype.itemsize
-    # The copy engine is slow on narrow panels.
-    unit = 64 // itemsize if in_teams and problem.rights[0].runs_along_lines else 16
+    # A tile's lines have whole squares and 32 bytes or more. The copy engine is slow on narrow panels.
+    least = max(16, 32 // itemsize)
+    unit = (64 // itemsize if in_teams else least) if problem.rights[0].runs_along_lines else 16
     widths = {round_up(ceil_div(problem.n, ceil_div(problem.n, widest)), unit) for widest in _WIDTHS}
-    depths = {min(round_up(problem.k, 16), nbytes // itemsize) for nbytes in (64, 128)}
+    depths = {min(round_up(problem.k, least), nbytes // itemsize) for nbytes in (64, 128)}
     stages, teams = (2, 3, 4, 6)[: 1 + 2 * machine.copies_ahead + in_teams], (1, 2)[: 1 + in_teams]
     options, squares = [], (1, 2) if machine.copies_ahead else (1, 2, 4)
     for sizes in itertools.product(squares, sorted(widths), sorted(depths), stages, teams):

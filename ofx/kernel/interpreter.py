@@ -97,7 +97,7 @@ class _Stage:
             case Dot() if isinstance(self.root, Contraction) and self.root.split.extent * self.root.tap.extent > 1:
                 return self._dot_in_parts(node)
             case Dot():
-                left, right = (values[x].astype(node.right.dtype).astype(node.dtype) for x in node.inputs)
+                left, right = self._factors(node)
                 return self._fold("add", left * right, [node.depth])
             case Loop():
                 return self._loop(node)
@@ -105,10 +105,14 @@ class _Stage:
                 return values[node.loop][node.position]
         raise KernelFault(f"{node} is used outside the loop that gives it a value.")
 
+    def _factors(self, dot: Dot) -> list[np.ndarray]:
+        given = [self.values[x].astype(dot.right.dtype) for x in dot.inputs]
+        return [x.view(dtype).astype(dot.dtype) for x, dtype in zip(given, dot.factor_dtypes)]
+
     def _dot_in_parts(self, dot: Dot) -> np.ndarray:
         """The first split gets all the terms."""
         nest, taps = self.root, []
-        left, right = (self.values[x].astype(dot.right.dtype).astype(dot.dtype) for x in dot.inputs)
+        left, right = self._factors(dot)
         moved = dot.depth if nest.has_result_for_each_tap else nest.row
         left, steps = np.broadcast_arrays(left, self.values[moved])
         for tap in range(nest.tap.extent):

@@ -9,7 +9,7 @@ from ofx.core.ir.interning import Node, in_order
 from ofx.core.ir.scalar import Apply, Const, InRange, Load, Position
 from ofx.kernel.loop_ir import Carry, Kernel, Loop, LoopResult, Nest, Reduce, Store, Total
 from ofx.kernel.sweep_ir import Sweep
-from ofx.kernel.tile_ir import Barrier, BlockProgram, Contraction, Dot, For, If, While
+from ofx.kernel.tile_ir import Barrier, BlockProgram, Contraction, Dot, DotOfCodes, For, If, While
 
 
 def show(nest: Nest) -> str:
@@ -98,7 +98,8 @@ class _Printer:
             case Apply():
                 return f"{node.operation}({listed(node.operands)})"
             case Dot():
-                return f"dot({listed(node.inputs)}) over {_ranges([node.depth])}"
+                codings = f" as {', '.join(map(short_name, node.codings))}" if isinstance(node, DotOfCodes) else ""
+                return f"dot({listed(node.inputs)}{codings}) over {_ranges([node.depth])}"
             case Reduce():
                 return f"reduce {node.operation}({names[node.value]}) over {_ranges(node.columns)}"
             case Loop():

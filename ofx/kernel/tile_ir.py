@@ -39,6 +39,25 @@ class Dot(Scalar):
     def find_inputs(self) -> tuple[Node, ...]:
         return (self.left, self.right)
 
+    @property
+    def factor_dtypes(self) -> tuple[DType, DType]:
+        """What the left and the right operand are multiplied as."""
+        return self.right.dtype, self.right.dtype
+
+
+class DotOfCodes(Dot):
+    """Its operands are the bytes of 8-bit floats, whose dtypes are its `codings`."""
+
+    dtype: DType
+    left: Scalar
+    right: Scalar
+    depth: Axis
+    codings: tuple[DType, DType]
+
+    @property
+    def factor_dtypes(self) -> tuple[DType, DType]:
+        return self.codings
+
 
 def dots_in(roots: Iterable[Node]) -> list[Dot]:
     return [node for node in in_order(roots) if isinstance(node, Dot)]

@@ -1,4 +1,4 @@
-"""Products of narrow floats that have a scale for each block. They are widened first, so none of these is faster."""
+"""Products of narrow floats that have a scale for each block. Only one for each line lets them stay narrow."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -19,6 +19,7 @@ from tests.compiler.tile_programs import (
     fuse_every_chain,
     generate_products,
     random_chain,
+    random_coded_product,
     random_convolution,
     random_loop,
     random_product,
@@ -159,6 +160,16 @@ def test_large_products_of_bytes_go_to_the_library_in_any_layout(seed):
     arguments = small(rng, (m, k) if axes[0] else (k, m), left), small(rng, (k, n) if axes[1] else (n, k), right)
     assert any(isinstance(step, Product) and step.dtype.itemsize == 1 for step in plan_of(product, *arguments).steps)
     check(product, arguments, None if ON_A_GPU else "sm_90")
+
+
+@pytest.mark.parametrize("seed", seeds(8))
+def test_amd_multiplies_eight_bit_floats_as_they_are(seed, monkeypatch):
+    generate_products(monkeypatch.setattr, staged=seed % 2)
+    kinds = ml_dtypes.float8_e4m3fn if seed % 3 else ml_dtypes.float8_e4m3fnuz, ml_dtypes.float8_e5m2fnuz
+    function, arguments = random_coded_product(seed, kinds)
+    (product,) = nests(plan_of(function, *arguments, card="gfx942"), Contraction)
+    assert " as f8_e" in show(product)
+    check(function, arguments, None if ON_A_GPU else "gfx942")
 
 
 def test_eight_bit_floats_that_a_loop_computes_are_multiplied_as_they_are():

@@ -101,6 +101,28 @@ def random_product(seed):
     return lambda *leaves: function(*ofx.tree.unflatten(structure, leaves)), leaves
 
 
+def random_coded_product(seed, kinds):
+    """A product of any two of some `kinds` of 8-bit float, in any layout, with or without a scale for each line."""
+    rng = random.Random(seed)
+    batch, depth = rng.choice([1, 1, 3]), rng.choice([37, 64, 96, 200, 530])
+    m, n = rng.choice([33, 70, 131] if seed % 2 else [1, 7, 24]), rng.choice([40, 48, 96])
+    axes, is_scaled = (rng.choice([1, 2]), rng.choice([1, 2])), rng.random() < 0.4
+    formats = kinds[seed // 2 % len(kinds)], kinds[seed // 4 % len(kinds)]
+
+    def function(x, y, row_scales, column_scales):
+        numbers = (axes[:1], axes[1:]), ((0,), (0,))
+        if not is_scaled:
+            return nn.relu(lax.dot_general(x, y, numbers, preferred_element_type=np.float32))
+        scales = {"lhs_scale": row_scales, "rhs_scale": column_scales}
+        return lax.scaled_dot(x, y, **scales, dimension_numbers=numbers, preferred_element_type=np.float32)
+
+    def laid_out(lines, terms, axis, dtype):
+        return small(rng, (batch, lines, terms) if axis == 2 else (batch, terms, lines), dtype, 7)
+
+    codes = [laid_out(lines, depth, axis, dtype) for lines, axis, dtype in zip((m, n), axes, formats)]
+    return function, [*codes, *(laid_out(lines, 1, axis, np.float32) for lines, axis in zip((m, n), axes))]
+
+
 def random_table(seed):
     """A table of scores between two sets of points, and some things that are made of its lines."""
     rng = random.Random(seed)

@@ -81,16 +81,25 @@ uint32_t amdgcn_perm(uint32_t high, uint32_t low, uint32_t selectors) {
 
 // D = A B + C on a tile of `side` by `side`. `matrices.py` says where the elements are.
 typedef struct {
-  int32_t lanes, side, depth, operand_slots, sum_slots, format, duplicated;
+  int32_t lanes, side, depth, operand_slots, sum_slots, format, b_format, duplicated;
   // For each k, the first of `side` lanes that hold a column of A and a row of B, and the slot in those lanes.
   int32_t first_lane[32], slot[32];
   // For each group of `side` lanes and each of their slots, the row of D. The column is the lane within the group.
   int32_t row[4][16];
 } Tile;
-enum { HALF, BFLOAT, SINGLE, BYTE, FLUSHED_HALF };
+enum { HALF, BFLOAT, SINGLE, BYTE, FLUSHED_HALF, E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ };
+
+static float widen_code(uint8_t code, int format) {
+  const int is_fnuz = format >= E4M3_FNUZ, places = format == E4M3 || format == E4M3_FNUZ ? 3 : 2, size = code & 127;
+  if (is_fnuz ? code == 128 : size > (format == E4M3 ? 126 : 124)) return NAN;
+  const int exponent = size >> places, bias = (1 << (6 - places)) - 1 + is_fnuz;
+  const float value = ldexpf(size % (1 << places) + (exponent ? 1 << places : 0), exponent + !exponent - bias - places);
+  return copysignf(format == E5M2 && size == 124 ? INFINITY : value, code & 128 ? -1 : 1);
+}
 
 static float widen(const void* elements, int at, int format) {
   if (format == SINGLE) return ((const float*)elements)[at];
+  if (format >= E4M3) return widen_code(((const uint8_t*)elements)[at], format);
   if (format == BYTE) return ((const int8_t*)elements)[at];
   const uint16_t bits = ((const uint16_t*)elements)[at];
   if (format == FLUSHED_HALF) return _cvtsh_ss(bits & 0x7c00 ? bits : bits & 0x8000);
@@ -101,7 +110,7 @@ void multiply_tile(const Tile* tile, const void* a, const void* b, float* sums, 
   if (modifiers) fault("uses a matrix instruction with cbsz, abid, blgp, clamping or unsigned bytes, which is not emulated");
   Offer* own = &OFFER;
   for (int slot = 0; slot < tile->operand_slots; slot++)
-    own->a[slot] = widen(a, slot, tile->format), own->b[slot] = widen(b, slot, tile->format);
+    own->a[slot] = widen(a, slot, tile->format), own->b[slot] = widen(b, slot, tile->b_format);
   const Offer* all = exchange(tile);
   if (launch->lanes != tile->lanes || __builtin_popcountll(active_lanes) != tile->lanes)
     fault("starts a matrix instruction without all %d lanes", tile->lanes);

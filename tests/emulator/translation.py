@@ -6,11 +6,13 @@ Each kernel gains an entry `name.entry`, which unpacks the arguments from where 
 import re
 from typing import NamedTuple
 
-from tests.emulator.matrices import FLUSHED_HALF, HALF, INSTRUCTIONS
+from tests.emulator.matrices import FLUSHED_HALF, FNUZ, HALF, INSTRUCTIONS
 
 _READ, _WRITE, _ATOMIC = range(3)
 _PRIVATE = 5
 _GAP = 256
+# The formats that a card takes in its own way.
+_QUIRKS = {"gfx90a": {HALF: FLUSHED_HALF}, "gfx942": FNUZ}
 _NAME = r'@(?:[\w.$]+|"[^"]*")'
 _DROPPED_LINE = re.compile(
     r"target |source_filename|attributes |!|;|\$|@llvm\.compiler\.used|.*@llvm\.(lifetime|experimental\.noalias)"
@@ -37,13 +39,14 @@ class Translation(NamedTuple):
 def translate(module, kernels, shared_address, dynamic_bytes, size_of, has_symbol):
     """`kernels` is the code object's metadata by name. Dynamic shared memory starts at `shared_address`."""
     places, lines, end = {}, [], dynamic_bytes
+    quirks = next((formats for card, formats in _QUIRKS.items() if f'"target-cpu"="{card}"' in module), {})
     for line in _without_unused_functions(module, kernels).splitlines():
         if variable := _SHARED.match(line):
             size = 0 if " external " in line else size_of(variable[2])
             start = end + _GAP - end % -_GAP if size else 0
             places[variable[1]], end = (start, size), max(end, start + size)
         elif line.startswith("declare") and "@llvm.amdgcn." in line:
-            lines += _instruction(line, has_symbol, flushes='"target-cpu"="gfx90a"' in module)
+            lines += _instruction(line, has_symbol, quirks)
         elif not _DROPPED_LINE.match(line):
             lines += [*_checks(line), line]
     text = _DROPPED_WORDS.sub("", "\n".join(lines)).replace("addrspacecast", "bitcast")
@@ -114,15 +117,15 @@ def _touch(pointer, size, use, alignment):
     return [f"  call void @touch({pointer}, {size}, i32 {alignment << 8 | space << 4 | use})"] * (space != _PRIVATE)
 
 
-def _instruction(declaration, has_symbol, flushes):
+def _instruction(declaration, has_symbol, quirks):
     name, parameters = re.search(r"@llvm\.amdgcn\.([\w.]+)\((.*)\)", declaration).groups()
     if name not in INSTRUCTIONS:
         if not has_symbol("amdgcn_" + name.replace(".", "_")):
             raise Unsupported(f"llvm.amdgcn.{name} is not emulated: add it to instructions.c or matrices.py")
         return [declaration]
-    layout, format = INSTRUCTIONS[name]
-    format = FLUSHED_HALF if flushes and format == HALF else format
-    words, kinds = layout.words(format), list(map(_type, _split(parameters)))
+    layout, *formats = INSTRUCTIONS[name]
+    formats = [quirks.get(format, format) for format in (formats[0], formats[-1])]
+    words, kinds = layout.words(formats), list(map(_type, _split(parameters)))
     modifiers = ["%m = or i32 %p3, %p4", "%modifiers = or i32 %m, %p5"] if kinds[3:] else ["%modifiers = or i32 0, 0"]
     a, b, c = 0, 1, 2
     if kinds[0] == "i1":  # Each operand follows a flag that says that it is signed, and the last asks for clamping.

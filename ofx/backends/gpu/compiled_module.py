@@ -43,7 +43,7 @@ from ofx.core.runtime.config import config
 from ofx.core.runtime.threads import in_threads
 from ofx.kernel.loop_ir import Kernel
 from ofx.kernel.sweep_ir import Sweep
-from ofx.kernel.tile_ir import Contraction, dots_in, is_staged
+from ofx.kernel.tile_ir import Contraction, DotOfCodes, dots_in, is_staged
 from ofx.kernel.tiling import Staging
 
 _MOST_BINARIES = 2048
@@ -210,7 +210,8 @@ def matrix_paths(plan: Plan) -> tuple[MatrixPath, ...]:
     paths = [MatrixPath("attention", dot.right.dtype) for x in kernels if isinstance(x, Sweep) for dot in dots_in([x])]
     for product in (x for kernel in kernels for x in (kernel, *kernel.nodes) if isinstance(x, Contraction)):
         if isinstance(product.tiling, Staging) or (product.tiling and product.tiling.instruction.family != "scalar"):
-            paths.append(MatrixPath("convolution" if is_staged(product) else "product", product.dots[0].right.dtype))
+            is_windowed = is_staged(product) and not isinstance(product.dots[0], DotOfCodes)
+            paths += [MatrixPath("convolution" if is_windowed else "product", x) for x in product.dots[0].factor_dtypes]
     return tuple(dict.fromkeys(paths))
 
 

@@ -1,6 +1,7 @@
 """What the cost model knows of each kind of card. Only Hopper's figures are measured: the rest are from data sheets."""
 
 import re
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -9,9 +10,14 @@ from ofx.backends.gpu.driver import Hardware
 from ofx.compiler import cost
 from ofx.compiler.target import Machine
 from ofx.core.ir import dtypes
+from ofx.core.ir.dtypes import DType
 from ofx.kernel.tiling import MatrixInstruction
 
 _FLOAT16, _BFLOAT16, _FLOAT32, _INT8 = dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.int8
+_OCP, _FNUZ = (
+    tuple(map(dtypes.named, names))
+    for names in (("float8_e4m3fn", "float8_e5m2"), ("float8_e4m3fnuz", "float8_e5m2fnuz"))
+)
 
 
 def _family(family: Any, shape: tuple[int, int, int, int], *members: tuple[Any, ...]) -> list[MatrixInstruction]:
@@ -29,18 +35,22 @@ def _mma(rate: int) -> list[MatrixInstruction]:
     )
 
 
-def _mfma(rate: int, bytes_deep: int, *, halves_deep: int = 4, widens_halves: bool = False) -> list[MatrixInstruction]:
+def _mfma(
+    rate: int, bytes_deep: int, floats: Sequence[DType] = (), *, halves_deep: int = 4, widens_halves: bool = False
+) -> list[MatrixInstruction]:
     """`rate` is that of 16-bit instructions in which a lane has four depths."""
     deeper = rate * halves_deep // 4
     halves = "mfma_f16", _FLOAT16, halves_deep, 128 if widens_halves else deeper
     narrow = halves, ("mfma_bf16", _BFLOAT16, halves_deep, deeper)
     integers = "mfma_i8", _INT8, bytes_deep, rate * bytes_deep // 4
-    return _family("amd", (64, 4, 1, 4), *narrow, ("mfma_f32", _FLOAT32, 1, 128), integers)
+    codes = [("mfma_f8", dtype, *integers[2:]) for dtype in floats]
+    return _family("amd", (64, 4, 1, 4), *narrow, ("mfma_f32", _FLOAT32, 1, 128), integers, *codes)
 
 
-def _wmma(family: str, depths: int, rate: int) -> list[MatrixInstruction]:
+def _wmma(family: str, depths: int, rate: int, floats: Sequence[DType] = ()) -> list[MatrixInstruction]:
     members = ("wmma_f16", _FLOAT16), ("wmma_bf16", _BFLOAT16), ("wmma_i8", _INT8)
-    return _family(family, (32, 2, 1, 8), *[(*member, depths, rate) for member in members])
+    codes = [("wmma_f8", dtype, depths, 2 * rate) for dtype in floats]
+    return _family(family, (32, 2, 1, 8), *[(*member, depths, rate) for member in members], *codes)
 
 
 class _Facts(NamedTuple):
@@ -60,10 +70,10 @@ _ARCHITECTURES = {
     r"sm_80": _Facts(1.4e9, 11.0, 2e-6, _mma(950), doubles=32),
     r"sm_(8\d|\d\d\d)": _Facts(2.0e9, 4.0, 2e-6, _mma(256)),
     r"gfx90a": _Facts(1.7e9, 7.5, 3e-6, _mfma(450, 4, widens_halves=True), doubles=64),
-    r"gfx94\d": _Facts(1.9e9, 7.0, 3e-6, _mfma(700, 8), doubles=64),
-    r"gfx950": _Facts(2.2e9, 11.0, 3e-6, _mfma(700, 8, halves_deep=8), doubles=64),
+    r"gfx94\d": _Facts(1.9e9, 7.0, 3e-6, _mfma(700, 8, _FNUZ), doubles=64),
+    r"gfx950": _Facts(2.2e9, 11.0, 3e-6, _mfma(700, 8, _OCP, halves_deep=8), doubles=64),
     r"gfx11\d\d": _Facts(2.3e9, 7.5, 3e-6, _wmma("rdna3", 16, 400)),
-    r"gfx120\d": _Facts(2.5e9, 7.5, 3e-6, _wmma("amd", 8, 800)),
+    r"gfx120\d": _Facts(2.5e9, 7.5, 3e-6, _wmma("amd", 8, 800, _OCP)),
     r".*": _Facts(1.6e9, 6.0, 3e-6, []),
 }
 
@@ -78,7 +88,7 @@ def machine_of(hardware: Hardware, *, matrix_cores: bool) -> Machine:
     staged = [
         (each.dtype, int(each.rate * (facts.library_lead if cores.is_asynchronous else 1)))
         for each in facts.instructions
-        if cores and each.dtype in cores.dtypes
+        if cores and each.dtype in (*cores.dtypes, *_OCP, *_FNUZ)
     ]
     return Machine(
         processors=hardware.processors,

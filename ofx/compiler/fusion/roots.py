@@ -20,7 +20,7 @@ from ofx.kernel import loop_ir
 from ofx.kernel.loop_ir import Store
 from ofx.kernel.rewriting import Rewriter
 from ofx.kernel.sizes import ceil_div, round_up
-from ofx.kernel.tile_ir import ONCE, Contraction, Dot
+from ofx.kernel.tile_ir import ONCE, Contraction, Dot, DotOfCodes
 from ofx.lax.primitives.indexing import scatter_p
 
 # The least depth of a product that is worth a block.
@@ -193,7 +193,8 @@ class Root:
         """Products with the same one can share a kernel."""
         if self.equation.params["staged"] or self.equation.params.get("is_alone"):
             return self
-        return self.var.type.shape, self.equation.inputs[0].type[:2], self.equation.params["exact"]
+        params = self.equation.params
+        return self.var.type.shape, self.equation.inputs[0].type[:2], params["exact"], params.get("codings")
 
     @property
     def frame(self) -> Contraction:
@@ -223,6 +224,8 @@ class Root:
         inside, zero = scalar.in_range(term, left.type.shape[2]), scalar.zero(left.type.dtype)
         points = (left, (batch, row, term)), (right, (batch, term, column))
         first, second = (scalar.select(inside, expressions.element(x, at, inside), zero) for x, at in points)
+        if codings := self.equation.params.get("codings"):
+            return scalar.convert(DotOfCodes(dtypes.float32, first, second, depth, codings), self.var.type.dtype)
         return scalar.convert(Dot(cost.sum_dtype(left.type.dtype), first, second, depth), self.var.type.dtype)
 
     def _reduced(self, expressions: Expressions, position: Index, columns: int) -> Contribution:

@@ -55,6 +55,10 @@ def _is_product(equation: Equation) -> bool:
     )
 
 
+def _factor_dtype(product: Equation) -> dtypes.DType:
+    return product.params["codings"][1] if "codings" in product.params else product.inputs[0].type.dtype
+
+
 class _Epilogue(NamedTuple):
     """The arithmetic that could follow in a product's own kernel, the seconds that would save, and its column sums."""
 
@@ -89,7 +93,7 @@ class _Router:
         if self.target.any_size and self.target.has_library_for(source.dtype, result.type.dtype):
             return [equation]
         readings = [list(self.readings.of(x, side)) for side, x in enumerate(equation.inputs)]
-        if "codings" in equation.params:
+        if not self.target.generates_products_of(dtype := _factor_dtype(equation)) and "codings" in equation.params:
             return self.readings.after_copies(equation, *self._for_library(equation, readings)[0])
         if self.target.is_block:
             return self._generate(equation, readings[0][0], readings[1][0], 1, False)
@@ -101,7 +105,7 @@ class _Router:
         def problem(left: Reading, right: Reading) -> Problem:
             details = (left.operand,), (right.operand,), 1, result.type.dtype.itemsize, epilogue.operations
             batch, m, n = result.type.shape
-            return Problem(batch, m, n, source.shape[2], source.dtype, equation.params["exact"], *details)
+            return Problem(batch, m, n, source.shape[2], dtype, equation.params["exact"], *details)
 
         def in_library(pair: tuple[Reading, Reading]) -> float:
             return cost.library_product(machine, problem(*pair)) + pair[0].seconds + pair[1].seconds + epilogue.saved
@@ -167,7 +171,7 @@ class _Router:
         left, right = map(self.readings.for_library, equation.inputs, (0, 1), readings)
         if source.dtype.itemsize > 1:
             return [(left, right)] * self.target.has_library_for(source.dtype, result.dtype)
-        has_dtype = "codings" in equation.params or source.dtype in self.target.byte_product_dtypes
+        has_dtype = _factor_dtype(equation) in self.target.byte_product_dtypes
         if not has_dtype or result.dtype.itemsize < 2 or math.gcd(source.shape[2], result.shape[2]) % VECTOR_BYTES:
             return []
         left, right = (
@@ -237,7 +241,7 @@ class _Router:
         params = {**equation.params, "splits": splits, "stored": stored, "staged": staged, "is_gate": is_gate}
         if splits == 1:
             return [equation._replace(primitive=contraction_p, params=params)]
-        wide = cost.sum_dtype(equation.inputs[0].type.dtype)
+        wide = cost.sum_dtype(_factor_dtype(equation))
         parts = Var(ArrayType((splits, *result.type.shape), wide))
         return _in_parts(Equation(contraction_p, equation.inputs, {**params, "dtype": wide}, (parts,), line), result)
 

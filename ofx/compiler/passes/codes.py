@@ -59,6 +59,12 @@ def decoded(byte: Array, dtype: DType) -> Array:
     return lax.select(lax.eq(code, sign), np.nan, value) if sign == 128 == _code(np.nan, dtype) else value
 
 
+def as_halved_fnuz(code: Array) -> Array:
+    """The float8_e4m3fnuz code of half a float8_e4m3fn. It is the same byte, but for NaN and negative zero."""
+    size = lax.bitwise_and(code, 127)
+    return lax.select(lax.eq(size, 127), constant(128, dtypes.uint8), lax.select(lax.eq(size, 0), size, code))
+
+
 def _by_float16(code: Array, dtype: DType) -> Array:
     """With its fields where float16 has them, a number is off only by a power of two, even if it is subnormal."""
     info = ml_dtypes.finfo(dtype)

@@ -128,8 +128,10 @@ class Legalizer(Simplifier):
             return collectives.lower_collective(self, primitive, operands[0], params)
         if primitive is dot_general_p:
             return products.lower_product(self, self.target, *operands, **params, in_loop=self.in_loop)
+        if primitive is coded_dot_p and self.target.is_block:
+            return widened_dot(*operands, **params)
         if primitive is coded_dot_p:
-            return (widened_dot if self.target.is_block else products.lower_coded_dot)(*operands, **params)
+            return products.lower_coded_dot(self.target, *operands, **params)
         if primitive is reduce_sum_p:
             product = products.sum_as_product(self, self.target, operands[0], params["axes"])
             if product is not None:

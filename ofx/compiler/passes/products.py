@@ -1,6 +1,7 @@
 """Turning `dot_general` into a stack of matrix products, or into a multiplication and a sum that can be fused."""
 
 import math
+from collections.abc import Container
 from typing import Any
 
 from ofx.compiler import cost
@@ -112,16 +113,29 @@ def lower_product(
     return basics.convert(_matmul(left, right, contracting, batch, (more_m, more_n, more_k), params), dtype)
 
 
-def suits_coded_dot(left: Array, right: Array, contracting: Pairs, batch: Pairs) -> bool:
-    """In a thin product, widening the factors as they are read costs nothing. One of attention is better fused."""
+def suits_coded_dot(
+    left: Array, right: Array, contracting: Pairs, batch: Pairs, *, is_generated: bool, earlier: Container[int]
+) -> bool:
+    """One of attention is better fused, and may take a table of the size of an `earlier` product.
+
+    The library loses on a thin product to a kernel that widens its factors as it reads them.
+    """
     free = _free_axes(left, right, contracting, batch)[0]
-    m, n, k = _extent(left, free[0]), _extent(right, free[1]), _extent(left, contracting[0])
-    return k > _WIDEST_HEAD and min(m, n) > (_WIDEST_HEAD if batch[0] else _HIDDEN_SIDE) and m * n * k >= _CODED_PRODUCT
+    (few, many), k = sorted(map(_extent, (left, right), free)), _extent(left, contracting[0])
+    if not is_generated:
+        is_wide = few > (_WIDEST_HEAD if batch[0] else _HIDDEN_SIDE)
+        return k > _WIDEST_HEAD and is_wide and few * many * k >= _CODED_PRODUCT
+    gives_scores = k <= _WIDEST_HEAD and few >= 4 * k
+    takes_scores = few <= _WIDEST_HEAD and min(many, k) >= 4 * few and max(left.size, right.size) in earlier
+    return left.size * right.size > 0 and min(many, k) >= _HIDDEN_SIDE and not (gives_scores or takes_scores)
 
 
-def lower_coded_dot(left: Array, right: Array, *, contracting: Pairs, batch: Pairs, **params: Any) -> Array:
+def lower_coded_dot(
+    target: Target, left: Array, right: Array, *, contracting: Pairs, batch: Pairs, **params: Any
+) -> Array:
     columns = _free_axes(left, right, contracting, batch)[0][1]
-    zeros = 0, -_extent(right, columns) % VECTOR_BYTES, -_extent(left, contracting[0]) % VECTOR_BYTES
+    multiple = 1 if target.generates_products_of(params["codings"][0]) else VECTOR_BYTES
+    zeros = 0, -_extent(right, columns) % multiple, -_extent(left, contracting[0]) % multiple
     return _matmul(left, right, contracting, batch, zeros, params)
 
 

@@ -3,7 +3,7 @@
 Each is held as its code, in a byte. Arithmetic decodes it to a float32 or int32, and encodes its result.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,10 +11,11 @@ import ml_dtypes
 import numpy as np
 
 from ofx import lax
-from ofx.compiler.passes.codes import decoded, encoded, packed, unpacked
+from ofx.compiler.passes.codes import as_halved_fnuz, decoded, encoded, packed, unpacked
 from ofx.compiler.passes.packed_blocks import read_block, with_update
 from ofx.compiler.passes.products import suits_coded_dot
 from ofx.compiler.primitives import coded_dot_p
+from ofx.compiler.target import Target
 from ofx.core.debug.errors import DTypeError
 from ofx.core.ir import dtypes
 from ofx.core.ir.dtypes import DType
@@ -53,12 +54,12 @@ _ARRAYS = {gather_p: 1, dynamic_slice_p: 1, dynamic_update_slice_p: 2, scatter_p
 _Source = tuple[DType, Array]
 
 
-def without_small_types(program: Program, multiplied: Collection[DType] = ()) -> Program:
+def without_small_types(program: Program, target: Target) -> Program:
     """The same program on the same bytes: a small argument or result is made of uint8.
 
-    Large products of the 8-bit floats that the library has `multiplied` take their bytes.
+    Products of the 8-bit floats that the `target` multiplies take their bytes.
     """
-    return _coded(program, multiplied, [True] * len(program.inputs), [True] * len(program.outputs))
+    return _coded(program, target, [True] * len(program.inputs), [True] * len(program.outputs))
 
 
 def with_wide_arithmetic(program: Program) -> Program:
@@ -107,16 +108,14 @@ def _widened_program(program: Program) -> Program:
     return stage_closed(lambda *arguments: program.run(arguments, _rounded, _literal), types)
 
 
-def _coded(
-    program: Program, multiplied: Collection[DType], as_stored: Sequence[bool], stores: Sequence[bool]
-) -> Program:
+def _coded(program: Program, target: Target, as_stored: Sequence[bool], stores: Sequence[bool]) -> Program:
     """It takes codes, or the memory of the inputs that come `as_stored`. It gives memory where it `stores`."""
     if not _has_small(program):
         return program
 
     def run(*arguments: Array) -> list[Array]:
         inputs = list(zip(program.inputs, arguments, as_stored))
-        coder = _Coder(multiplied, {var: x for var, x, is_memory in inputs if is_memory and is_packed(var.type)})
+        coder = _Coder(target, {var: x for var, x, is_memory in inputs if is_memory and is_packed(var.type)})
         codes = [unpacked(x, var.type) if is_memory else x for var, x, is_memory in inputs]
         results = zip(program.outputs, program.run(codes, coder.apply, _literal_code), stores)
         return [coder.memory_of(x, codes) if is_memory else codes for x, codes, is_memory in results]
@@ -128,16 +127,17 @@ def _coded(
 class _Coder:
     """Applies equations to codes. Loops, calls and updates use the packed `memory` of an input where it lies."""
 
-    def __init__(self, multiplied: Collection[DType], memory: dict[Value, Array]) -> None:
-        self.multiplied, self.memory = multiplied, memory
+    def __init__(self, target: Target, memory: dict[Value, Array]) -> None:
+        self.target, self.memory = target, memory
         # The codes from which wider floats were made, for the products that can take them.
         self.sources: dict[Value, _Source] = {}
+        self.product_sizes: set[int] = set()
 
     def apply(self, equation: Equation, operands: list[Array]) -> Any:
         primitive, inputs, params, outputs, _ = equation
         sources = list(filter(None, map(self._source, inputs, operands)))
         if primitive is dot_general_p and len(sources) == 2:
-            if (product := _coded_product(equation, *sources)) is not None:
+            if (product := _coded_product(equation, self.target, self.product_sizes, *sources)) is not None:
                 return product
         elif len(sources) == len(inputs) == 1 and not primitive.multiple_results:
             ((dtype, codes),) = sources
@@ -145,6 +145,8 @@ class _Coder:
                 self.sources[outputs[0]] = dtype, primitive.bind(codes, **params)
             elif primitive is convert_p and params["dtype"] in dtypes.FLOATS:
                 self.sources[outputs[0]] = dtype, codes
+        if primitive is dot_general_p:
+            self.product_sizes.add(outputs[0].type.size)
         if not _involves_small(equation):
             return primitive.bind(*operands, **params)
         if _only_copies(equation):
@@ -160,7 +162,7 @@ class _Coder:
         return results if primitive.multiple_results else results[0]
 
     def _source(self, x: Value, operand: Array) -> _Source | None:
-        is_coded = _is_small(x.type) and x.type.dtype in self.multiplied
+        is_coded = _is_small(x.type) and _multiplied_as(x.type.dtype, self.target) is not None
         return (x.type.dtype, operand) if is_coded else self.sources.get(x)
 
     def memory_of(self, x: Value, codes: Array) -> Array:
@@ -199,7 +201,7 @@ class _Coder:
 
         def coded(program: Program) -> Program:
             is_test = program is params.get("condition")
-            return _coded(program, self.multiplied, as_stored[primitive is cond_p :], [False] if is_test else stores)
+            return _coded(program, self.target, as_stored[primitive is cond_p :], [False] if is_test else stores)
 
         results = zip(outputs, primitive.bind(*given, **_with_bodies(params, coded)), stores)
         return [self._codes_of(var, x) if is_memory else x for var, x, is_memory in results]
@@ -223,20 +225,34 @@ def _only_copies(equation: Equation) -> bool:
     return copies and bool(inputs) and not any(_is_small(x.type) for x in indices)
 
 
-def _coded_product(equation: Equation, left: _Source, right: _Source) -> Array | None:
+def _multiplied_as(dtype: DType, target: Target) -> DType | None:
+    """The 8-bit float that the target multiplies in place of the small `dtype`, if it has one."""
+    choices = (dtype, np.dtype(ml_dtypes.float8_e4m3fnuz)) if dtype == ml_dtypes.float8_e4m3fn else (dtype,)
+    return next((x for x in choices if x in target.byte_product_dtypes or target.generates_products_of(x)), None)
+
+
+def _coded_product(equation: Equation, target: Target, earlier: Container[int], *sources: _Source) -> Array | None:
     params, dtype = equation.params, equation.outputs[0].type.dtype
-    codings, codes = (left[0], right[0]), (left[1], right[1])
-    # No library multiplies two of the kind that has the wider range.
-    if params["exact"] or dtype == dtypes.float64 or all("e5m2" in coding.name for coding in codings):
+    codings = tuple(x for given, _ in sources if (x := _multiplied_as(given, target)) is not None)
+    is_generated, codes = target.generates_products_of(codings[0]), [x for _, x in sources]
+    # The library's sums keep few bits, and it does not multiply two of the kind that has the wider range.
+    lacks = not is_generated and (params["exact"] or all("e5m2" in coding.name for coding in codings))
+    if lacks or dtype == dtypes.float64:
         return None
-    if not suits_coded_dot(*codes, params["contracting"], params["batch"]):
+    if not suits_coded_dot(
+        codes[0], codes[1], params["contracting"], params["batch"], is_generated=is_generated, earlier=earlier
+    ):
         return None
-    product = coded_dot_p.bind(*codes, **params | {"dtype": _widened(dtype), "codings": codings})
+    halved = [coding != given for coding, (given, _) in zip(codings, sources)]
+    codes = [as_halved_fnuz(x) if is_halved else x for x, is_halved in zip(codes, halved)]
+    sums = dtypes.float32 if any(halved) else _widened(dtype)
+    product = coded_dot_p.bind(*codes, **params | {"dtype": sums, "codings": codings})
+    product = convert(lax.mul(product, 2.0 ** sum(halved)), _widened(dtype)) if any(halved) else product
     return encoded(product, dtype) if dtype in dtypes.SMALL else product
 
 
 def widened_dot(left: Array, right: Array, *, codings: tuple[DType, ...], dtype: DType, **params: Any) -> Array:
-    """A `coded_dot` without the library."""
+    """A `coded_dot` for a block program, which has neither library nor instructions for it."""
     left, right = (convert(decoded(x, coding), dtypes.bfloat16) for x, coding in zip((left, right), codings))
     return convert(dot_general_p.bind(left, right, dtype=dtypes.float32, **params), dtype)
 

@@ -112,7 +112,7 @@ def _arithmetic_of(nest: Nest) -> Arithmetic | None:
         return None
     if dots := dots_in([nest]):
         exact = any(isinstance(node, Contraction) and node.exact for node in (nest, *nest.nodes))
-        return Arithmetic(_flops(nest, frozenset(), True), dots[0].right.dtype, True, exact)
+        return Arithmetic(_flops(nest, frozenset(), True), dots[0].factor_dtypes[1], True, exact)
     has_doubles = any(isinstance(node, Apply) and node.dtype == dtypes.float64 for node in nest.nodes)
     return Arithmetic(_flops(nest, frozenset(), False), dtypes.float64 if has_doubles else dtypes.float32, False)
 

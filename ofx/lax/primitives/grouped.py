@@ -87,15 +87,19 @@ def ragged_dot_general(
     return result if group_axes else basics.move_axis(result, len(left_batch) + len(free), 0)
 
 
-def _scaled(x: Array, scale: ArrayLike | None) -> Array:
+def _scaled(x: Array, scale: ArrayLike | None, contracted: Sequence[int]) -> tuple[Array, Array | None]:
+    """`x` widened, and scaled unless each line of a product has one scale. Then that comes second, for each line."""
     wide = basics.convert(x, dtypes.accumulator(x.dtype) if dtypes.is_inexact(x.dtype) else dtypes.float32)
     if scale is None:
-        return wide
+        return wide, None
     factors = basics.convert(as_array(scale), wide.dtype)
     if factors.ndim != x.ndim or any(n % count for n, count in zip(x.shape, factors.shape)):
         raise ShapeError(f"Scales of {factors.type} do not divide {x.type} into equal blocks.")
-    blocks = tuple(size for n, count in zip(x.shape, factors.shape) for size in (count, n // count))
-    return wide * basics.broadcast_in_dim(factors, blocks, tuple(range(0, len(blocks), 2))).reshape(x.shape)
+    is_later = x.dtype in dtypes.SMALL and all(factors.shape[axis] == 1 for axis in contracted)
+    shape = [1 if is_later and axis in contracted else n for axis, n in enumerate(x.shape)]
+    blocks = tuple(size for n, count in zip(shape, factors.shape) for size in (count, n // count))
+    spread = basics.broadcast_in_dim(factors, blocks, tuple(range(0, len(blocks), 2))).reshape(shape)
+    return (wide, spread) if is_later else (wide * spread, None)
 
 
 def scaled_dot(
@@ -108,7 +112,16 @@ def scaled_dot(
     preferred_element_type: Any = None,
 ) -> Array:
     """The product, by default in bfloat16, of operands in which each block is first widened and given its scale."""
-    x, y = _scaled(as_array(lhs), lhs_scale), _scaled(as_array(rhs), rhs_scale)
-    batch = tuple(range(x.ndim - 2))
-    product = dot_general(x, y, dimension_numbers or (((x.ndim - 1,), (y.ndim - 2,)), (batch, batch)))
+    x, y = as_array(lhs), as_array(rhs)
+    leading = tuple(range(x.ndim - 2))
+    contracting, batch = dimension_numbers or (((x.ndim - 1,), (y.ndim - 2,)), (leading, leading))
+    (x, row_scales), (y, column_scales) = map(_scaled, (x, y), (lhs_scale, rhs_scale), contracting)
+    product = dot_general(x, y, (contracting, batch))
+    for side, scales in enumerate((row_scales, column_scales)):
+        if scales is not None:
+            free = other_axes(scales.ndim, (*batch[side], *contracting[side]))
+            lines = basics.transpose(scales, (*batch[side], *free, *contracting[side]))
+            first = product.ndim - len(free) if side else len(batch[0])
+            places = (*range(len(batch[0])), *range(first, first + len(free)))
+            product *= basics.broadcast_in_dim(lines.reshape(lines.shape[: len(places)]), product.shape, places)
     return product.astype(preferred_element_type or dtypes.bfloat16)

@@ -1,6 +1,7 @@
 """Attention and convolution on emulated MFMA and WMMA. Each kind of card takes a different sample of the cases."""
 
 import os
+import re
 from functools import partial
 
 import numpy as np
@@ -106,3 +107,35 @@ def multiply_with_tiles(dtype, tiles):
 )
 def test_staged_products_are_exact_in_every_orientation(emulate, card, dtype, tiles):
     emulate(multiply_with_tiles, dtype, tiles, cards=card, blas=False)
+
+
+def multiply_codes(names, seeds):
+    from tests.compiler.interpreted import check
+    from tests.compiler.tile_programs import generate_products, random_coded_product
+
+    kinds = [jnp.dtype(f"float8_{name}") for name in names]
+    for seed in seeds:
+        generate_products(setattr, staged=seed % 2)
+        function, arguments = random_coded_product(seed, kinds)
+        sources = [kernel.source for kernel in ofx.explain(function)(*arguments).kernels]
+        assert any(re.search(r"Tile<E\dM\d" if seed % 2 else r"_f8_E\dM\d_E\dM\d\(sums", text) for text in sources)
+        check(function, arguments)
+    for kind in kinds:  # Every byte, times one.
+        codes, ones = np.zeros((256, 256), np.uint8), np.ones((16, 256), kind)
+        np.fill_diagonal(codes, range(256))
+        got = ofx.jit(partial(jnp.matmul, preferred_element_type=np.float32))(ones, codes.view(kind))
+        np.testing.assert_array_equal(got[3], codes.view(kind).diagonal().astype(np.float32))
+
+
+@pytest.mark.parametrize(
+    ("card", "kinds", "seeds"),
+    [
+        ("gfx942", ("e4m3fnuz", "e5m2fnuz"), [2, 5]),
+        ("gfx942", ("e4m3fn",), [1]),
+        ("gfx950", ("e4m3fn", "e5m2"), [3]),
+        ("gfx1201", ("e4m3fn", "e5m2"), [4, 3]),
+    ],
+)
+def test_eight_bit_floats_are_multiplied_by_their_own_instructions(emulate, card, kinds, seeds):
+    seeds = list(range(24)) if os.environ.get("OFX_TEST_EVERYTHING") else seeds
+    emulate(multiply_codes, kinds, seeds, cards=card, variables={"EMULATED_PROCESSORS": "1"})

@@ -66,6 +66,14 @@ def test_blocks_have_their_own_scales():
     np.testing.assert_allclose(nn.scaled_matmul(CUBE, CUBE, scales, scales), wide @ wide.mT, atol=1e-4)
 
 
+def test_scales_that_whole_lines_of_narrow_floats_share_are_applied_to_the_sums():
+    x, y = (RNG.integers(-7, 8, shape).astype(np.float32) for shape in ((6, 2, 4), (2, 5, 6)))
+    rows, columns = (RNG.integers(1, 8, shape).astype(np.float32) for shape in ((1, 2, 2), (1, 5, 1)))
+    options = {"dimension_numbers": (((0,), (2,)), ((1,), (0,))), "preferred_element_type": np.float32}
+    got = lax.scaled_dot(*(z.astype("float8_e4m3fn") for z in (x, y)), lhs_scale=rows, rhs_scale=columns, **options)
+    np.testing.assert_array_equal(got, np.einsum("kbm,bnk->bmn", x * rows.repeat(2, 2), y * columns))
+
+
 @pytest.mark.parametrize(("mode", "error"), [("mxfp8", 2**-4), ("nvfp4", 0.2)])
 def test_rounded_product_is_near_the_exact_one(mode, error):
     x, configs = RNG.normal(size=(3, 32)).astype(np.float32), [nn.get_scaled_dot_general_config(mode)] * 3

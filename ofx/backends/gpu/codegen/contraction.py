@@ -11,6 +11,7 @@ from functools import partial, reduce
 from typing import Any
 
 from ofx.backends.gpu.codegen import syntax
+from ofx.backends.gpu.codegen.matrix_cores import format_of
 from ofx.backends.gpu.codegen.unrolling import Placing, streamed_vectors, with_vectors
 from ofx.backends.gpu.codegen.vector_writer import Code, VectorWriter
 from ofx.backends.gpu.codegen.writer import Procedure
@@ -20,7 +21,7 @@ from ofx.core.ir.index import ZERO, Axis, Index, unflatten
 from ofx.core.ir.scalar import TRUE, Load, Scalar
 from ofx.kernel.rewriting import as_masked_load
 from ofx.kernel.sizes import ceil_div
-from ofx.kernel.tile_ir import BLOCK_THREADS, Contraction
+from ofx.kernel.tile_ir import BLOCK_THREADS, Contraction, DotOfCodes
 from ofx.kernel.tiling import Tiling
 
 # For each side (0 is left) and each operand there, a lane's elements in one step: by line, and then by term.
@@ -47,6 +48,10 @@ class ProductWriter:
         self.blocks = ceil_div(math.prod(self.grid), self.block_tiles)
         self.left_axis, self.right_axis = (nest.column, nest.row) if self.tiling.transposed else (nest.row, nest.column)
         self.operands = [(x.right, x.left) if self.tiling.transposed else (x.left, x.right) for x in nest.dots]
+        codings = (
+            nest.dots[0].codings[:: -1 if self.tiling.transposed else 1] if isinstance(nest.dots[0], DotOfCodes) else ()
+        )
+        self.function = "_".join([self.instruction.name, *map(format_of, codings)])
         self.sum_type = syntax.type_name(self.instruction.sum_dtype)
 
     def write(self, block: str) -> None:
@@ -137,7 +142,7 @@ class ProductWriter:
             for number, (left, right) in enumerate(pairs):
                 at = number * slots * instruction.right_slots
                 if instruction.family != "scalar":
-                    writer.line(f"{instruction.name}(sums + {at}, {left}, {right});")
+                    writer.line(f"{self.function}(sums + {at}, {left}, {right});")
                 elif instruction.sum_dtype.kind == "f":
                     writer.line(f"sums[{at}] = fma({left}, {right}, sums[{at}]);")
                 else:

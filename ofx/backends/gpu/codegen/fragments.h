@@ -8,9 +8,11 @@
 //   SCALE_LINES           multiplies a square of sums by a factor for each of the lane's lines
 //   across_line           folds a value over the lanes that share a line
 //   await_tiles           a barrier, after which all but the PENDING last groups of copies can be multiplied
-enum Format { F16, BF16, F32 };
+enum Format { F16, BF16, F32, E4M3, E5M2 };
 template <Format F> struct Stored { typedef u16 Type; };
 template <> struct Stored<F32> { typedef float Type; };
+template <> struct Stored<E4M3> { typedef u8 Type; };
+template <> struct Stored<E5M2> { typedef u8 Type; };
 
 #define EACH(name, count) _Pragma("unroll") for (int name = 0; name < (count); name++)
 #define METHOD __device__ inline __attribute__((always_inline))
@@ -36,6 +38,7 @@ INLINE int least(int a, int b) { return a < b ? a : b; }
 // its number, so that eight lines fall in different banks. Hopper's instructions expect this very layout.
 template <Format F, int LINES, int WIDTH> struct Tile {
   typedef typename Stored<F>::Type T;
+  static const Format FORMAT = F;
   static const int LINE_BYTES = WIDTH * sizeof(T);
   static const int PANEL_BYTES = LINE_BYTES % 128 == 0 ? 128 : LINE_BYTES % 64 == 0 ? 64 : 32;
   static const int PANEL = PANEL_BYTES / sizeof(T);

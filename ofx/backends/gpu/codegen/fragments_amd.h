@@ -66,7 +66,8 @@ template <Format F> INLINE Fragment<F> narrow(const Sums& sums) {
 }
 
 // Products over K squares of depth go in steps of this many, so that a lane's depths in a step fill 16 bytes.
-template <Format F, int K> const int DEEP = GENERATION == 9 && F != F32 && K % 2 == 0 ? 2 : 1;
+template <Format F> const int DEEPEST = GENERATION == 11 ? 1 : 16 / sizeof(Elements<F, DEPTHS>);
+template <Format F, int K> const int DEEP = K % DEEPEST<F> == 0 ? DEEPEST<F> : DEEPEST<F> / 2;
 // The order of the depths is free if both operands keep it. A lane's are neighbours, unless they were sums.
 template <int SQUARES> INLINE int depth_of(int at) {
   return (DEPTHS < 16 ? lane_number() / 16 * SQUARES * DEPTHS : 0) + at;
@@ -107,7 +108,7 @@ INLINE void read_across(Elements<F, SQUARES * DEPTHS> (&made)[GROUP], Tile<F, LI
     const int depth = WERE_SUMS ? depth_of<1>(at % DEPTHS) : depth_of<SQUARES>(at);
     return beyond(tile, depth + shift, place, 16 * (SQUARES * step + WERE_SUMS * at / DEPTHS), 16 * square);
   };
-  if constexpr (F == F32 || GROUP == 1) {
+  if constexpr (sizeof(*tile.at(0, 0)) != 2 || GROUP == 1) {
     EACH(at, COUNT) {
       const auto pack = load<GROUP>(address(at));
       EACH(n, GROUP) made[n][at] = pack.at[n];
@@ -151,8 +152,25 @@ INLINE Accumulator instruction(Accumulator d, Elements<F, COUNT> own, Elements<F
 #endif
 }
 
+// AMD calls the 8-bit floats fp8 and bf8, and the formats of the two operands may differ.
+#if GENERATION == 9
+#define OF_CODES(types) __builtin_amdgcn_mfma_f32_16x16x32_##types( \
+  __builtin_bit_cast(long, other), __builtin_bit_cast(long, own), d, 0, 0, 0)
+#else
+#define OF_CODES(types) __builtin_amdgcn_wmma_f32_16x16x16_##types##_w32_gfx12( \
+  __builtin_bit_cast(Vector<int, COUNT / 4>, other), __builtin_bit_cast(Vector<int, COUNT / 4>, own), d)
+#endif
+template <Format OWN, Format F, int COUNT>
+INLINE Accumulator on_codes(Accumulator d, Elements<F, COUNT> own, Elements<F, COUNT> other) {
+  if constexpr (COUNT == 16) return on_codes<OWN, F, 8>(on_codes<OWN, F, 8>(d, own.lo, other.lo), own.hi, other.hi);
+  else if constexpr (F == E4M3 && OWN == E4M3) return OF_CODES(fp8_fp8);
+  else if constexpr (F == E4M3) return OF_CODES(fp8_bf8);
+  else if constexpr (OWN == E4M3) return OF_CODES(bf8_fp8);
+  else return OF_CODES(bf8_bf8);
+}
+
 // `own(m, step)` gives an operand. A tile that is TURNED has its lines along the depth.
-template <bool TURNED, bool ADDS, bool WERE_SUMS, Format F, int M, int N, int LINES, int WIDTH, class Own>
+template <Format OWN, bool TURNED, bool ADDS, bool WERE_SUMS, Format F, int M, int N, int LINES, int WIDTH, class Own>
 INLINE void multiply_by_steps(Sums (&sums)[M][N], Tile<F, LINES, WIDTH> tile, Own own) {
   const int K = (TURNED ? LINES : WIDTH) / 16, SQUARES = DEEP<F, K>, COUNT = SQUARES * DEPTHS;
   const int GROUP = TURNED ? GROUP_OF<N> : 1;
@@ -165,7 +183,8 @@ INLINE void multiply_by_steps(Sums (&sums)[M][N], Tile<F, LINES, WIDTH> tile, Ow
       else others[0] = read_along<SQUARES>(tile, 0, group, step);
       EACH(n, GROUP) EACH(m, M) {
         Sums& into = sums[m][group * GROUP + n];
-        into.at = instruction<F, COUNT>(into.at, mine[m], others[n]);
+        if constexpr (F == E4M3 || F == E5M2) into.at = on_codes<OWN, F, COUNT>(into.at, mine[m], others[n]);
+        else into.at = instruction<F, COUNT>(into.at, mine[m], others[n]);
       }
       // Left alone, the compiler starts all the reads at once, even if it must spill for that.
       if (M * N * SHARE > 64 && group % (4 / GROUP) == 4 / GROUP - 1) __builtin_amdgcn_sched_barrier(0);
@@ -186,7 +205,7 @@ template <int M, int N> INLINE void settle(Sums (&sums)[M][N]) {
 // Own fragments are weights if the tile is turned, and otherwise were taken from `held_place`.
 template <bool TURNED, bool ADDS, Format F, int M, int N, int K, int LINES, int WIDTH>
 INLINE void multiply(Sums (&sums)[M][N], Fragment<F> (&own)[M][K], Tile<F, LINES, WIDTH> tile) {
-  multiply_by_steps<TURNED, ADDS, TURNED>(sums, tile, [&](int m, int step) {
+  multiply_by_steps<F, TURNED, ADDS, TURNED>(sums, tile, [&](int m, int step) {
     if constexpr (DEEP<F, K> == 1) return own[m][step].at;
     else return __builtin_shufflevector(own[m][2 * step].at, own[m][2 * step + 1].at, 0, 1, 2, 3, 4, 5, 6, 7);
   });
@@ -194,7 +213,7 @@ INLINE void multiply(Sums (&sums)[M][N], Fragment<F> (&own)[M][K], Tile<F, LINES
 
 template <bool OWN_TURNED, bool TURNED, bool ADDS, Format F, int M, int N, int LINES, int WIDTH, class OwnTile>
 INLINE void multiply_tiles(Sums (&sums)[M][N], OwnTile own, Tile<F, LINES, WIDTH> tile, int shift) {
-  multiply_by_steps<TURNED, ADDS, false>(sums, tile, [&](int m, int step) {
+  multiply_by_steps<OwnTile::FORMAT, TURNED, ADDS, false>(sums, tile, [&](int m, int step) {
     const int SQUARES = DEEP<F, (TURNED ? LINES : WIDTH) / 16>;
     Elements<F, SQUARES * DEPTHS> made[1];
     if constexpr (OWN_TURNED) read_across<SQUARES, false>(made, own, first_line_of<M>(0), 4 * m, step, shift);

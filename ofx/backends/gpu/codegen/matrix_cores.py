@@ -69,3 +69,8 @@ _ARCHITECTURES = {
 
 def matrix_cores(architecture: str) -> MatrixCores | None:
     return next((cores for pattern, cores in _ARCHITECTURES.items() if re.fullmatch(pattern, architecture)), None)
+
+
+def format_of(dtype: DType) -> str:
+    """Its name in fragments.h. A card has one kind of 8-bit float, so their fields name them."""
+    return dtypes.short_name(dtype).upper().removeprefix("F8_")[:4]

@@ -13,6 +13,7 @@ from ofx.backends.gpu.driver import Hardware
 from ofx.backends.gpu.machines import machine_of
 from ofx.compiler import staged_cost
 from ofx.compiler.tile_search import describe, tiled
+from ofx.core.ir.dtypes import DType
 from ofx.core.ir.index import ZERO
 from ofx.core.ir.scalar import Scalar
 from ofx.kernel.rewriting import Rewriter
@@ -104,17 +105,20 @@ class _StagedWriter:
         writer, spacing = self.writer, self.product.spacing
         problem, reach = describe(self.product), (len(self.taps) - 1) * spacing
         is_turned = self.results > 1 if reach else problem.lefts[0].runs_along_lines
-        left = self._place(self.dot.left, writer.own_span, is_turned, round_up(reach, 8))
-        rights = [self._place(at(self.dot.right), self.columns, problem.rights[0].runs_along_lines) for at in self.taps]
+        left_dtype, dtype = self.dot.factor_dtypes
+        left = self._place(self.dot.left, left_dtype, writer.own_span, is_turned, round_up(reach, 8))
+        rights = [
+            self._place(at(self.dot.right), dtype, self.columns, problem.rights[0].runs_along_lines) for at in self.taps
+        ]
         products = [Multiplication(f"sums[{tap % self.results}]", x, tap * spacing) for tap, x in enumerate(rights)]
         return kind(writer, left, products, self.ahead, self.tiling.stages)
 
-    def _place(self, value: Scalar, kept: Span, is_turned: bool, extra_lines: int = 0) -> Operand:
+    def _place(self, value: Scalar, dtype: DType, kept: Span, is_turned: bool, extra_lines: int = 0) -> Operand:
         if (value, kept) not in self.operands:
             depths = Span(self.dot.depth, self.ahead.as_index() * self.tiling.depth, self.tiling.depth)
             lines, places = (depths, kept) if is_turned else (kept, depths)
             lines = lines._replace(length=lines.length + extra_lines)
             start = max((operand.tile.end for operand in self.operands.values()), default=0)
-            tile = Tile(value.dtype, lines.length, places.length, start)
+            tile = Tile(dtype, lines.length, places.length, start)
             self.operands[value, kept] = Operand(value, (lines, places), tile, is_turned)
         return self.operands[value, kept]

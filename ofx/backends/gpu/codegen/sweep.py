@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ofx.backends.gpu.codegen import syntax
 from ofx.backends.gpu.codegen.entry import Entry
-from ofx.backends.gpu.codegen.matrix_cores import MatrixCores
+from ofx.backends.gpu.codegen.matrix_cores import MatrixCores, format_of
 from ofx.backends.gpu.codegen.substitution import Substitution
 from ofx.backends.gpu.codegen.sweep_terms import MODERATE_PEAK, Terms, found_peak, line_values
 from ofx.backends.gpu.codegen.tiles import (
@@ -19,7 +19,6 @@ from ofx.backends.gpu.codegen.tiles import (
     TileWriter,
     Variable,
     counter,
-    format_of,
     in_squares,
 )
 from ofx.backends.gpu.driver import Hardware

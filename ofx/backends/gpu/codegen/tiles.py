@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ofx.backends.gpu.codegen import syntax
 from ofx.backends.gpu.codegen.entry import Entry, KernelLaunch, kernel_source, named, read_header
-from ofx.backends.gpu.codegen.matrix_cores import MatrixCores
+from ofx.backends.gpu.codegen.matrix_cores import MatrixCores, format_of
 from ofx.backends.gpu.codegen.substitution import Substitution, within
 from ofx.backends.gpu.codegen.writer import Writer
 from ofx.backends.gpu.driver import Hardware, TensorMap
@@ -80,10 +80,6 @@ class Tile(NamedTuple):
 def in_squares(count: int) -> int:
     """`count` lines or places, filled up to whole squares."""
     return round_up(count, SIDE)
-
-
-def format_of(dtype: DType) -> str:
-    return dtypes.short_name(dtype).upper()
 
 
 def counter(name: str, count: int) -> Axis:

@@ -51,7 +51,13 @@ template <class T, int N> using Several = T __attribute__((ext_vector_type(N)));
 #define AS_MANY(T, words) __builtin_bit_cast(Several<T, 4 * N / sizeof(T)>, words)
 #define AS_ONE(T, words) __builtin_bit_cast(T, words)
 #define BOTH(AS, T) AS(T, right), AS(T, left), d
+// AMD calls the 8-bit floats fp8 and bf8. Our names end in the formats of the left and the right operand.
+#define EACH_PAIR_OF_FORMATS(DEFINE) \
+  DEFINE(E4M3_E4M3, fp8_fp8) DEFINE(E4M3_E5M2, bf8_fp8) DEFINE(E5M2_E4M3, fp8_bf8) DEFINE(E5M2_E5M2, bf8_bf8)
 #if defined(__GFX9__)
+#define MFMA_F8(ours, theirs) \
+  ON_MATRIX_CORES(mfma_f8_##ours, float, 4, d = __builtin_amdgcn_mfma_f32_16x16x32_##theirs(BOTH(AS_ONE, long), 0, 0, 0))
+EACH_PAIR_OF_FORMATS(MFMA_F8)
 #if defined(__gfx950__)
 ON_MATRIX_CORES(mfma_f16, float, 4, d = __builtin_amdgcn_mfma_f32_16x16x32_f16(BOTH(AS_MANY, _Float16), 0, 0, 0))
 #elif defined(__gfx90a__)
@@ -76,6 +82,9 @@ ON_MATRIX_CORES(wmma_bf16, float, 8, d = __builtin_amdgcn_wmma_f32_16x16x16_bf16
 ON_MATRIX_CORES(wmma_i8, i32, 8,
   d = __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32(true, AS_MANY(int, right), true, AS_MANY(int, left), d, false))
 #elif defined(__GFX12__)
+#define WMMA_F8(ours, theirs) \
+  ON_MATRIX_CORES(wmma_f8_##ours, float, 8, d = __builtin_amdgcn_wmma_f32_16x16x16_##theirs##_w32_gfx12(BOTH(AS_MANY, int)))
+EACH_PAIR_OF_FORMATS(WMMA_F8)
 ON_MATRIX_CORES(wmma_f16, float, 8, d = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(BOTH(AS_MANY, _Float16)))
 ON_MATRIX_CORES(wmma_bf16, float, 8, d = __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(BOTH(AS_MANY, short)))
 ON_MATRIX_CORES(wmma_i8, i32, 8,
