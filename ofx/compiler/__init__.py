@@ -46,6 +46,7 @@ def _plan(simplified: Program, target: Target, donated: frozenset[int]) -> Plan:
     reached(f"fusing {len(simplified.equations):,} operations")
     program = with_slices_in_place(without_complex(simplified, target))
     program = legalize(fuse_chains(arrange(program, target), target), target, plan_loop)
-    plan = assign_buffers(schedule(program, target), simplified.input_types, simplified.output_types, donated)
+    types = simplified.input_types, simplified.output_types
+    plan = assign_buffers(schedule(program, target), *types, donated, rests=target.overlaps_launches)
     reached("writing the code")
     return plan

@@ -69,6 +69,8 @@ class Target:
     any_size: bool = False
     # Whether collectives run beside the steps that follow them, until an `Await`.
     overlaps_collectives: bool = False
+    # Whether launches that share no memory may run side by side.
+    overlaps_launches: bool = False
     # Whether updates that meet in a scatter must be combined in a fixed order, which atomic instructions lack.
     orders_scatters: bool = False
     # Whether it has the kernels of `ofx.compiler.algorithms`.

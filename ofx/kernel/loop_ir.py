@@ -178,6 +178,11 @@ class Nest(Node):
         return [found[slot] for slot in range(len(found))]
 
     @cached_property
+    def written_slots(self) -> frozenset[int]:
+        stores = (node for node in self.nodes if isinstance(node, Store | Total))
+        return frozenset(store.slot for store in stores if store.slot < len(self.slots))
+
+    @cached_property
     def needs_wide_indices(self) -> bool:
         """Whether 32-bit index arithmetic could overflow, with room left for a schedule to step past the end."""
         reaches = [abs(node.offset) + node.high - node.low for node in self.nodes if isinstance(node, Index)]

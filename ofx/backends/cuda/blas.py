@@ -22,8 +22,8 @@ _TRANSPOSE_A, _TRANSPOSE_B = 3, 4
 _BATCH_COUNT, _BATCH_STRIDE = 5, 6
 _MAX_WORKSPACE, _REDUCTION_SCHEMES, _ALIGNMENT_A, _ALIGNMENT_B = 1, 3, 5, 6
 _REDUCE_IN_COMPUTE_TYPE = 2
-# A cublasLtMatmulHeuristicResult_t, which starts with the algorithm.
-_Heuristic = c_uint64 * 12
+# A cublasLtMatmulHeuristicResult_t, which starts with the algorithm and then the size of its workspace.
+_Heuristic, _WORKSPACE_WORD = c_uint64 * 12, 8
 _NOWHERE = Buffer("arena", 0, 0)
 
 Multiply = Callable[[int, int, int, Stream], None]
@@ -47,13 +47,20 @@ class CublasLt(Blas):
         self._prepared = lru_cache(maxsize=1024)(self._prepare)
 
     def prepare(self, product: Product) -> Multiply:
+        return self._look_up(product)[0]
+
+    def needs_workspace(self, product: Product) -> bool:
+        return self._look_up(product)[1] > 0
+
+    def _look_up(self, product: Product) -> tuple[Multiply, int]:
         left, right = (
             matrices._replace(buffer=_NOWHERE, offset=matrices.offset % ALIGNMENT)
             for matrices in (product.left, product.right)
         )
         return self._prepared(dataclasses.replace(product, result=_NOWHERE, left=left, right=right, lines=()))
 
-    def _prepare(self, product: Product) -> Multiply:
+    def _prepare(self, product: Product) -> tuple[Multiply, int]:
+        """The function, and the bytes of the workspace that it uses."""
         left, right, m, n, k = product.left, product.right, product.m, product.n, product.k
         sums, fast = dtypes.accumulator(product.result_dtype), product.dtype == dtypes.float32 and not product.exact
         compute = _COMPUTE_TF32 if fast else _COMPUTE_TYPES[sums.name]
@@ -77,7 +84,7 @@ class CublasLt(Blas):
         algorithm = self._choose_algorithm(product, operation, a, b, c)
         one, zero = (sums.type(value).tobytes() for value in (1, 0))
         matmul, start = self._library.cublasLtMatmul, (self._handle, operation, one)
-        end = algorithm, self._workspace, self._workspace_bytes
+        end = algorithm, self._workspace, algorithm[_WORKSPACE_WORD]
 
         def multiply(result: int, left: int, right: int, stream: Stream) -> None:
             self._check(matmul(*start, right, a, left, b, zero, result, c, result, c, *end, int(stream)))
@@ -88,7 +95,7 @@ class CublasLt(Blas):
             *[(destroy_layout, x) for x in (a, b, c)],
         ]:
             weakref.finalize(multiply, destroy, made).atexit = False
-        return multiply
+        return multiply, algorithm[_WORKSPACE_WORD]
 
     def _choose_algorithm(self, product: Product, operation: c_void_p, a: c_void_p, b: c_void_p, c: c_void_p) -> Any:
         kind = "cublasLtMatmulPreference"

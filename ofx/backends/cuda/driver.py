@@ -1,6 +1,7 @@
 """The driver interface on CUDA's driver API."""
 
 import ctypes
+import dataclasses
 import importlib
 import os
 from collections.abc import Callable
@@ -48,7 +49,9 @@ def _pointer(handle: Any) -> Any:
 def _hardware(capability: int, processors: int, shared_bytes: int) -> Hardware:
     sizes = 32, processors, _STATIC_SHARED_BYTES, shared_bytes
     floats = ("float8_e4m3fn", "float8_e5m2") if capability >= 89 else ()
-    return Hardware(f"sm_{capability}", *sizes, vector_atomics=capability >= 90, blas_bytes=("int8", *floats))
+    return Hardware(
+        f"sm_{capability}", *sizes, vector_atomics=capability >= 90, blas_bytes=("int8", *floats), runs_branches=True
+    )
 
 
 class CudaDriver(Driver):
@@ -104,7 +107,9 @@ class CudaDriver(Driver):
         capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
         sizes = attribute("MULTIPROCESSOR_COUNT"), attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         name = _checked(api.cuDeviceGetName(256, device)).partition(b"\0")[0].decode()
-        return Card(name, _hardware(capability, *sizes))
+        # The clock is in kilohertz, the width in bits, and data moves on both edges.
+        bandwidth = attribute("MEMORY_CLOCK_RATE") * 1000 * attribute("GLOBAL_MEMORY_BUS_WIDTH") // 4
+        return Card(name, dataclasses.replace(_hardware(capability, *sizes), peak_bandwidth=bandwidth))
 
     def hardware(self, architecture: str) -> Hardware:
         capability = nvrtc.capability(architecture)

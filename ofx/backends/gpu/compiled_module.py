@@ -31,6 +31,7 @@ from ofx.compiler.planning.plan import (
     Routine,
     Step,
     While,
+    buffers_written,
     launch_sites,
     walk,
 )
@@ -90,6 +91,7 @@ class Toolchain:
             recompute_budget=48,
             any_size=any_size,
             overlaps_collectives=True,
+            overlaps_launches=self.hardware.runs_branches and not any_size,
             has_algorithms=True,
             orders_scatters=config.deterministic,
             product_alignment=16 if self.hardware.has_blas else 1,
@@ -102,9 +104,10 @@ class Toolchain:
         entries, binaries = self._build(plan, any_size)
         machine = machine_of(self.hardware, matrix_cores=True)
         for step in (step for step in walk(plan.steps) if id(step) in entries):
-            if any_size or estimates.of_step(machine, step) < _SHORT_SECONDS:
-                launch, source = entries[id(step)]
-                entries[id(step)] = Entry(launch._replace(starts_early=True), source)
+            (launch, source), seconds = entries[id(step)], 0.0 if any_size else estimates.of_step(machine, step)
+            written = buffers_written(step) if isinstance(step, Launch | Routine) else None
+            early = launch.starts_early or seconds < _SHORT_SECONDS
+            entries[id(step)] = Entry(launch._replace(starts_early=early, written=written, seconds=seconds), source)
         steps = _replace_kernels(plan.steps, entries, machine)
         return CompiledModule(dataclasses.replace(plan, steps=steps), binaries, matrix_paths(plan))
 

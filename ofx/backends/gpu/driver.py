@@ -58,6 +58,10 @@ class Hardware:
     rank: int = 0
     # The dtypes of one byte that the vendor's BLAS multiplies, by name.
     blas_bytes: tuple[str, ...] = ()
+    # Whether a graph is quicker if its independent launches are in branches.
+    runs_branches: bool = False
+    # The bytes a second that the memory's bus could move, if the card tells.
+    peak_bandwidth: int = 0
 
 
 class Card(NamedTuple):
@@ -118,9 +122,13 @@ class Blas(ABC):
     def prepare(self, product: "Product") -> Callable[[int, int, int, Stream], None]:
         """A function that starts `product`, given the addresses of result, left and right, and a stream.
 
-        The addresses include the operands' offsets. Products never overlap in time, and may be captured.
+        The addresses include the operands' offsets. Products may be captured.
         Asking again for a product of the same layout should be quick.
         """
+
+    def needs_workspace(self, product: "Product") -> bool:
+        """Two products that do never overlap in time."""
+        return True
 
 
 class Collectives(ABC):

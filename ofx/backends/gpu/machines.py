@@ -18,6 +18,8 @@ _OCP, _FNUZ = (
     tuple(map(dtypes.named, names))
     for names in (("float8_e4m3fn", "float8_e5m2"), ("float8_e4m3fnuz", "float8_e5m2fnuz"))
 )
+# Of the bus's peak bandwidth.
+_REACHED_SHARE = 0.816
 
 
 def _family(family: Any, shape: tuple[int, int, int, int], *members: tuple[Any, ...]) -> list[MatrixInstruction]:
@@ -94,7 +96,7 @@ def machine_of(hardware: Hardware, *, matrix_cores: bool) -> Machine:
         processors=hardware.processors,
         wavefront=hardware.wavefront,
         clock=facts.clock,
-        bandwidth=facts.bandwidth * facts.clock * hardware.processors,
+        bandwidth=_REACHED_SHARE * hardware.peak_bandwidth or facts.bandwidth * facts.clock * hardware.processors,
         launch=facts.launch,
         shared_bytes=hardware.shared_bytes,
         instructions=(*facts.instructions, *plain) if matrix_cores else tuple(plain),

@@ -17,6 +17,9 @@ def sum_as_pick(terms: Scalar, columns: Sequence[Axis]) -> Scalar | None:
     if len(columns) != 1:
         return None
     (column,) = columns
+    if negated := operands_if(terms, "neg"):
+        picked = sum_as_pick(negated[0], columns)
+        return picked and scalar.apply("sub", scalar.zero(terms.dtype), picked)
     condition, value, other = operands_if(terms, "select") or (terms, scalar.TRUE, scalar.FALSE)
     sides = operands_if(condition, "eq")
     labels = [x for x, y in zip(sides, sides[::-1]) if isinstance(y, Position) and y.index is column.as_index()]

@@ -1,6 +1,8 @@
 """Laying temporary blocks out in one arena, so that those whose lives do not overlap share bytes."""
 
 import bisect
+import itertools
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -26,6 +28,8 @@ from ofx.compiler.planning.plan import (
 from ofx.core.ir.types import ArrayType
 from ofx.kernel.sizes import round_up
 
+_RESTING_STEPS = 6
+
 
 class Block:
     """Memory whose place may not be known yet. One that is `merged_into` another is that one."""
@@ -48,27 +52,49 @@ class Reserve(NamedTuple):
     blocks: Sequence[Block]
 
 
-def place_blocks(steps: Sequence[Step]) -> tuple[tuple[Step, ...], int, tuple[Intermediate, ...]]:
-    """`steps` with a `Buffer` for each `Block`, the size of the arena, and what it holds at its fullest."""
+def place_blocks(steps: Sequence[Step], slack: int | None) -> tuple[tuple[Step, ...], int, tuple[Intermediate, ...]]:
+    """`steps` with a `Buffer` for each `Block`, the size of the arena, and what it holds at its fullest.
+
+    Given some bytes of `slack`, memory rests for a few steps before it is reused, as far as that leaves room.
+    """
     lives = _Lives()
     lives.visit(steps)
     events = [(time, is_end, block) for block, life in lives.spans.items() for is_end, time in enumerate(life)]
+    events.sort(key=lambda event: (event[0], event[1], -event[2].nbytes))
+    places = _places(events, 0, 0)
+    if slack is not None:
+        # Gaps can take the arena past the limit that it is given, so a tighter one is tried too.
+        limit = _size(places) + slack
+        rested = (_places(events, _RESTING_STEPS, each) for each in (limit, limit - slack, (limit - slack) * 7 // 8))
+        places = next((each for each in rested if _size(each) <= limit), places)
+    for block, (start, _) in places.items():
+        block.buffer = Buffer("arena", start, block.nbytes)
+    placed = _with_buffers(steps, lambda block: block.resolved().buffer or Buffer("arena", 0, 0))
+    held = itertools.accumulate(-block.nbytes if is_end else block.nbytes for _, is_end, block in events)
+    _, fullest = max(zip(held, (time for time, *_ in events)), default=(0, 0))
+    alive = [block for block, (first, last) in lives.spans.items() if first <= fullest <= last]
+    return placed, _size(places), tuple(Intermediate(block.nbytes, block.type, block.line) for block in alive)
+
+
+def _places(events: Sequence[tuple[int, int, Block]], rest: int, limit: int) -> dict[Block, tuple[int, int]]:
+    """A block that has ended keeps its place for `rest` more steps, unless a new one would then pass the `limit`."""
     taken: list[tuple[int, int]] = []
     places: dict[Block, tuple[int, int]] = {}
-    held, fullest = 0, (0, 0)
-    for time, is_end, block in sorted(events, key=lambda event: (event[0], event[1], -event[2].nbytes)):
-        held += -block.nbytes if is_end else block.nbytes
-        fullest = max(fullest, (held, time))
+    resting: deque[tuple[int, tuple[int, int]]] = deque()
+    for time, is_end, block in events:
         if is_end:
-            del taken[bisect.bisect_left(taken, places[block])]
-        else:
-            places[block] = _best_gap(taken, round_up(block.nbytes, ALIGNMENT))
-            bisect.insort(taken, places[block])
-            block.buffer = Buffer("arena", places[block][0], block.nbytes)
-    placed = _with_buffers(steps, lambda block: block.resolved().buffer or Buffer("arena", 0, 0))
-    alive = [block for block, (first, last) in lives.spans.items() if first <= fullest[1] <= last]
-    at_peak = tuple(Intermediate(block.nbytes, block.type, block.line) for block in alive)
-    return placed, max((end for _, end in places.values()), default=0), at_peak
+            resting.append((time + rest, places[block]))
+            continue
+        size = round_up(block.nbytes, ALIGNMENT)
+        while resting and (resting[0][0] < time or _best_gap(taken, size)[1] > limit):
+            del taken[bisect.bisect_left(taken, resting.popleft()[1])]
+        places[block] = _best_gap(taken, size)
+        bisect.insort(taken, places[block])
+    return places
+
+
+def _size(places: dict[Block, tuple[int, int]]) -> int:
+    return max((end for _, end in places.values()), default=0)
 
 
 def _best_gap(taken: list[tuple[int, int]], size: int) -> tuple[int, int]:

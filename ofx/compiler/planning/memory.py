@@ -40,11 +40,19 @@ from ofx.kernel.rewriting import Rewriter
 # A loop that would copy a carry of this size each iteration alternates between two blocks instead. If its kernels
 # read the iteration they are then compiled twice, which takes this many iterations to be worth it.
 _ALTERNATE_BYTES, _ALTERNATE_COUNT = 2**14, 16
+# So that memory can rest, the arena may grow by this fraction of the arguments and results, up to these bytes.
+_SLACK_SHARE, _MOST_SLACK = 4, 2**26
 
 
 def assign_buffers(
-    region: Region, arguments: Sequence[ArrayType], results: Sequence[ArrayType], donated: frozenset[int]
+    region: Region,
+    arguments: Sequence[ArrayType],
+    results: Sequence[ArrayType],
+    donated: frozenset[int],
+    *,
+    rests: bool = False,
 ) -> Plan:
+    """If memory `rests` before it is reused, more steps can run side by side."""
     inputs = [Block(type.nbytes, Buffer("argument", place, type.nbytes)) for place, type in enumerate(arguments)]
     frame = _Frame(region, inputs, [inputs[place] for place in donated], itertools.count())
     donations = _donations(frame, {inputs[place]: (place, arguments[place]) for place in sorted(donated)}, results)
@@ -52,8 +60,9 @@ def assign_buffers(
         inputs[donations[place]] if place in donations else Block(type.nbytes, Buffer("result", place, type.nbytes))
         for place, type in enumerate(results)
     ]
-    steps, arena_bytes, at_peak = place_blocks(frame.finish(destinations))
     argument_bytes, result_bytes = (tuple(type.nbytes for type in types) for types in (arguments, results))
+    slack = min(sum(argument_bytes + result_bytes) // _SLACK_SHARE, _MOST_SLACK) if rests else None
+    steps, arena_bytes, at_peak = place_blocks(frame.finish(destinations), slack)
     pairs = tuple(sorted(donations.items()))
     return Plan(argument_bytes, result_bytes, arena_bytes, pairs, steps, region.notes, at_peak)
 

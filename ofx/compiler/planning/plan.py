@@ -260,6 +260,12 @@ def bytes_touched(step: Launch | Product | Routine) -> int:
     return sum(buffer.nbytes for call in step.calls for buffer in call.buffers)
 
 
+def buffers_written(step: Launch | Routine) -> frozenset[Buffer]:
+    if isinstance(step, Routine):
+        return frozenset(array.buffer for array in step.results)
+    return frozenset(buffers[slot] for kernel, buffers in step.calls for slot in kernel.written_slots)
+
+
 def launch_sites(plan: Plan) -> list[Launch | Product | Routine]:
     """The steps that compute, in the order in which reports list them."""
     return [step for step in walk(plan.steps) if isinstance(step, Launch | Product | Routine)]

@@ -1,9 +1,11 @@
 """Whole programs on emulated cards."""
 
+import dataclasses
 import os
 import runpy
 import sys
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -48,6 +50,27 @@ def test_a_composition_is_one_eager_operation(emulate):
             "not (bf or int8)",
         ]
     )
+
+
+def replay_in_branches():
+    """AMD's cards are given one branch, but only emulated streams make a missing wait show every time."""
+    from ofx.backends.gpu.runtime import branches
+    from tests.backends.gpu import test_branches
+
+    context, deal, used = ofx.devices()[0].backend.context(ofx.devices()[0]), branches.deal, set()
+    context.card = context.card._replace(hardware=dataclasses.replace(context.card.hardware, runs_branches=True))
+
+    def noting(footprints):
+        used.update(turn.branch for turn in deal(footprints))
+        return deal(footprints)
+
+    with mock.patch.multiple(branches, deal=noting, CROSSING=0):
+        test_branches.test_replayed_calls_give_the_bits_of_the_first()
+    assert len(used) > 1
+
+
+def test_branches_of_a_graph_wait_for_each_other(emulate):
+    assert "emulator:" not in emulate(replay_in_branches).stderr
 
 
 def multiply(kind):

@@ -50,6 +50,9 @@ class KernelLaunch(NamedTuple):
     numbers: tuple[int, ...]
     tensor_maps: tuple[TensorMap, ...] = ()
     starts_early: bool = False
+    # If they are known: those of the buffers that it writes, and its estimated time.
+    written: frozenset[Buffer] | None = None
+    seconds: float = 0.0
 
     @property
     def takes_table(self) -> bool:

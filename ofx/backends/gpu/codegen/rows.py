@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from ofx.backends.gpu.codegen import syntax
 from ofx.backends.gpu.codegen.online import OnlineSum, online_sums
-from ofx.backends.gpu.codegen.row_effort import unrolling
+from ofx.backends.gpu.codegen.row_effort import roots_of, unrolling
 from ofx.backends.gpu.codegen.row_layout import FOLD_BYTES, RowLayout, assign_slots
-from ofx.backends.gpu.codegen.writer import Procedure, Writer
+from ofx.backends.gpu.codegen.writer import Procedure, Writer, held_back
 from ofx.backends.gpu.driver import Hardware
 from ofx.core.ir import dtypes, scalar
 from ofx.core.ir.dtypes import DType
@@ -27,6 +27,8 @@ _UNCHECKED_STEPS = 4
 # What all blocks together prefetch of their next long rows. Twice this is evicted before it is used.
 _PREFETCHED_BYTES = 10 * 2**20
 _CACHE_LINE_BYTES = 128
+# The registers that a row's loads may wait in, beside what is kept.
+_EARLY_WORDS = 48
 
 
 class _Variable(Scalar):
@@ -200,10 +202,15 @@ class _RowWriter:
             start = syntax.literal(identity(reduce.operation, reduce.dtype))
             names = ", ".join(f"{partial.name} = {start}" for partial in partials[reduce])
             writer.line(f"{syntax.type_name(reduce.dtype)} {names};")
+        roots = [*roots_of(each), *[value for value, life in layout.kept.items() if life.first == number]]
+        early = self._load_early(roots, number)
         for _ in self._each_step():
             for value, life in layout.kept.items():
                 if life.first < number <= life.last or (value in self.copied and number == 0):
                     self._recall(value)
+            for load, name in early.items():
+                writer.bind(load, self._elements(f"{name}[step]"))
+            writer.load_first(roots)
             for value, life in layout.kept.items():
                 if life.first == number and value not in self.copied:
                     writer.line(f"{self.places[value]} = {syntax.pack(writer.lanes(value))};")
@@ -222,6 +229,25 @@ class _RowWriter:
             for part, peak, base in zip(partials[x.sum], peaks, writer.lanes(x.base)):
                 writer.line(f"{part.name} *= exp({peak} - {base});")
         self._finish_reductions({x.sum: partials[x.sum] for x in online})
+
+    def _load_early(self, roots: Sequence[Node], number: int) -> dict[Load, str]:
+        """Starts the loads of all steps of a pass, if branches would make each step wait for its own."""
+        layout, writer = self.layout, self.writer
+        if not self.in_registers or layout.steps == 1:
+            return {}
+        known = {value for value, life in layout.kept.items() if life.first < number}
+        nodes = [x for x in in_order(roots, lambda x: layout.column not in x.axes or x in known) if x not in known]
+        nodes = [x for x in nodes if layout.column in x.axes and (layout.is_streamed(x) or not isinstance(x, Load))]
+        early = {load: writer.name("early") for load in held_back(nodes, layout.lane, _EARLY_WORDS // layout.steps)}
+        for load, name in early.items():
+            writer.line(f"{self._pack(load)} {name}[{layout.steps}];")
+        for _ in self._each_step() if early else ():
+            for value, life in layout.kept.items():
+                if life.first < number <= life.last:
+                    self._recall(value)
+            for load, name in early.items():
+                writer.line(f"{name}[step] = {syntax.pack(writer.lanes(load))};")
+        return early
 
     def _add_term(self, reduce: Reduce, partials: Mapping[Reduce, list[_Partial]], online: Sequence[OnlineSum]) -> None:
         writer, parts = self.writer, partials[reduce]
@@ -243,7 +269,10 @@ class _RowWriter:
     def _prefetch(self) -> None:
         """A block that loops over rows leaves memory idle at its barriers and branches, so it asks for a later row."""
         layout, writer = self.layout, self.writer
-        ahead, loads = self.kernel.splits * layout.row_threads, list[Node](layout.kept)
+        ahead, loads = (
+            self.kernel.splits * layout.row_threads,
+            [x for x in in_order(layout.kept) if layout.column in x.axes],
+        )
         if not loads and any(operands_if(node, "div") and layout.row in node.axes for node in in_order(layout.passes)):
             ahead, loads = 2 * ahead, [node for node in in_order(layout.passes) if layout.column in node.axes]
         for load in loads:

@@ -27,6 +27,9 @@ _STRETCH, _LONG, _RESIDENT_THREADS = 2**19, 2**24, 2**15
 _MODERATE = 2**20
 # The functions that take all lanes of float32 at once, and so branch once.
 _ON_PACKS = {"div": "divide", "sqrt": "square_root"}
+# On floats these have a branch for rare operands, which compilers move no load across.
+_BRANCHING = ("div", "rem", "sqrt", "sin", "cos", "tan", "pow", "atan2")
+_EARLY_WORDS = 32
 
 
 class Procedure(NamedTuple):
@@ -89,8 +92,7 @@ class Writer:
         residents: int = 1,
         seconds: float | None = None,
     ) -> Procedure:
-        written = {node.slot for node in self.kernel.nodes if isinstance(node, Store | Total)}
-        aliased = self.kernel.aliased_slots
+        written, aliased = self.kernel.written_slots, self.kernel.aliased_slots
         parameters = tuple(
             f"{'' if slot in written else 'const '}{syntax.element_name(dtype)}*"
             f"{'' if slot in aliased else ' __restrict__'} b{slot}"
@@ -182,9 +184,16 @@ class Writer:
                 self._block = here
         return self._known(root)
 
+    def load_first(self, roots: Iterable[Node]) -> None:
+        """Starts the loads that `roots` need, if a branch among their operations would hold some of them back."""
+        nodes = in_order(roots, lambda node: isinstance(node, Loop) or bool(self._home(node)))
+        for load in held_back([node for node in nodes if not self._home(node)], self.lane, _EARLY_WORDS):
+            self.value(load)
+
     def store_all(self, stores: Iterable[Store]) -> None:
         """Does `stores`, after all of their loads."""
         stores = list(stores)
+        self.load_first(stores)
         for store in stores:
             for node in store.inputs:
                 self.value(node)
@@ -403,6 +412,24 @@ def runs_long(kernel: Nest) -> bool:
         return False
     work = len(kernel.nodes) * sum(loop.counter.extent for loop in kernel.loops)
     return work > _STRETCH and work * max(kernel.row_count // _RESIDENT_THREADS, 1) > _LONG
+
+
+def held_back(nodes: Sequence[Node], lane: Axis, words: int) -> list[Load]:
+    """If any of `nodes` branches, their first loads that need not wait for it, as many as fill those `words`."""
+    late, loads = set[Node](), []
+    for node in nodes:
+        if _branches(node) or not late.isdisjoint(node.inputs):
+            late.add(node)
+        elif isinstance(node, Load):
+            words -= max(node.dtype.itemsize * (lane.extent if lane in node.axes else 1) // 4, 1)
+            loads += [node] * (words >= 0)
+    return loads if late else []
+
+
+def _branches(node: Node) -> bool:
+    if not (isinstance(node, Apply) and node.operation in _BRANCHING and node.dtype.kind == "f"):
+        return False
+    return not (node.operation == "div" and isinstance(node.operands[1], Const))
 
 
 def _captured(loop: Loop) -> list[Node]:

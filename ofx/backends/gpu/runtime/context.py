@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from ofx.backends.gpu.driver import Blas, Card, Driver, Event, Grid, Module, Stream
+from ofx.backends.gpu.runtime.branches import BRANCHES
 from ofx.backends.gpu.runtime.memory import Memory, Pool, size_class
 from ofx.compiler.planning.plan import Product
 from ofx.core.debug.errors import DistributedError
@@ -83,7 +84,7 @@ class Context:
         self._recent_modules: deque[LoadedCode] = deque(maxlen=_SPARE_MODULES)
         repeat_lost_interrupts()
         driver.activate(ordinal)
-        self.stream, self.capture_stream = driver.create_stream(), driver.create_stream()
+        self.stream, *self.capture_streams = (driver.create_stream() for _ in range(1 + BRANCHES))
         # Uploads pass through a ring of pinned stages, each with an event that says when it is free again.
         self._pinned = driver.allocate_pinned(_STAGES * _STAGE_BYTES)
         self._ring = np.asarray((ctypes.c_uint8 * (_STAGES * _STAGE_BYTES)).from_address(self._pinned))

@@ -3,7 +3,7 @@
 import ctypes
 import struct
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,15 +13,20 @@ from ofx.backends.gpu.codegen.gates import GATE, INNER_GATES, REPORT
 from ofx.backends.gpu.compiled_module import CompiledModule
 from ofx.backends.gpu.driver import TENSOR_MAP_BYTES, Grid, Stream
 from ofx.backends.gpu.gating import GatedBranch, GatedCopy, GatedWhile
+from ofx.backends.gpu.machines import machine_of
+from ofx.backends.gpu.runtime.branches import Extent, Footprint
 from ofx.backends.gpu.runtime.context import Context
 from ofx.backends.gpu.runtime.control_flow import CountedLoop, GatedLoop, Pace, WaitingBranch, WaitingLoop
 from ofx.backends.gpu.runtime.memory import Memory, take_each
 from ofx.backends.gpu.runtime.replay import Addresses, Pointer, Work, with_graphs
+from ofx.compiler import estimates
 from ofx.compiler.planning.plan import Branch, Buffer, Copy, Product, Repeat, Routine, While, walk
 from ofx.core.runtime.backend import Executable
 from ofx.core.runtime.memory import note_started, out_of_memory
 
 _FIXED = -1
+# Stands for the memory that all of the library's products share.
+_WORKSPACE = Extent(_FIXED, 0, 1)
 # A counted loop is unrolled into graphs of about this many launches.
 _GRAPH_LAUNCHES = 256
 # A call that uses this much memory keeps the card busy for much longer than it takes to queue.
@@ -155,6 +160,7 @@ class _Linker:
         self.compiled, self.context, self._locate = loaded.compiled, loaded.context, loaded.locate
         self._launchers: dict[tuple[Any, ...], _Launcher] = {}
         self._gates: dict[int, Memory] = {}
+        self._machine = machine_of(self.context.card.hardware, matrix_cores=True)
 
     def link(self, steps: Sequence[Any], placed: Placed) -> list[Work]:
         context = self.context
@@ -166,11 +172,7 @@ class _Linker:
                     kernel = self._kernel(step, placed)
                     works.append(_Long(context, kernel, self._alone) if CANCEL_FLAG in step.buffers else kernel)
                 case Product():
-                    operands = [
-                        self._locate(matrices.buffer, matrices.offset * step.dtype.itemsize)
-                        for matrices in (step.left, step.right)
-                    ]
-                    works.append(_Call(context.blas.prepare(step), [self._locate(step.result), *operands]))
+                    works.append(self._product(step))
                 case Routine():
                     from ofx.backends.gpu.runtime import routines
 
@@ -179,7 +181,9 @@ class _Linker:
                     works.append(self._kernel(step.launch, placed))
                 case Copy():
                     ends = [self._locate(step.destination), self._locate(step.source)]
-                    works.append(_Call(context.driver.copy_on_device, ends, step.source.nbytes))
+                    seconds = estimates.of_step(self._machine, step)
+                    footprint = self._footprint([step.source], [step.destination], seconds)
+                    works.append(_Call(context.driver.copy_on_device, ends, footprint, step.source.nbytes))
                 case Repeat():
                     works += self._link_repeat(step, placed)
                 case GatedWhile() if not self._wrap:
@@ -205,7 +209,25 @@ class _Linker:
             (_FIXED, placed[buffer][0].address + placed[buffer][1]) if buffer in placed else self._locate(buffer)
             for buffer in launch.buffers
         ]
-        return _Kernel(self._launcher(launch), pointers, held)
+        # What is placed is written only by work that runs alone.
+        reads = [buffer for buffer in launch.buffers if buffer not in placed]
+        footprint = None if launch.written is None else self._footprint(reads, launch.written, launch.seconds)
+        return _Kernel(self._launcher(launch), pointers, held, footprint)
+
+    def _product(self, product: Product) -> Work:
+        blas, sides = self.context.blas, (product.left, product.right)
+        operands = [self._locate(side.buffer, side.offset * product.dtype.itemsize) for side in sides]
+        seconds = estimates.of_step(self._machine, product)
+        footprint = self._footprint([side.buffer for side in sides], [product.result], seconds)
+        footprint = footprint._replace(writes=footprint.writes + (_WORKSPACE,) * blas.needs_workspace(product))
+        return _Call(blas.prepare(product), [self._locate(product.result), *operands], footprint)
+
+    def _footprint(self, reads: Iterable[Buffer], writes: Iterable[Buffer], seconds: float) -> Footprint:
+        def extent(buffer: Buffer) -> Extent:
+            place, start = self._locate(buffer)
+            return Extent(place, start, start + buffer.nbytes)
+
+        return Footprint(tuple(map(extent, reads)), tuple(map(extent, writes)), seconds)
 
     def _gates_of(self, step: GatedWhile | GatedBranch, count: int) -> Memory:
         """The copies of a step in an unrolled loop share theirs."""
@@ -263,8 +285,10 @@ class _Launcher:
 
 
 class _Kernel(Work):
-    def __init__(self, launcher: _Launcher, pointers: Sequence[Pointer], held: Sequence[Memory]) -> None:
-        self._launcher, self._pointers, self._held = launcher, pointers, held
+    def __init__(
+        self, launcher: _Launcher, pointers: Sequence[Pointer], held: Sequence[Memory], footprint: Footprint | None
+    ) -> None:
+        self._launcher, self._pointers, self._held, self.footprint = launcher, pointers, held, footprint
         self.places = frozenset(place for place, _ in pointers)
 
     def run(self, addresses: Addresses, stream: Stream) -> Memory | None:
@@ -297,8 +321,8 @@ class _Long(Work):
 class _Call(Work):
     """A driver function that takes addresses, then `extras` and a stream."""
 
-    def __init__(self, function: Any, pointers: Sequence[Pointer], *extras: int) -> None:
-        self._function, self._pointers, self._extras = function, pointers, extras
+    def __init__(self, function: Any, pointers: Sequence[Pointer], footprint: Footprint, *extras: int) -> None:
+        self._function, self._pointers, self._extras, self.footprint = function, pointers, extras, footprint
         self.places = frozenset(place for place, _ in pointers)
 
     def run(self, addresses: Addresses, stream: Stream) -> None:

@@ -7,10 +7,13 @@ import contextlib
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
 from ofx.backends.gpu.driver import DeviceError, Graph, Stream
+from ofx.backends.gpu.runtime import branches
+from ofx.backends.gpu.runtime.branches import Footprint, Turn
 from ofx.backends.gpu.runtime.context import Context
 from ofx.backends.gpu.runtime.memory import Memory
 
@@ -31,6 +34,8 @@ class Work(ABC):
     places: frozenset[int] = frozenset()
     # Work that needs the host in the middle cannot be part of a graph.
     capturable = True
+    # Work that has one may run beside other work.
+    footprint: Footprint | None = None
 
     @abstractmethod
     def run(self, addresses: Addresses, stream: Stream) -> Memory | None:
@@ -78,12 +83,12 @@ class _Replayed(Work):
             self._context.driver.replay(found[0], stream)
 
     def _capture(self, key: Any, addresses: Addresses) -> tuple[Graph, list[Memory | None]]:
-        driver, stream = self._context.driver, self._context.capture_stream
+        driver, stream = self._context.driver, self._context.capture_streams[0]
         if len(self._graphs) == _MAX_GRAPHS:
             self._context.retired.append((self._destroy, self._graphs.pop(next(iter(self._graphs)))[0]))
         try:
             driver.begin_capture(stream)
-            held = [work.run(addresses, stream) for work in self._works]
+            held = self._queue_in_branches(addresses)
             graph = driver.end_capture(stream)
         except BaseException:
             with contextlib.suppress(DeviceError):  # Ctrl-C may have come just before the capture, or just after.
@@ -91,6 +96,32 @@ class _Replayed(Work):
             raise
         self._seen_once.remove(key)
         return self._graphs.setdefault(key, (graph, held))
+
+    @cached_property
+    def _turns(self) -> list[Turn]:
+        forks = self._context.card.hardware.runs_branches
+        return branches.deal([work.footprint if forks else None for work in self._works])
+
+    def _queue_in_branches(self, addresses: Addresses) -> list[Memory | None]:
+        """Each branch is a stream of the capture, which forks from the first at the start and joins it at the end."""
+        context, driver, held = self._context, self._context.driver, []
+        first, *others = streams = context.capture_streams[: 1 + max(turn.branch for turn in self._turns)]
+        ends = {number: driver.create_event() for number in {x for turn in self._turns for x in turn.waits}}
+        for stream in others:
+            context.order(first, stream)
+        try:
+            for number, (work, (branch, waits)) in enumerate(zip(self._works, self._turns)):
+                for other in waits:
+                    driver.queue_wait(ends[other], streams[branch])
+                held.append(work.run(addresses, streams[branch]))
+                if number in ends:
+                    driver.record_event(ends[number], streams[branch])
+        finally:
+            for stream in others:
+                context.order(stream, first)
+            for event in ends.values():
+                driver.destroy_event(event)
+        return held
 
     def _note_miss(self, key: Any) -> None:
         """Takes the launches that use an ever-moving buffer, such as a loss that is kept, out of the graph."""
