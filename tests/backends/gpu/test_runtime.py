@@ -9,13 +9,14 @@ import pytest
 
 from ofx.backends.gpu.codegen.entry import KernelLaunch
 from ofx.backends.gpu.compiled_module import CompiledModule
-from ofx.backends.gpu.driver import Binary, Driver
+from ofx.backends.gpu.driver import Binary, Driver, Hardware
 from ofx.backends.gpu.runtime.context import Context
 from ofx.backends.gpu.runtime.executable import GpuExecutable
 from ofx.compiler.planning.plan import Buffer, Plan, Repeat
 from ofx.core.runtime.backend import Device
 
 ARGUMENT, RESULT, COUNTER = Buffer("argument", 0, 4), Buffer("result", 0, 4), Buffer("arena", 0, 4)
+HARDWARE = Hardware("sm_90", 32, 132, 2**15, 2**16)
 
 
 class Card:
@@ -35,7 +36,7 @@ class Card:
         driver.end_capture.side_effect = self.end_capture
         driver.replay.side_effect = lambda graph, stream: list(map(self.queue, graph))
         backend = mock.Mock(memory_use=lambda device: self.context.memory_use())
-        self.context = Context(driver, 0, Device(backend, 0, "mock"), mock.Mock(why_no_graphs=""))
+        self.context = Context(driver, 0, Device(backend, 0, "mock"), mock.Mock(why_no_graphs="", hardware=HARDWARE))
 
     def pin(self, nbytes):
         self.pinned.append(ctypes.create_string_buffer(nbytes))
