@@ -81,9 +81,11 @@ class Target:
     # registers for each line of a tile.
     tile_dtypes: tuple[DType, ...] = ()
     tile_line_bytes: int = 0
-    # A chain of products that would make an array of the first size runs in chunks of about the second.
+    # On a card, a chain of products that would make an array of the first size runs in chunks of about the second.
+    # A CPU would take twice the time to save the first, and its threads have the third in their caches.
     largest_intermediate: int = 2**30
     chunk_bytes: int = 2**27
+    cache_bytes: int = 0
     # A CPU has no `machine`, but generates products too: the bytes of its vectors, and the most rows of a thin product.
     vector_bytes: int = 0
     thin_rows: int = 0

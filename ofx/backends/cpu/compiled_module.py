@@ -22,7 +22,7 @@ from ofx.backends.cpu.codegen.small_matrices import render_small_matrices
 from ofx.backends.cpu.codegen.steps import CANCEL_FLAG, PYTHON, WORKSPACE, Encoder, Job, Word, Work
 from ofx.backends.cpu.codegen.thin import render_thin
 from ofx.backends.cpu.codegen.triangular import render_solve
-from ofx.backends.cpu.runtime.memory import POOLED_BYTES
+from ofx.backends.cpu.runtime.memory import POOLED_BYTES, cache_share, capacity
 from ofx.backends.cpu.runtime.pool import thread_count
 from ofx.compiler.planning.plan import (
     ALIGNMENT,
@@ -51,6 +51,8 @@ from ofx.kernel.tile_ir import BlockProgram, Contraction
 # A launch that moves more than this is taken to flush the caches.
 _CACHED_BYTES = 20 * 2**20
 _TYPICAL_ITERATIONS = 100
+# Scratch memory that is worth doubling a chain's time to save, however much the machine has.
+_DEAR_BYTES = 2**28
 
 
 @cache
@@ -65,8 +67,8 @@ def target() -> Target:
         max_total_columns=2**13,
         recompute_budget=12,
         transposes_before_windows=True,
-        largest_intermediate=2**24,
-        chunk_bytes=2**21,
+        largest_intermediate=min(capacity() // 32, _DEAR_BYTES),
+        cache_bytes=threads * cache_share(),
         thin_rows=48,
         vector_bytes=llvm.host().vector_bytes,
         threads=threads,

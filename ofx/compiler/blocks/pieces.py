@@ -43,10 +43,16 @@ class Cutting:
         self.dimensions, self.counts, self.position, self.keep = dimensions, counts, position, keep
         self.summed = next((dimension for dimension in counts if dimension.is_summed), None)
 
+    def extent(self, dimension: Dimension, size: int) -> int:
+        """How much the current piece has of an axis of that `size` along a dimension that is cut."""
+        return size // self.counts[dimension]
+
+    def start(self, dimension: Dimension, size: int) -> Array:
+        return mul_p.bind(self.position(dimension), constant(self.extent(dimension, size), dtypes.int32))
+
     def shape(self, value: Value) -> Shape:
-        return tuple(
-            size // self.counts.get(axis, 1) for size, axis in zip(value.type.shape, self.dimensions.of(value))
-        )
+        axes = zip(self.dimensions.of(value), value.type.shape)
+        return tuple(self.extent(axis, size) if axis in self.counts else size for axis, size in axes)
 
     def type(self, value: Value, is_partial: bool = False) -> ArrayType:
         dtype = dtypes.accumulator(value.type.dtype) if is_partial else value.type.dtype
@@ -141,7 +147,7 @@ class Cutting:
 
 
 class _Shard:
-    """`Shard` for an equation whose cut dimensions divide evenly, and whose pieces do not meet."""
+    """`Shard` for an equation whose pieces do not meet."""
 
     is_routed = False
 
@@ -174,7 +180,4 @@ class _Shard:
         return x
 
     def start(self, label: Hashable) -> Array | None:
-        if (dimension := self.cut.get(label)) is None:
-            return None
-        length = self.sizes[label] // self.cutting.counts[dimension]
-        return mul_p.bind(self.cutting.position(dimension), constant(length, dtypes.int32))
+        return self.cutting.start(self.cut[label], self.sizes[label]) if label in self.cut else None

@@ -165,7 +165,7 @@ class _Attempt:
             if count == 1 or not dimension:
                 kept = piece
             elif dimension.is_summed or set(whole).isdisjoint(piece.outputs):
-                kept = in_chunks(piece, dimensions, dimension, count, keep_p.bind)
+                kept = in_chunks(piece, dimensions, dimension, dimension.size // count, keep_p.bind)
             else:
                 break
 

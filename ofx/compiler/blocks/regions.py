@@ -18,9 +18,10 @@ _MOST_EQUATIONS, _DEEPEST_SIDE = 600, 12
 
 
 class Chain(NamedTuple):
-    """`program` computes `outputs` from `inputs`. It takes the place of the equations that define `members`."""
+    """`program`, given `arguments`, takes the place of the equations that define `members`."""
 
     program: Program
+    arguments: list[Var]
     members: list[Var]
 
     @property
@@ -33,10 +34,20 @@ Admits = Callable[[Equation, float], bool]
 
 
 def grow(
-    graph: Graph, seed: Equation, axis: int, taken: Container[Value], admits: Admits, descends: Callable[[Value], bool]
+    graph: Graph,
+    seed: Equation,
+    axis: int,
+    taken: Container[Value],
+    admits: Admits,
+    descends: Callable[[Value], bool],
+    *,
+    rereads: bool,
 ) -> Chain | None:
-    """The chain along that axis of the seed's result, from what `descends` from it and is not `taken`."""
-    growth = _Growth(graph, taken, admits)
+    """The chain along that axis of the seed's result, from what `descends` from it and is not `taken`.
+
+    If it `rereads`, it takes an array once for each way that it is cut, as `x @ x.T` needs.
+    """
+    growth = (_Rereading if rereads else _Growth)(graph, taken, admits)
     if not growth.add(seed, {seed.outputs[0]: axis}):
         return None
     growth.follow(seed.outputs[0], descends)
@@ -94,7 +105,7 @@ class _Growth:
         factors = factors_of(equation)
         labelled = list(zip(values, (*factors.operands, *[factors.result] * len(equation.outputs))))
         labels = {own[known[x]] for x, own in labelled if x in known}
-        if len(labels) != 1 or (label := labels.pop()) is None or label in factors.shifted:
+        if len(labels) != 1 or (label := labels.pop()) is None or factors.pieces_meet(label):
             return None
         is_float_sum = sums and factors.combine == "add" and dtypes.is_inexact(values[-1].type.dtype)
         if not (label in factors.result or is_float_sum):
@@ -140,4 +151,39 @@ class _Growth:
         places = {graph.places[var] for var in self.members}
         outputs = [x for x in self.members if x in graph.outputs or not places.issuperset(graph.users[x])]
         inputs = {x: None for equation in equations for x in equation.inputs if isinstance(x, Var) and x not in inside}
-        return Chain(Program(list(inputs), equations, outputs), list(self.members))
+        return Chain(Program(list(inputs), equations, outputs), list(inputs), list(self.members))
+
+
+class _Rereading(_Growth):
+    def add(self, equation: Equation, known: dict[Value, int]) -> bool:
+        return super().add(equation, {x: axis for x, axis in known.items() if x in self.members or not self.members})
+
+    def chain(self) -> Chain:
+        shared, equations = super().chain().program, list[Equation]()
+        readings: dict[tuple[Value, int | None], Var] = {}
+        arguments: dict[Var, Var] = {}
+
+        def reading(x: Value, axis: int | None) -> Value:
+            if x in self.members or not isinstance(x, Var):
+                return x
+            if (x, axis) not in readings:
+                readings[x, axis] = own = Var(x.type)
+                copy = self.copies.get(x)
+                if copy and axis is not None and (axes := self._cut_axes(copy, {x: axis})):
+                    add(copy._replace(outputs=(own,)), axes)
+                else:
+                    arguments[own] = x
+            return readings[x, axis]
+
+        def add(equation: Equation, axes: dict[Value, int]) -> None:
+            equations.append(equation._replace(inputs=tuple([reading(x, axes.get(x)) for x in equation.inputs])))
+
+        for equation in shared.equations:
+            if equation.outputs[0] in self.members:
+                known: dict[Value, int] = {
+                    x: self.axes[x]
+                    for x in (*equation.inputs, *equation.outputs)
+                    if x in self.members and x in self.axes
+                }
+                add(equation, self._cut_axes(equation, known) or {})
+        return Chain(Program(list(arguments), equations, shared.outputs), list(arguments.values()), list(self.members))

@@ -41,6 +41,8 @@ from ofx.lax.primitives.sorting import sort_p
 _UNROLLED_IN_A_LOOP = 32
 # The least cost of an invariant function that is stored for a loop, and the most steps that may lead to it.
 _TABULATED_COST, _LONGEST_RECIPE = 4, 32
+# The largest such table that a CPU's cache is taken to hold.
+_TABLE_BYTES = 2**21
 # From this size on, an array of bytes is likely to be quantised weights, which are best widened as they are read.
 _QUANTISED_BYTES = 2**15
 
@@ -156,7 +158,7 @@ class Legalizer(Simplifier):
         """Whether this is a costly function of invariants that are spread out, which a CPU's cache can hold."""
         if not self.target.vector_bytes or cost.operation_cost(primitive.name) < _TABULATED_COST:
             return False
-        if primitive.role is not Role.ELEMENTWISE or max(x.type.nbytes for x in operands) > self.target.chunk_bytes:
+        if primitive.role is not Role.ELEMENTWISE or max(x.type.nbytes for x in operands) > _TABLE_BYTES:
             return False
         pending = list(operands)
         for _ in range(_LONGEST_RECIPE):

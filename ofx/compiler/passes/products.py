@@ -23,7 +23,7 @@ from ofx.lax.primitives.windows import windows_p
 
 # Up to these, a library call costs more than it saves: multiplications in one product, and its depth.
 _TINY_PRODUCT = 256
-_SHALLOW = 4
+SHALLOW = 4
 # In a loop, a product with a matrix of this many elements is fused, so that the loop may run within one kernel.
 _LANE_MATRIX = 64
 # Fewer lines than this would leave most lanes of a matrix instruction idle.
@@ -75,7 +75,7 @@ def lower_product(
     wide = dtypes.accumulator(dtypes.promote((left.dtype, False), (dtype, False))[0])
     is_on_vectors = bool(target.vector_bytes) and wide == cost.sum_dtype(left.dtype)
     is_on_vectors &= dtypes.kind(wide) == "f" or left.dtype == dtypes.int8
-    is_small = k <= _SHALLOW or m * n * k <= _TINY_PRODUCT or (in_loop and min(m, n) * k <= _LANE_MATRIX)
+    is_small = k <= SHALLOW or m * n * k <= _TINY_PRODUCT or (in_loop and min(m, n) * k <= _LANE_MATRIX)
     if is_on_vectors and is_thin(target, m, n, k):
         # With one row and nothing to widen, a sum is as quick, and can share its pass over the matrix with other work.
         is_on_vectors = min(m, n) > 1 or _is_stored_narrow(trace, right if m <= n else left)

@@ -216,6 +216,8 @@ def _in_chunks(primitive: Reduction, x: Array, axes: Axes, last_reduced: int, ro
         # In a chunk that cuts rows, a stencil would have to find each element's row by dividing.
         sizes = [size for size in range(wanted, wanted // 4, -1) if length % size == 0]
         chunk = min(sizes, key=lambda size: size % row != 0, default=wanted)
+        if chunk % row and target.vector_bytes and target.vector_bytes // 2 <= row < _SHORTEST_CHUNK:
+            chunk = row
     x = reshape(basics.transpose(x, before + reduced + after), (outer, length, inner))
     if missing := -length % chunk:
         x = pad_p.bind(x, _identity(primitive, x), config=((0, 0, 0), (0, missing, 0), (0, 0, 0)))

@@ -43,7 +43,7 @@ def lower_scatter(
     # Without batch axes, updating in place beats a pass over the whole array.
     is_one_a_row = batch and len(indices) == 1 and indices[0].shape[batch:] in ((), (1,))
     if is_one_a_row and indices[0].dtype.itemsize >= 4 and not is_sparse:
-        return _one_update_a_row(x, updates, indices[0], axes[0], batch, combine)
+        return one_update_a_row(x, updates, indices[0], axes[0], batch, combine)
     has_few_bins = len(indices) == 1 and 0 < x.shape[axes[0]] <= _FEW_BINS and updates.size >= _CROWDED * x.size
     is_sum = combine == "add" and x.dtype != dtypes.bool_
     # Under `deterministic`, eager and compiled sums follow one tree.
@@ -122,7 +122,7 @@ def _by_setting(trace: "Legalizer", x: Array, wide: Array, places: Places, combi
     return trace.record(scatter_p, [x, updates, *places.indices], params)
 
 
-def _one_update_a_row(x: Array, updates: Array, index: Array, axis: int, batch: int, combine: str) -> Array:
+def one_update_a_row(x: Array, updates: Array, index: Array, axis: int, batch: int, combine: str) -> Array:
     others = tuple(other for other in range(x.ndim) if other != axis)
     updates = basics.broadcast_in_dim(reshape(updates, [x.shape[other] for other in others]), x.shape, others)
     index = basics.broadcast_in_dim(reshape(index, x.shape[:batch]), x.shape, tuple(range(batch)))

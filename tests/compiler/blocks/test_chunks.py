@@ -7,30 +7,78 @@ import numpy as np
 import pytest
 
 import ofx
-from ofx import compiler, lax
+import ofx.numpy as jnp
+from ofx import compiler, lax, nn
 from ofx.backends.cpu import compiled_module
+from ofx.backends.cpu.runtime import executable
 from tests.compiler.interpreted import staged
 from tests.compiler.tile_programs import small
 
-pytestmark = pytest.mark.skipif(ofx.default_backend() != "cpu", reason="its sizes are those at which a CPU cuts")
+pytestmark = pytest.mark.skipif(ofx.default_backend() != "cpu", reason="it runs its plans on a CPU")
+
+
+def both_ways(diagonal):
+    """Reduced along rows and columns, with steps that keep every number a small integer."""
+
+    def loss(a, b):
+        s = a @ b.T
+        peaks = lax.stop_gradient(s.max(0) + s.max(1, keepdims=True))
+        return nn.relu(2 * s - peaks + 2).sum() + (diagonal(abs(s)) * a[:, 0]).sum()
+
+    return ofx.value_and_grad(loss, (0, 1))
+
+
+def with_itself(z):
+    i = jnp.arange(len(z))
+    return nn.relu((z @ z.T).at[i, i].set(0) - z.sum(1) - z.sum(1, keepdims=True)).sum()
+
+
+def attention_in_a_layer(q, k, w):
+    return abs((nn.relu(q @ k.mT - 2) @ k) @ w).sum()
 
 
 CHAINS = {
-    "best scores": (lambda q, x: lax.top_k(q @ x.T, 3), [(840, 8), (5003, 8)], [np.float32] * 2),
-    "gradient of a square": (
-        ofx.grad(lambda q, k: (ofx.nn.relu(q @ k.T) @ k).sum(), (0, 1)),
-        [(2100, 8), (2002, 8)],
-        [np.float32] * 2,
-    ),
+    "best scores": (lambda q, x: lax.top_k(q @ x.T, 3), [(211, 6), (1201, 6)]),
+    "gradient of a square": (ofx.grad(lambda q, k: (nn.relu(q @ k.T) @ k).sum(), (0, 1)), [(503, 6), (499, 6)]),
+    "diagonal": (both_ways(jnp.diagonal), [(503, 6)] * 2),
+    "labels": (both_ways(lambda s: s[jnp.arange(503), jnp.arange(503) // 2]), [(503, 6)] * 2),
+    "labels of columns": (both_ways(lambda s: s.T[jnp.arange(480), jnp.arange(480)[::-1]]), [(480, 6)] * 2),
+    "with itself": (ofx.value_and_grad(with_itself), [(503, 6)]),
+    "kernel": (ofx.grad(lambda z: abs(z @ z.T - z.sum(1) - z.sum(1, keepdims=True)).sum()), [(503, 6)]),
+    "late gradient": (ofx.grad(attention_in_a_layer, (0, 1, 2)), [(3, 307, 6), (3, 311, 6), (6, 6)]),
 }
+
+
+def host(**changes):
+    return dataclasses.replace(compiled_module.target(), **changes)
+
+
+def check(name, target):
+    function, shapes = CHAINS[name]
+    arguments = [small(random.Random(at), shape, np.float32, 1) for at, shape in enumerate(shapes)]
+    program, given = staged(function, *arguments)
+    plan, whole = (compiler.lower(program, x) for x in (target, host(cache_bytes=0, largest_intermediate=2**60)))
+    assert 2 * plan.arena_bytes < whole.arena_bytes
+    results = executable.load(compiled_module.assemble(plan), program.output_types)(*given)
+    for got, want in zip(results, program.interpret(*given), strict=True):
+        np.testing.assert_array_equal(got, want)
 
 
 @pytest.mark.parametrize("name", CHAINS)
 def test_a_chain_in_chunks_is_exact_and_takes_less_memory(name):
-    function, shapes, types = CHAINS[name]
-    arguments = [small(random.Random(at), *pair, 1) for at, pair in enumerate(zip(shapes, types))]
-    (program, given), target = staged(function, *arguments), compiled_module.target()
-    whole = compiler.lower(program, dataclasses.replace(target, largest_intermediate=2**60))
-    assert 2 * compiler.lower(program, target).arena_bytes < whole.arena_bytes
-    for got, want in zip(ofx.tree.leaves(ofx.jit(function)(*arguments)), program.interpret(*given), strict=True):
-        np.testing.assert_array_equal(got, want)
+    check(name, host(cache_bytes=2**17, largest_intermediate=2**17))
+
+
+@pytest.mark.parametrize("name", ["best scores", "gradient of a square", "kernel"])
+def test_chunks_that_only_save_memory_need_no_divisor(name):
+    check(name, host(cache_bytes=0, largest_intermediate=2**19, chunk_bytes=2**17))
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, ofx.grad], ids=["forward", "backward"])
+def test_a_symmetric_contrastive_loss_stores_no_square(transform):
+    def loss(a, b):
+        s, i = a @ b.T, jnp.arange(len(a))
+        return -(nn.log_softmax(s, 0)[i, i] + nn.log_softmax(s, 1)[i, i]).mean()
+
+    program = ofx.make_jaxpr(transform(loss))(*[ofx.ShapeDtypeStruct((16411, 64), "float32")] * 2)
+    assert compiler.lower(program, host(threads=2, cache_bytes=2**23)).arena_bytes < 16411**2 / 4

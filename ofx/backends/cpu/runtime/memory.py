@@ -24,6 +24,7 @@ from ofx.core.runtime.memory import out_of_memory
 
 # Below this, malloc recycles well enough.
 POOLED_BYTES = 2**15
+_TYPICAL_CACHE, _MOST_CACHE = 2**21, 2**23
 _HUGE_PAGE = 2**21
 # Smaller blocks are mapped without counting the others first.
 _WORTH_COUNTING = 2**22
@@ -123,7 +124,7 @@ class BlockCache:
         return block
 
 
-def _capacity() -> int:
+def capacity() -> int:
     """The machine's memory and swap, or the container's limit if that is less."""
     sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     with contextlib.suppress(OSError, IndexError):
@@ -134,7 +135,21 @@ def _capacity() -> int:
     return min(sizes)
 
 
-blocks = BlockCache(_capacity() // 8, _capacity())
+def cache_share() -> int:
+    """The bytes of the second- and third-level caches that a thread can count on."""
+
+    def share(cache: Path) -> int:
+        sharers = int((cache / "shared_cpu_map").read_text().replace(",", ""), 16).bit_count()
+        return 1024 * int((cache / "size").read_text().strip().removesuffix("K")) // sharers
+
+    with contextlib.suppress(OSError, ValueError, ZeroDivisionError):
+        caches = Path("/sys/devices/system/cpu/cpu0/cache").glob("index[23]")
+        # A virtual machine sees the whole of a cache that it shares with others.
+        return min(sum(map(share, caches)), _MOST_CACHE) or _TYPICAL_CACHE
+    return _TYPICAL_CACHE
+
+
+blocks = BlockCache(capacity() // 8, capacity())
 
 
 def empty(shape: Shape, dtype: DType) -> np.ndarray:
