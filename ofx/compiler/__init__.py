@@ -4,6 +4,7 @@ This package is internal: `ofx.explain` is how programs look at its work.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 from ofx.compiler.arrange import arrange
@@ -45,7 +46,7 @@ def build(program: Program, target: Target, donated: frozenset[int], finish: Cal
 def _plan(simplified: Program, target: Target, donated: frozenset[int]) -> Plan:
     reached(f"fusing {len(simplified.equations):,} operations")
     program = with_slices_in_place(without_complex(simplified, target))
-    program = legalize(fuse_chains(arrange(program, target), target), target, plan_loop)
+    program = legalize(fuse_chains(arrange(program, target), target), target, partial(plan_loop, {}))
     types = simplified.input_types, simplified.output_types
     plan = assign_buffers(schedule(program, target), *types, donated, rests=target.overlaps_launches)
     reached("writing the code")

@@ -22,7 +22,7 @@ class Rewriter:
         self._then = then
 
     def __call__(self, root: N) -> N:
-        for node in in_order([root], self._done.__contains__):
+        for node in () if root in self._done else in_order([root], self._done.__contains__):
             if node not in self._done:
                 rebuilt = self._rebuild(node)
                 self._done[node] = self._then(node, rebuilt) if self._then else rebuilt
@@ -32,6 +32,18 @@ class Rewriter:
         """Atoms come back as indices."""
         done = self._done
         match node:
+            case Apply(dtype=dtype, operation=operation):
+                operands = [done[operand] for operand in node.operands]
+                if operation == "select":
+                    return scalar.select(*operands)
+                if operation in ("and", "or", "not") and dtype == dtypes.bool_:
+                    return scalar.apply(operation, *operands)
+                return Apply(dtype, operation, tuple(operands))
+            case Load():
+                guard = node.guard and done[node.guard]
+                return Load(node.dtype, node.slot, done[node.offset], None if guard is TRUE else guard)
+            case Const():
+                return node
             case Axis():
                 return node.as_index()
             case Digit():
@@ -43,12 +55,6 @@ class Rewriter:
                 return weighted_sum([(done[atom], weight) for atom, weight in node.terms]) + node.offset
             case InRange():
                 return scalar.in_range(done[node.index], node.size)
-            case Load() if node.guard and done[node.guard] is TRUE:
-                return Load(node.dtype, node.slot, done[node.offset], None)
-            case Apply(operation="select"):
-                return scalar.select(*self._field(node.operands))
-            case Apply(operation="and" | "or" | "not") if node.dtype == dtypes.bool_:
-                return scalar.apply(node.operation, *self._field(node.operands))
         return type(node)(*[self._field(getattr(node, name)) for name in node.fields])
 
     def _field(self, value: Any) -> Any:

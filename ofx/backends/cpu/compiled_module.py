@@ -1,5 +1,6 @@
 """A plan as object code and a table of steps: all that the compile cache keeps of it."""
 
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -13,7 +14,7 @@ from ofx.backends.cpu.codegen.block_program import render_block_program
 from ofx.backends.cpu.codegen.builder import Function, module
 from ofx.backends.cpu.codegen.fourier import render_fourier
 from ofx.backends.cpu.codegen.lanes import SCRATCH_BYTES
-from ofx.backends.cpu.codegen.objects import compile_functions
+from ofx.backends.cpu.codegen.objects import Objects
 from ofx.backends.cpu.codegen.panels import render_panels
 from ofx.backends.cpu.codegen.pieces import pieces
 from ofx.backends.cpu.codegen.render import render
@@ -102,10 +103,10 @@ class CompiledModule:
 
 
 class _Kernels:
-    """Renders each distinct kernel of a plan once."""
+    """Renders each distinct kernel of a plan once, and gives its functions to `take`."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.code: dict[str, Function] = {}
+    def __init__(self, plan: Plan, take: Callable[[str, Function], None]) -> None:
+        self._take, self._numbers = take, itertools.count()
         self._routines: dict[Hashable, Work | None] = {}
         self._works: dict[Nest, list[Work]] = {}
         calls: dict[Nest, list[Call]] = defaultdict(list)
@@ -116,8 +117,8 @@ class _Kernels:
         uncached = _streams(plan)
         for kernel in calls:
             if isinstance(kernel, BlockProgram):
-                name = f"kernel{len(self.code)}"
-                self.code[name], cost = render_block_program(kernel, name)
+                code, cost = render_block_program(kernel, name := f"kernel{next(self._numbers)}")
+                take(name, code)
                 self._works[kernel] = [Work(name, (), kernel.block.extent, cost)]
                 continue
             in_place = _any_in_place(kernel, calls[kernel])
@@ -128,18 +129,20 @@ class _Kernels:
             streamed = frozenset.intersection(*[uncached.get(call, frozenset()) for call in calls[kernel]])
             self._works[kernel] = []
             for planned in map(schedule, pieces(kernel, runs[kernel])):
-                name = f"kernel{len(self.code)}"
-                self.code[name] = render(planned, in_place=in_place, streamed=streamed)
+                name = self._named("kernel", render(planned, in_place=in_place, streamed=streamed))
                 self._works[kernel].append(Work(name, (), planned.units, planned.cost, not planned.serial_first))
 
+    def _named(self, kind: str, code: Function) -> str:
+        self._take(name := f"{kind}{next(self._numbers)}", code)
+        return name
+
     def _contraction(self, product: Contraction, runs: int, in_place: bool) -> Work:
-        name = f"product{len(self.code)}"
         if thin_blocking.is_streamed(product, target()):
             thin = thin_blocking.choose_blocking(product)
-            self.code[name] = render_thin(product, thin, in_place=in_place)
+            name = self._named("product", render_thin(product, thin, in_place=in_place))
             return Work(name, (), thin.units, thin.cost)
         blocking = panel_blocking.choose_blocking(product, runs)
-        self.code[name] = render_panels(product, blocking, in_place=in_place)
+        name = self._named("product", render_panels(product, blocking, in_place=in_place))
         return Work(name, (), blocking.units, blocking.cost)
 
     def routine(self, step: Routine) -> Work | None:
@@ -147,9 +150,9 @@ class _Kernels:
         if step.name not in ("fourier_lines", "potrf", "getrf", "trsm"):
             return None
         if (key := (step.name, *[x.type for x in step.operands], *step.params.items())) not in self._routines:
-            self._routines[key], name = None, f"kernel{len(self.code)}"
+            self._routines[key] = None
             if rendered := render_fourier(step) or render_small_matrices(step) or render_solve(step):
-                self.code[name], self._routines[key] = rendered.code, Work(name, (), rendered.units, rendered.cost)
+                self._routines[key] = Work(self._named("kernel", rendered.code), (), rendered.units, rendered.cost)
         return self._routines[key]
 
     def works(self, call: Call) -> list[Work]:
@@ -195,7 +198,8 @@ def _any_in_place(kernel: Nest, calls: list[Call]) -> bool:
 
 def assemble(plan: Plan, stretches: Sequence[Sequence[Step]] | None = None, *, timed: bool = False) -> CompiledModule:
     """A compiled module with a part for each of `stretches` of the plan's steps: by default, one for all of them."""
-    kernels = _Kernels(plan)
+    objects = Objects()
+    kernels = _Kernels(plan, objects.add)
     routines: list[Routine] = []
     natives: list[lapack.Native] = []
 
@@ -223,7 +227,7 @@ def assemble(plan: Plan, stretches: Sequence[Sequence[Step]] | None = None, *, t
         frames[frames[:, 0] == WORKSPACE, 1] += arena_start
         parts.append(Part(frames, np.array(table.steps, np.int64), table.functions))
     return CompiledModule(
-        objects=compile_functions(kernels.code) + ((llvm.compile_module(lapack.module(natives)),) if natives else ()),
+        objects=objects.finish() + ((llvm.compile_module(lapack.module(natives)),) if natives else ()),
         parts=tuple(parts),
         symbols=frozenset(symbol for native in natives for symbol in native.symbols),
         routines=tuple(routines),
@@ -236,11 +240,12 @@ def assemble(plan: Plan, stretches: Sequence[Sequence[Step]] | None = None, *, t
 
 
 def describe(plan: Plan, peak_rate: Callable[[Arithmetic], float] | None = None) -> Compilation:
-    kernels, reports = _Kernels(plan), []
+    code: dict[str, Function] = {}
+    kernels, reports = _Kernels(plan, code.__setitem__), []
     for step in walk(plan.steps):
         if isinstance(step, Launch):
             names = list(dict.fromkeys(work.function for call in step.calls for work in kernels.works(call)))
-            source = module({name: kernels.code[name] for name in names})
+            source = module({name: code[name] for name in names})
             reports.append(KernelReport("+".join(names), "fused", source, step.lines))
         elif isinstance(step, Product):
             sizes = f"{dtypes.short_name(step.dtype)} batch={step.batch} m={step.m} n={step.n} k={step.k}"

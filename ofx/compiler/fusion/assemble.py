@@ -49,19 +49,33 @@ def with_dense_slots(write: Callable[[Slots], Nest]) -> tuple[Nest, tuple[Var, .
 def assemble(task: Task, storage: Storage, needed: Container[Var]) -> Fused:
     """The kernel for `task`, which stores only the roots that are `needed` outside it."""
     roots = [root for _, root in sorted(task.roots.items())]
+    outline, made = storage.outlines.of([root.equation for root in roots], storage.inlined), storage.outlines.made
+    key = Fused, outline.key, task.points, task.rows, *[(root.traversal, root.var in needed) for root in roots]
+    if key not in made:
+        kernel, *groups = _assembled(task, roots, storage, needed)
+        made[key] = kernel, *[[outline.numbers[var] for var in group] for group in groups]
+    (kernel, in_slots, applied), variables = made[key], list(outline.numbers)
+    written = {root.var: root.base for root in roots if root.var in needed}
+    lines = dict.fromkeys([storage.definitions[variables[number]].line for number in applied])
+    return Fused(kernel, tuple([variables[number] for number in in_slots]), written, tuple(filter(None, lines)))
+
+
+def _assembled(
+    task: Task, roots: list[Root], storage: Storage, needed: Container[Var]
+) -> tuple[Nest, Iterable[Var], Iterable[Var]]:
+    """The kernel, the variable in each slot, and those that it computes, the main one first."""
     main = max(roots, key=lambda root: (root.kind is Kind.CONTRACT, root.points, root.kind is not Kind.MAP))
-    lines: dict[str, None] = {main.equation.line: None}
+    applied = {main.var: None}
     product = next((root for root in roots if root.kind is Kind.CONTRACT), None)
     write = partial(_write_contraction, product) if product else partial(_write, task)
-    kernel, variables = with_dense_slots(lambda slots: write(roots, storage, needed, slots, lines))
+    kernel, variables = with_dense_slots(lambda slots: write(roots, storage, needed, slots, applied))
     if product and isinstance(kernel, Contraction) and storage.target.machine and not storage.target.is_block:
         kernel = tiled(kernel, storage.target.machine, staged=product.equation.params["staged"])
-    written = {root.var: root.base for root in roots if root.var in needed}
-    return Fused(kernel, variables, written, tuple(filter(None, lines)))
+    return kernel, variables, applied
 
 
 def _write_contraction(
-    product: Root, roots: list[Root], storage: Storage, needed: Container[Var], slots: Slots, lines: dict[str, None]
+    product: Root, roots: list[Root], storage: Storage, needed: Container[Var], slots: Slots, applied: dict[Var, None]
 ) -> Nest:
     frame = product.frame
     element, is_real = frame.stores[0].offset, frame.stores[0].guard or TRUE
@@ -76,7 +90,7 @@ def _write_contraction(
             totals.append(Total(slots[root.var], frame.column.as_index(), frame.column.extent, value))
         elif root.var in needed:
             stores.append(Store(slots[root.var], offset, value, None, None).only_where(is_real, guard))
-    lines.update(expressions.lines)
+    applied.update(expressions.applied)
     if dots_in([*stores, *totals]):
         return frame.replace(stores=tuple(stores), totals=tuple(totals))
     # Folding indices has left the product unread.
@@ -87,7 +101,7 @@ def _write_contraction(
 
 
 def _write(
-    task: Task, roots: list[Root], storage: Storage, needed: Container[Var], slots: Slots, lines: dict[str, None]
+    task: Task, roots: list[Root], storage: Storage, needed: Container[Var], slots: Slots, applied: dict[Var, None]
 ) -> Kernel:
     length = task.points // (task.rows or task.points)
     cuts = {cut * (task.points // root.points) for root in roots for cut in root.cuts}
@@ -122,7 +136,7 @@ def _write(
         else:
             store = Store(slots[root.var], offset, value, None, root.combine).only_where(guard)
             (passes[turn].stores if per_column else row_stores).append(store)
-    lines.update(expressions.lines)
+    applied.update(expressions.applied)
     ordered = tuple(
         Pass(tuple(each.reductions), tuple(each.stores), tuple(each.totals)) for _, each in sorted(passes.items())
     )

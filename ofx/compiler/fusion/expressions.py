@@ -37,7 +37,8 @@ class Expressions:
         self.inlined = inlined
         self.limit = limit
         self.fetch = fetch
-        self.lines: dict[str, None] = {}
+        # The results of the equations that were used, in the order that they were met.
+        self.applied: dict[Var, None] = {}
         self.built: dict[Request, Scalar] = {}
         self._depth = 0
 
@@ -58,7 +59,7 @@ class Expressions:
 
     def apply(self, equation: Equation, at: Point, guard: Scalar = TRUE) -> Scalar:
         """The element `at` of an equation's result."""
-        self.lines[equation.line] = None
+        self.applied[equation.outputs[0]] = None
         operands = [_Operand(self, value, guard) for value in equation.inputs]
         if isinstance(equation.primitive, Reduction):
             return _unrolled(equation.primitive.operation, operands[0], equation.params["axes"], at)

@@ -5,7 +5,7 @@ lies if it can, so that windows, transposes, slices and narrow weights need no c
 """
 
 from collections.abc import Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from ofx.compiler.fusion.expressions import Expressions, Slots
@@ -19,7 +19,7 @@ from ofx.core.ir import dtypes
 from ofx.core.ir.index import Axis
 from ofx.core.ir.interning import in_order
 from ofx.core.ir.program import Equation, Program, Var
-from ofx.core.ir.scalar import Load
+from ofx.core.ir.scalar import Load, Scalar
 from ofx.core.tracing.basics import convert_p, select_p, transpose_p
 from ofx.kernel.factors import is_separable, neighbours, runs_along
 from ofx.kernel.sizes import ceil_div
@@ -116,15 +116,10 @@ class _Operand:
     def _read(self, inlined: Mapping[Var, Equation], leaves: list[Var], is_copy: bool) -> _Reading:
         slots = Slots()
         element = Expressions(inlined, slots.load).element(self.var, tuple(axis.as_index() for axis in self.axes))
-        loads = [x for x in in_order([element]) if isinstance(x, Load) and slots.variables[x.slot] in leaves]
-        runs = [all(runs_along(x.offset, axis, self.lanes) for x in loads) for axis in (self.line, self.depth)]
-        separable = isinstance(element, Load) and self.is_wide and is_separable(element, self.line, self.depth)
-        if isinstance(element, Load) and separable:  # Each element must not have a cache line to itself.
-            steps = [abs(step) for atom, step in element.offset.terms if atom.axes & {self.line, self.depth}]
-            separable = min(steps, default=0) <= 2
-        is_direct = isinstance(element, Load) and separable
-        group = max(neighbours(loads[0].offset, axis, 4) for axis in (self.line, self.depth)) if is_direct else 1
-        return _Reading(tuple(leaves), is_copy, separable, group, *runs)
+        large = tuple([var in leaves for var in slots.variables])
+        return _Reading(
+            tuple(leaves), is_copy, *_layout(element, large, self.line, self.depth, self.lanes, self.is_wide)
+        )
 
     @cached_property
     def in_vectors(self) -> _Reading:
@@ -144,6 +139,21 @@ class _Operand:
         """Whether the library could read it with no copy that a generated kernel would not need too."""
         holder = find_view(self.var, self.graph.definitions).holder
         return self.is_wide and _size(self.in_elements) == holder.type.size and holder.type.size < _LIBRARY_SIZE
+
+
+@lru_cache(maxsize=256)
+def _layout(
+    element: Scalar, large: tuple[bool, ...], line: Axis, depth: Axis, lanes: int, is_wide: bool
+) -> tuple[bool, int, bool, bool]:
+    """The last fields of a `_Reading`. `large` says which slots count."""
+    loads = [x for x in in_order([element]) if isinstance(x, Load) and large[x.slot]]
+    across, along = (all(runs_along(x.offset, axis, lanes) for x in loads) for axis in (line, depth))
+    if not (isinstance(element, Load) and is_wide and is_separable(element, line, depth)):
+        return False, 1, across, along
+    steps = [abs(step) for atom, step in element.offset.terms if atom.axes & {line, depth}]
+    if min(steps, default=0) > 2:  # Each element would have a cache line to itself.
+        return False, 1, across, along
+    return True, max(neighbours(element.offset, axis, 4) for axis in (line, depth)), across, along
 
 
 def _size(reading: _Reading) -> int:

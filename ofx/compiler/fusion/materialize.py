@@ -7,6 +7,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from ofx.compiler import cost
+from ofx.compiler.fusion.outlines import Outlines
 from ofx.compiler.passes import matrices
 from ofx.compiler.passes.reductions import UNROLLED_EXTENT
 from ofx.compiler.primitives import contraction_p, indexed_product_p, keep_p, matmul_p, partial_sums_p
@@ -32,8 +33,8 @@ _CACHED_TABLE = 2**24
 class Storage:
     """For one program: the variables that are `inlined`, and where steps find their operands in memory."""
 
-    def __init__(self, program: Program, target: Target) -> None:
-        self.target = target
+    def __init__(self, program: Program, target: Target, outlines: Outlines) -> None:
+        self.target, self.outlines = target, outlines
         self.definitions: dict[Value, Equation] = {
             var: equation for equation in program.equations for var in equation.outputs
         }

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ from ofx.lax.primitives.movement import pad_p, slice_p
 LONGEST_PROLOGUE = 32
 # How much slower a copy is if it reorders its elements.
 _REORDERING = 1.3
+_described = lru_cache(maxsize=256)(describe_operand)
 
 
 class Reading(NamedTuple):
@@ -125,7 +127,7 @@ class Readings:
     def _read(self, operand: Value, side: int, inlined: Mapping[Any, Equation], leaves: list[Var]) -> Reading:
         axes = list(map(Axis, ("batch", "first", "second"), operand.type.shape))
         value = Expressions(inlined, Slots().load).element(operand, tuple(axis.as_index() for axis in axes))
-        return Reading(describe_operand(value, axes[0], axes[1 + side], axes[2 - side]), tuple(leaves), 0.0)
+        return Reading(_described(value, axes[0], axes[1 + side], axes[2 - side]), tuple(leaves), 0.0)
 
 
 def upstream(graph: Graph, operand: Var, *, computes: bool) -> tuple[dict[Var, Equation], list[Var]]:

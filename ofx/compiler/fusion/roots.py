@@ -1,7 +1,7 @@
 """A root: one named array, as a loop over its own points that a kernel can take in."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from enum import Enum
 from typing import NamedTuple
 
@@ -75,6 +75,16 @@ class Traversal(NamedTuple):
         return tuple(at[place] for place in inverse(order))
 
 
+class _Study(NamedTuple):
+    """A root as it is lowered by itself, with the numbers of its outline for variables."""
+
+    weight: int
+    reads: dict[int, list[Index]]
+    # Where to cut the points into axes, so that no index needs a division.
+    cuts: set[int]
+    built: list[tuple[int, Point, Scalar]]
+
+
 class Root:
     """The equation for `var`, run over `points` points, which make up `rows` rows if it has any.
 
@@ -117,29 +127,36 @@ class Root:
         return False
 
     def _study(self, storage: Storage) -> None:
-        """Lowers the root alone, to learn what it reads and how."""
-        slots = Slots()
+        """Learns what the root reads and how."""
         self.position = Axis("point", self.points).as_index()
-        expressions = Expressions(storage.inlined, slots.load)
-        nodes = in_order(self.contribution(expressions, self.position))
-        self.weight = len(nodes)
-        self.reads: dict[Var, list[Index]] = {}
-        # Where to cut the points into axes, so that no index needs a division.
-        self.cuts: set[int] = set()
-        for node in nodes:
-            if isinstance(node, Load):
-                self.reads.setdefault(slots.variables[node.slot], []).append(node.offset)
-            elif isinstance(node, Digit) and node.number is self.position:
-                self.cuts |= {node.divisor, node.divisor * (node.modulus or 1)}
+        outline, made = storage.outlines.of([self.equation], storage.inlined), storage.outlines.made
+        if not (study := made.get(key := (_Study, outline.key, self.traversal))):
+            study = made[key] = self._lowered_alone(storage, outline.numbers)
+        variables = list(outline.numbers)
+        self.weight: int = study.weight
+        self.cuts: set[int] = study.cuts
+        self.reads: dict[Var, list[Index]] = {variables[number]: offsets for number, offsets in study.reads.items()}
         # The large reads and costly values that another root, with the same ones, would get for free.
         self.shareable: list[Hashable] = [
             *((var, offsets[0]) for var, offsets in self.reads.items() if 4 * var.type.size >= self.points > 1),
-            *(request for request in expressions.built if request[0] in storage.recomputed),
+            *((variables[number], *rest) for number, *rest in study.built if variables[number] in storage.recomputed),
         ]
         if self.kind is Kind.CONTRACT:
             self.shareable = []
         if self.kind is Kind.UPDATE:  # A loop's writes to its stacks go together, and with them its reads of carries.
             self.shareable += [(start, self.points) for start in self.equation.inputs[2:] if isinstance(start, Var)]
+
+    def _lowered_alone(self, storage: Storage, numbers: Mapping[Var, int]) -> "_Study":
+        slots = Slots()
+        expressions = Expressions(storage.inlined, slots.load)
+        nodes = in_order(self.contribution(expressions, self.position))
+        study = _Study(len(nodes), {}, set(), [(numbers[var], at, guard) for var, at, guard in expressions.built])
+        for node in nodes:
+            if isinstance(node, Load):
+                study.reads.setdefault(numbers[slots.variables[node.slot]], []).append(node.offset)
+            elif isinstance(node, Digit) and node.number is self.position:
+                study.cuts.update((node.divisor, node.divisor * (node.modulus or 1)))
+        return study
 
     def follows(self, other: "Root") -> bool:
         """Whether each point reads only the element of `other` that the same point, or its row, computes."""
@@ -156,7 +173,7 @@ class Root:
         if self.kind is Kind.MAP:
             offset = self.element(position)
             return Contribution(expressions.apply(self.equation, unflatten(offset, self.var.type.shape)), offset)
-        expressions.lines[self.equation.line] = None
+        expressions.applied[self.var] = None
         if self.kind is Kind.CONTRACT:
             return Contribution(self._product(expressions, position), position)
         if self.rows is not None:

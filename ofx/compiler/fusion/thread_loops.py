@@ -154,7 +154,7 @@ class _LaneLoop:
             Store(slots[self.final[var]], goal, LoopResult(carry.dtype, loop, carry.position), guard, None)
             for (var, _, goal, guard), carry in zip(state, loop.carries)
         ]
-        self.lines |= expressions.lines
+        self.lines |= {self.definitions[var].line: None for var in expressions.applied}
         computed = Counter(
             var for var, *_ in expressions.built if self.definitions[var].primitive.role is Role.ELEMENTWISE
         )

@@ -1,6 +1,7 @@
 """Replaying a program into a simpler one: calls inlined, compositions expanded, repeats and constants folded."""
 
 import math
+import operator
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -11,8 +12,8 @@ from ofx.compiler.passes.movement import reshape
 from ofx.compiler.passes.trip_counts import trip_count
 from ofx.core.equality import exactly
 from ofx.core.ir import dtypes
-from ofx.core.ir.program import Equation, Literal, Program, programs_among, with_programs
-from ofx.core.ir.types import Axes, Shape
+from ofx.core.ir.program import Equation, Literal, Program, Var, programs_among, with_programs
+from ofx.core.ir.types import ArrayType, Axes, Shape
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array, constant
 from ofx.core.tracing.primitive import Access, Params, Primitive, Role
@@ -43,8 +44,7 @@ class Simplifier(StagingTrace):
         self._operands: dict[int, Sequence[Array]] = {}
 
     def process(self, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
-        values = [self.value_of(operand) for operand in operands]
-        names = [(value.type.dtype, value.value.tobytes()) if isinstance(value, Literal) else value for value in values]
+        names = [x if isinstance(x, Var) else (x.type.dtype, x.value.tobytes()) for x in map(self.value_of, operands)]
         key = (primitive, *names, *params.items())
         if (earlier := self._recorded.get(key)) and exactly(earlier[0]) == exactly(tuple(params.values())):
             return earlier[1]
@@ -61,6 +61,11 @@ class Simplifier(StagingTrace):
         result = StagingTrace.process(self, primitive, operands, params)
         self._operands[id(self.equations[-1])] = operands
         return result
+
+    def finish(self, inputs: Sequence[StagedTracer], outputs: Sequence[Array]) -> tuple[Program, list[Array]]:
+        # The tracers here refer back to the trace, and would wait for the garbage collector.
+        self._recorded, self._operands = {}, {}
+        return super().finish(inputs, outputs)
 
     def operands_of(self, equation: Equation) -> Sequence[Array]:
         return self._operands[id(equation)]
@@ -148,27 +153,27 @@ class Simplifier(StagingTrace):
     def _rewrite_elementwise(self, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
         if primitive is basics.convert_p and operands[0].dtype == params["dtype"]:
             return operands[0]
-        type = primitive.infer(*[operand.type for operand in operands], **params)
-        scalars = [self.scalar_behind(operand) for operand in operands]
-        if any(a is not b for a, b in zip(scalars, operands)):
-            return basics.broadcast_to(primitive.bind(*scalars, **params), type.shape)
-        values = [self.value_of(operand) for operand in operands]
-        numbers = [value.value if isinstance(value, Literal) else None for value in values]
-        if all(number is not None for number in numbers):
+        shape = max([operand.type.shape for operand in operands], key=len)
+        is_spread = any(self.producer(operand, basics.broadcast_in_dim_p) for operand in operands)
+        if is_spread and any(map(operator.is_not, scalars := list(map(self.scalar_behind, operands)), operands)):
+            return basics.broadcast_to(primitive.bind(*scalars, **params), shape)
+        numbers = [value.value if isinstance(value, Literal) else None for value in map(self.value_of, operands)]
+        if not shape and all(number is not None for number in numbers):
+            dtype = primitive.infer(*[operand.type for operand in operands], **params).dtype
             with np.errstate(all="ignore"):
-                return constant(primitive.evaluate(*numbers, **params), type.dtype)
+                return constant(primitive.evaluate(*numbers, **params), dtype)
         if primitive is basics.select_p and numbers[0] is not None:
-            return basics.broadcast_to(operands[1 if numbers[0] else 2], type.shape)
+            return basics.broadcast_to(operands[1 if numbers[0] else 2], shape)
         if primitive is basics.select_p and (result := self._select_in_part(*operands)) is not None:
             return result
         if primitive is lt_p and numbers[1] == 0 and self.counted_axis(operands[0]) is not None:
-            return basics.zeros(type)
-        if primitive in (mul_p, div_p) and dtypes.kind(type.dtype) != "c":
+            return basics.zeros(ArrayType(shape, dtypes.bool_))
+        if primitive in (mul_p, div_p) and dtypes.kind(operands[0].dtype) != "c":
             if numbers[1] == 1:
                 return operands[0]
             if numbers[0] == 1 and primitive is mul_p:
                 return operands[1]
-        return self._before_broadcast(primitive, operands, params)
+        return self._before_broadcast(primitive, operands, params) if is_spread else NotImplemented
 
     def _select_in_part(self, condition: Array, *cases: Array) -> Array | None:
         """Choosing between an array and a small update of it, as a mapped loop or branch does, is a small update."""

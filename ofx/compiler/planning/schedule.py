@@ -11,6 +11,7 @@ from ofx.compiler.fusion.assemble import Fused, assemble
 from ofx.compiler.fusion.fuse import Task, fuse, opaque_operands
 from ofx.compiler.fusion.host_routes import route_host_products
 from ofx.compiler.fusion.materialize import Storage
+from ofx.compiler.fusion.outlines import Outlines
 from ofx.compiler.fusion.roots import Kind
 from ofx.compiler.fusion.routes import route_products
 from ofx.compiler.fusion.thread_loops import as_one_kernel
@@ -49,9 +50,9 @@ class Region(NamedTuple):
     notes: tuple[Note, ...]
 
 
-def schedule(program: Program, target: Target) -> Region:
+def schedule(program: Program, target: Target, outlines: Outlines | None = None) -> Region:
     program = route_host_products(route_products(program, target), target)
-    storage = Storage(program, target)
+    storage = Storage(program, target, outlines or Outlines())
     outputs = [storage.holder(output) for output in program.outputs]
     tasks, needed = _live(fuse(program, storage), outputs)
     steps: list[RegionStep] = []
@@ -99,7 +100,8 @@ def _opaque_step(equation: Equation, storage: Storage, target: Target) -> list[F
     if equation.primitive is repeat_p and not target.is_block and (fused := as_one_kernel(equation, storage)):
         return [fused]
     views = [storage.views[operand] for operand in equation.inputs if equation.primitive is matmul_p]
-    regions = [schedule(inner, target) for inner in equation.subprograms() if not equation.primitive.is_routine]
+    bodies = [] if equation.primitive.is_routine else equation.subprograms()
+    regions = [schedule(body, target, storage.outlines) for body in bodies]
     return Opaque(equation, opaque_operands(equation, storage), views, regions)
 
 

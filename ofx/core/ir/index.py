@@ -84,9 +84,12 @@ class Index(Node):
 
     def complete(self) -> None:
         super().complete()
-        spans = [weight * (atom.extent_bound() - 1) for atom, weight in self.terms]
-        self.low = self.offset + sum(span for span in spans if span < 0)
-        self.high = self.offset + sum(span for span in spans if span > 0)
+        self.low = self.high = self.offset
+        for atom, weight in self.terms:
+            if weight < 0:
+                self.low += weight * (atom.extent_bound() - 1)
+            else:
+                self.high += weight * (atom.extent_bound() - 1)
 
     def find_inputs(self) -> tuple[Node, ...]:
         return tuple([atom for atom, _ in self.terms])
@@ -103,7 +106,7 @@ class Index(Node):
 
     def __add__(self, other: "Index | int") -> "Index":
         if isinstance(other, int):
-            return Index(self.terms, self.offset + other)
+            return Index(self.terms, self.offset + other) if other else self
         return weighted_sum([(self, 1), (other, 1)])
 
     __radd__ = __add__
@@ -230,6 +233,11 @@ def _weighted_sum(parts: tuple[tuple[Index, int], ...]) -> Index:
 
 def flatten(at: Sequence[Index], shape: Shape) -> Index:
     """The row-major position of the element `at`."""
+    return _flatten(tuple(at), tuple(shape))
+
+
+@_remembered
+def _flatten(at: Point, shape: Shape) -> Index:
     parts, stride = [], 1
     for index, size in zip(reversed(at), reversed(shape), strict=True):
         parts.append((index, stride))
@@ -237,6 +245,7 @@ def flatten(at: Sequence[Index], shape: Shape) -> Index:
     return weighted_sum(parts)
 
 
+@_remembered
 def unflatten(position: Index, shape: Shape) -> Point:
     """The element at a row-major position."""
     at, stride = [], math.prod(shape)

@@ -3,7 +3,7 @@
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform
 
 from ofx.core.runtime.threads import free_after_fork
@@ -11,42 +11,76 @@ from ofx.core.runtime.threads import free_after_fork
 if TYPE_CHECKING:
     from ofx.core.ir.index import Axis
 
-_live: weakref.WeakValueDictionary[tuple[Any, ...], "Node"] = weakref.WeakValueDictionary()
-_creating = free_after_fork(threading.RLock())
+_FEWEST_SWEPT = 2**14
+_NO_AXES: frozenset["Axis"] = frozenset()
 _serials = itertools.count()
 
 
-@dataclass_transform(eq_default=False)
-class _Interned(type):
-    """Makes a class's annotated fields its positional arguments, and equal arguments give one instance."""
+class _Table:
+    """Every node, by its class and fields. A dead one's entry, which holds its inputs, stays until the next sweep.
 
-    def __init__(cls, *definition: Any) -> None:
-        super().__init__(*definition)
-        cls.fields = tuple(name for name, hint in cls.__annotations__.items() if "ClassVar" not in str(hint))
+    So an expression that is built again finds most of its nodes, and none needs a callback when it dies.
+    """
 
-    def __call__(cls, *values: Any) -> Any:
-        key = (cls, *values)
-        node = _live.get(key)
-        if node is None:
-            node = object.__new__(cls)  # type: ignore[arg-type]
-            node.__dict__.update(zip(cls.fields, values, strict=True))
-            node.complete()
-            with _creating:
-                node = _live.setdefault(key, node)
+    def __init__(self) -> None:
+        self.entries: dict[tuple[Any, ...], weakref.ref[Node]] = {}
+        self._room = _FEWEST_SWEPT
+        self._lock = free_after_fork(threading.RLock())
+
+    def add(self, key: tuple[Any, ...], node: "Node") -> "Node":
+        """`node`, unless another thread has added its equal."""
+        with self._lock:
+            if (entry := self.entries.get(key)) and (earlier := entry()):
+                return earlier
+            self.entries[key] = weakref.ref(node)
+            if len(self.entries) > self._room:
+                self._sweep()
         return node
 
+    def _sweep(self) -> None:
+        """The latest first, since dropping an entry may be the end of its inputs."""
+        entries = list(self.entries.items())
+        while entries:
+            key, entry = entries.pop()
+            if not entry():
+                del self.entries[key]
+        self._room = 2 * len(self.entries) + _FEWEST_SWEPT
 
-class Node(metaclass=_Interned):
-    """A node of an index or scalar expression. Comparing and hashing take constant time."""
+
+_table = _Table()
+
+
+@dataclass_transform(eq_default=False)
+class Node:
+    """A node of an index or scalar expression. Comparing and hashing take constant time.
+
+    A class's annotated fields are its positional arguments, and equal arguments give one instance.
+    """
 
     fields: ClassVar[tuple[str, ...]]
+
+    def __init_subclass__(cls) -> None:
+        cls.fields = tuple(name for name, hint in cls.__annotations__.items() if "ClassVar" not in str(hint))
+
+    def __new__(cls, *values: Any) -> Any:
+        key = (cls, *values)
+        if (entry := _table.entries.get(key)) and (found := entry()):
+            return found
+        node = object.__new__(cls)
+        node.__dict__.update(zip(cls.fields, values, strict=True))
+        node.complete()
+        return _table.add(key, node)
 
     def complete(self) -> None:
         """Derives what is not a field, once."""
         self.serial = next(_serials)
         self.inputs: tuple[Node, ...] = self.find_inputs()
+        axes = _NO_AXES
+        for node in self.inputs:
+            if not node.axes <= axes:
+                axes = axes | node.axes if axes else node.axes
         # The axes along which the value varies.
-        self.axes: frozenset[Axis] = frozenset().union(*[node.axes for node in self.inputs])
+        self.axes: frozenset[Axis] = axes
 
     def find_inputs(self) -> tuple["Node", ...]:
         return ()
@@ -55,18 +89,23 @@ class Node(metaclass=_Interned):
         return type(self), tuple(getattr(self, name) for name in self.fields)
 
 
-def in_order(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False) -> list[Node]:
+def in_order(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
     """Every node under `roots`, each after its inputs. A node that `stop` accepts is listed but not entered."""
     ordered: list[Node] = []
     seen: set[Node] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        node, entered = stack.pop()
-        if entered:
+    entered: list[tuple[Node, Iterator[Node]]] = []
+    pending = iter(roots)
+    while True:
+        for node in pending:
+            if node not in seen:
+                seen.add(node)
+                if not (stop and stop(node)) and node.inputs:
+                    entered.append((node, pending))
+                    pending = iter(node.inputs)
+                    break
+                ordered.append(node)
+        else:
+            if not entered:
+                return ordered
+            node, pending = entered.pop()
             ordered.append(node)
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            if not stop(node):
-                stack.extend((child, False) for child in reversed(node.inputs))
-    return ordered

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -62,7 +63,9 @@ class Equation(NamedTuple):
 
     @property
     def has_effects(self) -> bool:
-        return self.primitive.has_effects or any(program.has_effects for program in self.subprograms())
+        if self.primitive.has_effects or not self.params:
+            return self.primitive.has_effects
+        return any(program.has_effects for program in self.subprograms())
 
 
 def programs_among(params: "Params") -> list["Program"]:
@@ -137,11 +140,14 @@ class Program:
         def read(sources: Sequence[Value]) -> list[Any]:
             return [values[source] if isinstance(source, Var) else literal(source) for source in sources]
 
-        for equation in self.equations:
-            with at_line(equation.line):
-                result = apply(equation, read(equation.inputs))
-            results = result if equation.primitive.multiple_results else (result,)
-            values.update(zip(equation.outputs, results, strict=True))
+        for line, equations in itertools.groupby(self.equations, attrgetter("line")):
+            with at_line(line):
+                for equation in equations:
+                    result = apply(equation, read(equation.inputs))
+                    if equation.primitive.multiple_results:
+                        values.update(zip(equation.outputs, result, strict=True))
+                    else:
+                        values[equation.outputs[0]] = result
         return read(self.outputs)
 
     def pruned(self, keep: Sequence[bool] | None = None) -> "Program":

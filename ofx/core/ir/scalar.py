@@ -20,6 +20,7 @@ The operations of `Apply`, whose operands share one dtype unless stated:
 | those in `MATH` | as C's function of that name on float32 or float64; rsqrt is 1 / sqrt |
 """
 
+import sys
 from typing import Any, Protocol
 
 import numpy as np
@@ -53,7 +54,7 @@ class Const(Scalar):
 
     @property
     def value(self) -> Any:
-        return np.array(self.bits, f"u{self.dtype.itemsize}").view(self.dtype)[()]
+        return np.frombuffer(self.bits.to_bytes(self.dtype.itemsize, sys.byteorder), self.dtype)[0]
 
     def __repr__(self) -> str:
         return str(self.value)
@@ -133,8 +134,7 @@ def storage_dtype(dtype: DType) -> DType:
 
 
 def const(value: Any, dtype: DType) -> Const:
-    number = np.asarray(value, dtype)
-    return Const(storage_dtype(dtype), int(number.view(f"u{dtype.itemsize}")))
+    return Const(storage_dtype(dtype), int.from_bytes(np.asarray(value, dtype).tobytes(), sys.byteorder))
 
 
 TRUE, FALSE = const(True, dtypes.bool_), const(False, dtypes.bool_)

@@ -16,8 +16,8 @@ T = TypeVar("T")
 _LOOK_SECONDS = 0.1
 
 
-class _Task(threading.Thread):
-    """Unlike a pool's, it also serves a thread that outlives the main one."""
+class Task(threading.Thread):
+    """Runs a function at once. Unlike a pool's task, it also serves a thread that outlives the main one."""
 
     def __init__(self, function: Callable[[], Any]) -> None:
         super().__init__(name="ofx-compile", daemon=False)
@@ -50,7 +50,7 @@ def in_background(tasks: Sequence[Callable[[], T]]) -> Iterator[list[T]]:
     Python handles no signal within a native call, but it does while waiting for one. After an error or Ctrl-C,
     the tasks finish unheeded.
     """
-    started, results = list(map(_Task, tasks)), list[T]()
+    started, results = list(map(Task, tasks)), list[T]()
     yield results
     results += [task.result() for task in started]
 

@@ -163,7 +163,7 @@ class Function:
         if element in ("float", "double"):
             rounded = struct.unpack("f", struct.pack("f", number))[0] if element == "float" else number
             return Value(self, "0x" + struct.pack(">d", rounded).hex(), element, 1, self.entry).spread(lanes)
-        value = Value(self, str(int(number) % 2 ** BITS[element]), element, 1, self.entry).spread(lanes)
+        value = Value(self, str(int(number) % (1 << BITS[element])), element, 1, self.entry).spread(lanes)
         value.number = int(number)
         return value
 
@@ -277,14 +277,21 @@ class Function:
         self.scope = previous
 
     @contextmanager
-    def loop(self, begin: Value | int, end: Value | int, initial: Sequence[Value] = ()) -> Iterator[Looping]:
-        """Counts from `begin` to `end`, which must be greater."""
+    def loop(
+        self, begin: Value | int, end: Value | int, initial: Sequence[Value] = (), *, is_tight: bool = False
+    ) -> Iterator[Looping]:
+        """Counts from `begin` to `end`, which must be greater.
+
+        Unless the loop `is_tight`, with no cycle to spare for addresses, a `freeze` hides its counter from LLVM's
+        strength reduction, which would take a quarter of the time of compiling.
+        """
         begin, end = (self.constant(x, "i64") if isinstance(x, int) else x for x in (begin, end))
         outer, head = self.scope, f"loop{next(self._names)}"
         inner = Scope(outer.depth + 1, head)
         starts = [begin, *initial]
         phis = [Value(self, f"%v{next(self._names)}", x.element, x.lanes, inner) for x in starts]
-        looping = Looping(phis[0], phis[1:])
+        counter = phis[0] if is_tight else self.effect("i64", 1, f"freeze {phis[0]}", inner)
+        looping = Looping(counter, phis[1:])
         with self.within(inner):
             yield looping
             updated = [new.spread(old.lanes) for old, new in zip(initial, looping.updated, strict=True)]
@@ -324,7 +331,7 @@ class Function:
             return self.effect(usual.element, usual.lanes, f"phi {usual.type} {sources}")
 
     def _close(self, inner: Scope, next_label: str) -> None:
-        inner.is_open = False
+        inner.is_open, inner.known = False, {}
         self.scope.lines += [*inner.lines, f"{next_label}:"]
         self.scope.label = next_label
 

@@ -103,7 +103,7 @@ class Microkernel(NamedTuple):
         """The vectors of each row."""
         code, tile, element, lanes = panel.code, self.tile, self.element, whole_lanes(self.element)
         zeros = [code.constant(0, element, lanes)] * (tile.rows * tile.vectors)
-        with code.loop(0, block.depth // tile.terms, zeros) as steps:
+        with code.loop(0, block.depth // tile.terms, zeros, is_tight=True) as steps:
             start, totals = panel.advanced(steps.counter * block.right_pitch, element), iter(steps.carries)
             places = self._vectors(block, start, tile.vectors, self.masks_loads)
             rights = [code.load(place, element, lanes, mask) for place, mask in places]

@@ -1,7 +1,6 @@
 """Inner loops that take their sizes as arguments, so that each is compiled once for all kernels."""
 
-from collections.abc import Callable, Collection
-from functools import partial
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from ofx.backends.cpu.codegen import llvm
@@ -33,13 +32,7 @@ def call(code: Function, helper: Helper, *arguments: Value | int) -> None:
     code.do(code.call(helper.name, "void", *values))
 
 
-def compilers_for(callers: Collection[Function]) -> list[Callable[[], bytes]]:
-    """For each helper of `callers`, what gives its object code."""
-    wanted = {name: write for code in callers for name, write in code.helpers.items()}
-    return [partial(_object_code, name, write) for name, write in wanted.items()]
-
-
-def _object_code(name: str, write: Callable[[], Function]) -> bytes:
+def object_code(name: str, write: Callable[[], Function]) -> bytes:
     if ((host := llvm.host()), name) not in _objects:
         key = f"{host.name} {sorted(host.features)}\n{name}"
         _objects[host, name] = cached(key, lambda: llvm.compile_module(module({name: write()})))

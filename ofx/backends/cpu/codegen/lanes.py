@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from ofx.backends.cpu.codegen import elementary, llvm
 from ofx.backends.cpu.codegen.operations import element_of
@@ -167,6 +167,7 @@ def _separates(offset: Index, axis: Axis) -> bool:
     return below < weight and (above == 0 or above > weight * (axis.extent - 1) + below)
 
 
+@lru_cache(maxsize=64)
 def choose_lanes(kernel: Kernel) -> tuple[Lanes, float]:
     """The cheapest way to fill vectors, and about how many instructions the whole kernel then runs."""
     scalars = [node for node in kernel.nodes if isinstance(node, Scalar)]

@@ -4,8 +4,7 @@ from functools import cache
 from typing import NamedTuple
 
 from ofx.backends.cpu.codegen import llvm
-from ofx.backends.cpu.codegen.builder import Function
-from ofx.backends.cpu.codegen.objects import compile_functions
+from ofx.backends.cpu.codegen.builder import Function, module
 from ofx.backends.cpu.codegen.operations import element_of
 from ofx.backends.cpu.codegen.steps import NUMBER, Word, Work, address, fewest_tasks
 from ofx.backends.cpu.runtime import blas
@@ -103,5 +102,5 @@ def function_address(function: str) -> int:
     """The native code that a `Work` from here names."""
     element = function.removeprefix("blas.")
     blas.load([blas.PRODUCTS[element]])
-    code = cached(f"{llvm.host().name}\n{function}", lambda: compile_functions({"tiles": _tiles(element)}))
-    return llvm.Library(code, ["tiles"], permanent=True).addresses["tiles"]
+    code = cached(f"{llvm.host().name}\n{function}", lambda: llvm.compile_module(module({"tiles": _tiles(element)})))
+    return llvm.Library([code], ["tiles"], permanent=True).addresses["tiles"]
