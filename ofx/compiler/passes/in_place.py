@@ -1,6 +1,6 @@
 """Arranging a program so that an array of which it changes a small part can stay where it is."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from ofx.compiler.passes.row_loops import with_rows_stacked
 from ofx.compiler.passes.stacked_updates import with_stacks_carried
@@ -34,12 +34,15 @@ def keep_in_place(program: Program, target: Target, is_loop: bool = False) -> Pr
     for position, equation in enumerate(equations):
         inputs = tuple(renamed.get(value, value) for value in equation.inputs)
         is_update = _part_access(equation) is Access.UPDATE and isinstance(inputs[1], Var)
-        if is_update and equation.inputs[0] in sliced and _waits_for_readers(equations, position, program.outputs):
+        is_sliced = is_update and equation.inputs[0] in sliced
+        if is_sliced and (awaited := _awaited(equations, position, program.outputs, outlasted)) is not None:
             # To the fuser the array then seems never to be overwritten, so it reads the slice where it lies.
-            passed = tuple(Var(value.type) for value in inputs[:2])
-            arranged.append(Equation(barrier_p, inputs[:2], {}, passed, equation.line))
-            inputs = (*passed, *inputs[2:])
-        is_held_read = _part_access(equation) is Access.READ and equation.inputs[0] in outlasted
+            held = (*inputs[:2], *[renamed.get(value, value) for value in awaited])
+            passed = tuple(Var(value.type) for value in held)
+            arranged.append(Equation(barrier_p, held, {}, passed, equation.line))
+            renamed.update(zip(awaited, passed[2:]))
+            inputs = (*passed[:2], *inputs[2:])
+        is_held_read = _is_held_read(equation, outlasted)
         if not is_held_read and carries.isdisjoint(equation.outputs):
             arranged.append(equation._replace(inputs=inputs))
             continue
@@ -56,28 +59,41 @@ def _part_access(equation: Equation) -> Access | None:
     return None if equation.primitive.holds_programs else equation.primitive.accesses(equation).get(0)
 
 
+def _is_held_read(equation: Equation, outlasted: Container[Value]) -> bool:
+    return _part_access(equation) is Access.READ and equation.inputs[0] in outlasted
+
+
 def _is_large_slice(equation: Equation) -> bool:
     if equation.primitive not in (slice_p, dynamic_slice_p):
         return False
     return equation.outputs[0].type.size >= _FEWEST_IN_A_LARGE_SLICE
 
 
-def _waits_for_readers(equations: Sequence[Equation], position: int, outputs: Sequence[Value]) -> bool:
-    """Whether the update at `position` is computed from all that reads its array, as one layer is from the last."""
+def _awaited(
+    equations: Sequence[Equation], position: int, outputs: Sequence[Value], outlasted: Container[Value]
+) -> list[Value] | None:
+    """What the update at `position` must wait for, besides its operands, to come after all that reads its array.
+
+    None if a reader comes later, or if storing those values would cost about as much as copying what they read.
+    """
     array, part = equations[position].inputs[:2]
     needed, ancestors = {part}, {position}
     for earlier in reversed(range(position)):
         if not needed.isdisjoint(equations[earlier].outputs):
             needed.update(equations[earlier].inputs)
             ancestors.add(earlier)
-    fused = {array}
-    for place, (primitive, inputs, _, results, _) in enumerate(equations):
-        if place != position and not fused.isdisjoint(inputs):
-            if place not in ancestors:
-                return False
-            if primitive.role is not Role.OTHER:
-                fused.update(results)
-    return fused.isdisjoint(outputs)
+    later = set(outputs).union(*[equation.inputs for equation in equations[position + 1 :]])
+    # `fused` values read the array wherever they are used. Other readers are followed up to a value that is used later.
+    fused, followed, awaited, copied = {array}, set[Value](), list[Value](), 0
+    for place, equation in enumerate(equations[:position]):
+        reads = not (fused.isdisjoint(equation.inputs) or _is_held_read(equation, outlasted))
+        copied += equation.outputs[0].type.nbytes if _is_large_slice(equation) and equation.inputs[0] is array else 0
+        if reads and equation.primitive.role is not Role.OTHER:
+            fused.update(equation.outputs)
+        elif place not in ancestors and (reads or not followed.isdisjoint(equation.inputs)):
+            awaited += [x for x in equation.outputs if x in later]
+            followed.update(x for x in equation.outputs if x not in later)
+    return awaited if fused.isdisjoint(later) and 2 * sum(x.type.nbytes for x in awaited) <= copied else None
 
 
 def _outlasted_arrays(equations: Sequence[Equation]) -> set[Value]:

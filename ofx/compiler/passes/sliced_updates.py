@@ -1,19 +1,21 @@
 """Updating an array where it lies, when its slices are taken out, changed a little and put back, as caches are."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 from ofx.compiler.passes.counters import counters_of
 from ofx.compiler.passes.movement import reshape
 from ofx.core.ir import dtypes
 from ofx.core.ir.program import Equation, Literal, Program, Value, with_programs
-from ofx.core.ir.types import Shape
+from ofx.core.ir.types import Axes, Shape
 from ofx.core.tracing.array import Array, constant
-from ofx.core.tracing.basics import broadcast_to, convert, select_p
+from ofx.core.tracing.basics import broadcast_to, convert, select, select_p
 from ofx.core.tracing.primitive import Access
 from ofx.core.tracing.staging import stage_closed
 from ofx.lax.control.scan import scan_p
-from ofx.lax.primitives.indexing import clamped, dynamic_slice_p, dynamic_update_slice_p, scatter_p
+from ofx.lax.primitives.indexing import clamped, dynamic_slice_p, dynamic_update_slice_p, gather_p, scatter_p
 from ofx.lax.primitives.movement import concatenate_p, iota_p, reshape_p, slice_p
 
 Definitions = Mapping[Value, Equation]
@@ -22,16 +24,21 @@ _Corner = tuple[int | Value, ...]
 
 
 class _Slice(NamedTuple):
-    """`whole[corner]` after some small `updates`, of which the last is listed first."""
+    """`whole[corner]` after some small `updates`, of which the last is listed first.
+
+    With a `condition` it is put back only if that holds, as `.at[layer].set` drops a layer that is out of range.
+    """
 
     whole: Value
     corner: _Corner
     updates: list[Equation]
+    condition: Value | None = None
 
 
 def with_slices_in_place(program: Program, truths: Collection[Value] = ()) -> Program:
     """`program`, in which such updates are made to the whole array, and the slices are read from that.
 
+    The updates of a slice that is not put back after all are undone, once its readers have seen them.
     `truths` always hold, as the test that `.at[layer].set` makes of a loop's counter does.
     """
     definitions: dict[Value, Equation] = {var: equation for equation in program.equations for var in equation.outputs}
@@ -49,22 +56,40 @@ def with_slices_in_place(program: Program, truths: Collection[Value] = ()) -> Pr
         return program
     values: dict[Value, Array] = {}
     latest: dict[Value, Array] = {}
+    undoings: dict[Value, list[Callable[[Array], Array]]] = defaultdict(list)
 
     def apply(equation: Equation, operands: list[Array]) -> Any:
         values.update(zip(equation.inputs, operands))
         if (var := next(iter(equation.outputs), None)) in latest:
-            return latest[var]
+            return reduce(lambda x, undo: undo(x), undoings[var], latest[var])
         if var not in goals:
             return equation.primitive.bind(*operands, **equation.params)
-        goal, (whole, index, _) = goals[var]
+        goal, (whole, index, _, condition) = goals[var]
         corner = [
             constant(at, dtypes.int32) if isinstance(at, int) else convert(clamped(values[at], size), dtypes.int32)
             for at, size in zip(index, whole.type.shape)
         ]
+        if condition:
+            before = _read_within(values[whole], corner, equation, operands)
+            undoings[goal].append(lambda x: _undone(values[condition], before, x, corner, equation, operands))
         latest[goal] = update_within(latest[goal] if goal in latest else values[whole], corner, equation, operands)
         return reshape(_sliced(latest[goal], index, corner), var.type.shape)
 
-    return stage_closed(lambda *inputs: program.run(inputs, apply, Literal.as_array), program.input_types).pruned()
+    ordered = _postponed(program, {goal for goal, each in goals.values() if each.condition})
+    return stage_closed(lambda *inputs: ordered.run(inputs, apply, Literal.as_array), program.input_types).pruned()
+
+
+def _postponed(program: Program, variables: Collection[Value]) -> Program:
+    """`program`, with each of `variables` defined just before its first use."""
+    equations: list[Equation] = []
+    waiting: dict[Value, Equation] = {}
+    for equation in program.equations:
+        equations += [waiting.pop(x) for x in equation.inputs if x in waiting]
+        if equation.outputs and equation.outputs[0] in variables:
+            waiting[equation.outputs[0]] = equation
+        else:
+            equations.append(equation)
+    return Program(program.inputs, [*equations, *waiting.values()], program.outputs)
 
 
 def _with_inner(equation: Equation, definitions: Definitions) -> Equation:
@@ -94,7 +119,7 @@ def _put_back(equation: Equation, definitions: Definitions, truths: Collection[V
             return list(filter(None, slices))
     found: list[_Slice] = []
     for base, part, *starts in _update_chain(equation, definitions):
-        each = _slice_behind(part, definitions, truths)
+        each = _slice_behind(part, definitions, truths) or _chosen_slice(part, base, definitions, truths)
         if not each or _corner(starts, base.type.shape)[: len(each.corner)] != each.corner:
             break
         if not all(x.whole is each.whole and _are_apart(x.corner, each.corner) for x in found):
@@ -144,16 +169,48 @@ def _slice_behind(value: Value, definitions: Definitions, truths: Collection[Val
     return None
 
 
+def _chosen_slice(part: Value, base: Value, definitions: Definitions, truths: Collection[Value]) -> _Slice | None:
+    """The updated slice, if `part` is either that or what `base` has in its place."""
+    choice = definitions.get(part)
+    if not choice or choice.primitive is not select_p or choice.inputs[0].type.shape:
+        return None
+    new, old = (_slice_behind(x, definitions, truths) for x in choice.inputs[1:])
+    return new._replace(condition=choice.inputs[0]) if new and old == _Slice(base, new.corner, []) else None
+
+
 def update_within(whole: Array, index: Sequence[Array], update: Equation, operands: Sequence[Array]) -> Array:
     """`whole`, with `update` made to `whole[index]` in place of the first of its `operands`."""
     _, part, *places = operands
     if update.primitive is dynamic_update_slice_p:
         return update.primitive.bind(whole, reshape(part, (1,) * len(index) + part.shape), *index, *places)
+    indices, axes = _scattered_within(index, update, places)
+    return scatter_p.bind(whole, part, *indices, **update.params | {"axes": axes, "batch": 0})
+
+
+def _read_within(whole: Array, index: Sequence[Array], update: Equation, operands: Sequence[Array]) -> Array:
+    """The elements that `update_within` would change."""
+    _, part, *places = operands
+    if update.primitive is dynamic_update_slice_p:
+        return reshape(dynamic_slice_p.bind(whole, *index, *places, sizes=(1,) * len(index) + part.shape), part.shape)
+    indices, axes = _scattered_within(index, update, places)
+    return gather_p.bind(whole, *indices, axes=axes, batch=0)
+
+
+def _undone(
+    stays: Array, before: Array, whole: Array, index: Sequence[Array], update: Equation, operands: Sequence[Array]
+) -> Array:
+    """`whole`, with the elements that `update` changed as they were `before`, unless it `stays`."""
+    part = select(stays, _read_within(whole, index, update, operands), before)
+    setting = update._replace(params=update.params | {"combine": "set"}) if update.primitive is scatter_p else update
+    return update_within(whole, index, setting, [whole, part, *operands[2:]])
+
+
+def _scattered_within(index: Sequence[Array], update: Equation, places: Sequence[Array]) -> tuple[list[Array], Axes]:
     shape, batch = places[0].shape, range(update.params["batch"])
     leading = [broadcast_to(at, shape) for at in index]
     leading += [iota_p.bind(dtype=dtypes.int32, shape=shape, axis=axis) for axis in batch]
     axes = (*range(len(leading)), *(axis + len(index) for axis in update.params["axes"]))
-    return scatter_p.bind(whole, part, *leading, *places, **update.params | {"axes": axes, "batch": 0})
+    return [*leading, *places], axes
 
 
 def _sliced(whole: Array, corner: _Corner, index: Sequence[Array]) -> Array:

@@ -276,6 +276,28 @@ def layers_by_number(i, h, caches):
     return lax.scan(layer, (h, caches), jnp.arange(4) ** 2 - 1)[0]
 
 
+def layers_that_may_be_out_of_range(i, h, caches):
+    def layer(state, number):
+        h, cache = scattering_layer(i, state[0], state[1][number])
+        return (h, state[1].at[number].set(cache)), None
+
+    return lax.scan(layer, (h, caches), jnp.arange(6) ** 2 - 5)[0]
+
+
+def layers_put_back_before_they_are_read(i, h, caches):
+    for number in jnp.arange(3) * 3 - i:
+        cache = caches[number].at[i].set(h).at[i].add(1.0)
+        caches = caches.at[number].set(cache)
+        h = attend(h, cache)
+    return h, caches
+
+
+def layers_read_before_they_are_updated(i, h, caches):
+    for number in jnp.arange(3) * 3 - i:
+        h, caches = attend(h, caches[number]), caches.at[number, i].set(h)
+    return h, caches
+
+
 def restacked_layers(i, h, caches):
     changed = []
     for cache in caches:
@@ -333,6 +355,9 @@ def test_fields_that_are_updated_through_slices_need_no_other_memory():
         restacked_layers,
         counted_layers,
         layers_by_number,
+        layers_that_may_be_out_of_range,
+        layers_put_back_before_they_are_read,
+        layers_read_before_they_are_updated,
     ],
 )
 def test_the_caches_of_layers_are_updated_where_they_lie(layers):
