@@ -13,7 +13,7 @@ from ofx.core.ir.interning import Node, in_order
 from ofx.core.ir.scalar import Apply, Const, InRange, Load, Position
 from ofx.kernel import reference
 from ofx.kernel.loop_ir import Kernel, Loop, LoopResult, Nest, Reduce, Store, Total, identity
-from ofx.kernel.sweep_ir import Sweep
+from ofx.kernel.sweep_ir import Lowest, Sweep
 from ofx.kernel.tile_ir import Barrier, BlockProgram, Contraction, Dot, For, If, While
 
 
@@ -41,6 +41,7 @@ class _Stage:
         serial = {node.counter for node in nodes if isinstance(node, Loop)}
         own = (*root.rows, *root.columns) if isinstance(root, Kernel) else ()
         own = (root.row, root.split, root.tap) if isinstance(root, Contraction) else own
+        own = (root.split,) if isinstance(root, Sweep) else own
         found = dict.fromkeys([*own, *(node for node in nodes if isinstance(node, Axis))])
         self.axes = [axis for axis in found if axis not in fixed and axis not in serial]
         for place, axis in enumerate(self.axes):
@@ -92,6 +93,8 @@ class _Stage:
                 result = np.ones(offset.shape, node.dtype)  # Not zero, which nothing may count on.
                 result[wanted] = self.arrays[node.slot][self._checked(node.slot, offset[wanted], False)]
                 return result
+            case Lowest():
+                return self._lowest(node)
             case Reduce():
                 return self._fold(node.operation, values[node.value], node.columns)
             case Dot() if isinstance(self.root, Contraction) and self.root.split.extent * self.root.tap.extent > 1:
@@ -127,7 +130,21 @@ class _Stage:
         whole = np.broadcast_to(value, np.broadcast_shapes(value.shape, shape))
         places = tuple(place for place, axis in enumerate(self.axes) if axis in axes)
         start = identity(operation, value.dtype).value
+        if isinstance(self.root, Sweep) and self.root.streamed in axes:
+            whole = np.where(self._is_in_part(), whole, start)
         return np.asarray(reference.function_of(operation).reduce(whole, places, value.dtype, None, True, start))
+
+    def _is_in_part(self) -> np.ndarray:
+        return self.values[self.root.streamed] // self.root.part == self.values[self.root.split]
+
+    def _lowest(self, node: Lowest) -> np.ndarray:
+        """A part that has too few lines is filled up with the highest key."""
+        keys, is_in_part = np.broadcast_arrays(self.values[node.value], self._is_in_part())
+        keys, along = np.where(is_in_part, keys, identity("min", keys.dtype).value), self.axes.index(node.columns[0])
+        order = np.lexsort((keys, keys == keys, ~is_in_part), along)
+        places = np.zeros([1] * keys.ndim, int) + self.values[node.place.as_index()]
+        positions = np.take_along_axis(order, places, along)
+        return np.take_along_axis(keys, positions, along) if node.operation == "key" else positions.astype(node.dtype)
 
     def _loop(self, loop: Loop) -> list[np.ndarray]:
         carried = [self.value(initial) for initial in loop.initial]

@@ -8,7 +8,7 @@ from ofx.core.ir.index import Axis, Digit, Dynamic, Index
 from ofx.core.ir.interning import Node, in_order
 from ofx.core.ir.scalar import Apply, Const, InRange, Load, Position
 from ofx.kernel.loop_ir import Carry, Kernel, Loop, LoopResult, Nest, Reduce, Store, Total
-from ofx.kernel.sweep_ir import Sweep
+from ofx.kernel.sweep_ir import Lowest, Sweep
 from ofx.kernel.tile_ir import Barrier, BlockProgram, Contraction, Dot, DotOfCodes, For, If, While
 
 
@@ -56,7 +56,8 @@ class _Printer:
                 yield f"contract {_ranges([*parts, node.batch, node.row, node.column])}{tiling}:"
                 yield from _indented(self._values(node.inputs, {}))
             case Sweep():
-                yield f"sweep {_ranges([node.batch, node.own])}, each along {_ranges([node.streamed])}:"
+                parts = [node.split] * (node.split.extent > 1)
+                yield f"sweep {_ranges([node.batch, node.own, *parts])}, each along {_ranges([node.streamed])}:"
                 yield from _indented(self._values(node.stores, {}))
             case Kernel():
                 columns = f", each over {_ranges(node.columns)}" if node.columns else ""
@@ -100,6 +101,9 @@ class _Printer:
             case Dot():
                 codings = f" as {', '.join(map(short_name, node.codings))}" if isinstance(node, DotOfCodes) else ""
                 return f"dot({listed(node.inputs)}{codings}) over {_ranges([node.depth])}"
+            case Lowest():
+                keys = f"{names[node.value]} over {_ranges(node.columns)}"
+                return f"{node.operation} of the lowest {keys}, for {_ranges([node.place])}"
             case Reduce():
                 return f"reduce {node.operation}({names[node.value]}) over {_ranges(node.columns)}"
             case Loop():

@@ -91,6 +91,9 @@ def run_plan(plan, arguments, result_types):
                         run(step.body)
                 case steps.Branch():
                     run(step.branches[at(step.index).view(np.int32)[0]])
+                case steps.Routine(name="order_in_lanes", operands=[(keys, type)], results=[(order, _)]):
+                    rows = at(keys).view(type.dtype).reshape(type.shape)
+                    at(order).view(np.int32)[:] = rows.argsort(1, kind="stable").reshape(-1)
                 case _:
                     raise NotImplementedError(step)
 
@@ -98,7 +101,7 @@ def run_plan(plan, arguments, result_types):
     return [x.view(type.dtype).reshape(type.shape) for x, type in zip(memory["result"], result_types)]
 
 
-def check(function, arguments, card=None, tolerance=0.0):
+def check(function, arguments, card=None, tolerance=0.0, *, has_nan=False):
     """Compares with the program's own interpreter: the interpreted plan for `card`, or else the default device."""
     program, given = staged(function, *arguments)
     if card:
@@ -108,4 +111,5 @@ def check(function, arguments, card=None, tolerance=0.0):
     for got, want in zip(results, program.interpret(*given), strict=True):
         assert (got.shape, got.dtype) == (want.shape, want.dtype)
         got, want = np.asarray(got).astype(np.float64), want.astype(np.float64)
-        np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * np.abs(want).max(), equal_nan=False)
+        allowed = tolerance * np.abs(want[np.isfinite(want)]).max(initial=0)
+        np.testing.assert_allclose(got, want, rtol=0, atol=allowed, equal_nan=has_nan)

@@ -21,10 +21,13 @@ from tests.compiler.tile_programs import (
     random_chain,
     random_coded_product,
     random_convolution,
+    random_decoding,
     random_loop,
     random_product,
+    random_search,
     random_table,
     small,
+    split_every_sweep,
     sweep_every_chain,
 )
 
@@ -44,9 +47,29 @@ def test_products_with_prologues_and_epilogues_are_exact(seed, monkeypatch):
 @pytest.mark.parametrize("seed", seeds(24))
 def test_tables_that_are_never_stored_are_exact(seed, monkeypatch):
     sweep_every_chain(monkeypatch.setattr)
+    split_every_sweep(monkeypatch.setattr, 1 + seed % 4)
     function, arguments = random_table(seed)
     assert nests(plan_of(function, *arguments), Sweep)
     check(function, arguments, card_for(seed))
+
+
+@pytest.mark.parametrize("seed", seeds(18))
+def test_searches_of_a_table_keep_its_ties_and_its_nan(seed, monkeypatch):
+    sweep_every_chain(monkeypatch.setattr)
+    split_every_sweep(monkeypatch.setattr, 1 + seed % 4)
+    function, arguments = random_search(seed)
+    plan = plan_of(function, *arguments)
+    assert nests(plan, Sweep) and not nests(plan, Contraction) and not any(isinstance(x, Product) for x in plan.steps)
+    check(function, arguments, card_for(seed), has_nan=True)
+
+
+@pytest.mark.parametrize("seed", seeds(12))
+def test_attention_of_few_queries_is_exact_in_any_number_of_parts(seed, monkeypatch):
+    sweep_every_chain(monkeypatch.setattr)
+    split_every_sweep(monkeypatch.setattr, 1 + seed % 4)
+    function, arguments = random_decoding(seed)
+    assert len(nests(plan_of(function, *arguments), Sweep)) == 1
+    check(function, arguments, card_for(seed), 2e-7, has_nan=True)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +79,7 @@ def test_tables_that_are_never_stored_are_exact(seed, monkeypatch):
 def test_a_large_table_that_is_only_reduced_is_not_stored(reduce):
     points = ofx.ShapeDtypeStruct((15_000, 64), np.float32)
     plan = plan_of(lambda x, y: reduce((y * y).sum(1) - 2 * jnp.dot(x, y.T, precision="default")), points, points)
-    assert plan.arena_bytes < 15_000 * 64 * 4
+    assert plan.arena_bytes < 2.1 * 15_000 * 64 * 4  # The points, rounded.
     assert show(nests(plan, Sweep)[0]).startswith("sweep batch < 1")
 
 

@@ -16,6 +16,7 @@ from ofx import lax, nn
 from ofx.compiler import cost, sweep_cost, tile_search
 from ofx.compiler.blocks import chains
 from ofx.compiler.fusion import routes
+from ofx.compiler.spellings import sorts
 from ofx.compiler.sweeps import regions
 
 BF16 = ml_dtypes.bfloat16
@@ -31,6 +32,8 @@ def generate_products(setattr, *, staged):
 def sweep_every_chain(setattr):
     setattr(regions.Region, "may_gain", True)
     setattr(sweep_cost, "unfused_seconds", lambda *_: 1.0)
+    for name, value in {"_MANY": 0, "VERY_MANY": 0, "_SHORTEST_ROW": 2, "_SHARE": 1}.items():
+        setattr(sorts, name, value)
 
 
 def small(rng, shape, dtype, limit=3):
@@ -123,6 +126,83 @@ def random_coded_product(seed, kinds):
     return function, [*codes, *(laid_out(lines, 1, axis, np.float32) for lines, axis in zip((m, n), axes))]
 
 
+def split_every_sweep(setattr, parts):
+    """Deals the lines of each sweep into up to so many `parts`, and lets any have few queries."""
+
+    def count(machine, sweep, nbytes):
+        squares = -(-sweep.streamed.extent // 64)
+        return -(-squares // -(-squares // parts))
+
+    setattr(sweep_cost, "best_split", count)
+    setattr(regions, "_LONG_CACHE", 16)
+    setattr(regions, "_LARGE_CACHE", 0)
+
+
+def random_search(seed):
+    """The nearest points, in a table with many ties and in some seeds with infinities, NaN and zeros of both signs."""
+    rng = random.Random(seed)
+    batch, m, n, depth = rng.choice([1, 2]), rng.choice([16, 70]), rng.choice([33, 130, 257, 600]), rng.choice([8, 24])
+    dtype, precision = rng.choice([BF16, np.float16, np.float32]), rng.choice(["default", "highest"])
+    sums, k = rng.choice([dtype, np.float32]), rng.choice([1, 2, 3, 5, 10, 16, 32])
+    kinds = ["argmin", "top_k", "argmax", "top_k of columns", "argmax of columns", "positions", "rank", "first", "last"]
+    uses = dict.fromkeys([kinds[seed % len(kinds)], rng.choice(kinds)])
+
+    def function(x, y, scales, odd):
+        table = jnp.einsum("bmk,bnk->bmn", x, y, precision=precision, preferred_element_type=sums)
+        # The sign of a sum that is zero, and of a NaN that arithmetic makes, is the device's own.
+        table = jnp.where(odd == 1, jnp.where(table == 0, 1, table * 37 / scales), odd)
+        made = {
+            "argmin": lambda: (table.argmin(-1), table.min(-1)),
+            "argmax": lambda: table.argmax(-1),
+            "argmax of columns": lambda: table.argmax(-2),
+            "top_k": lambda: lax.top_k(table, k),
+            "top_k of columns": lambda: lax.top_k(table, min(k, m), axis=-2),
+            "positions": lambda: lax.top_k(jnp.clip(table, -40, 40), k)[1],
+            "first": lambda: jnp.argsort(table)[..., :k],
+            "last": lambda: jnp.argsort(table)[..., ::-1][..., :k],
+            "rank": lambda: (table > 3).sum(-1),
+        }
+        return [made[use]() for use in uses]
+
+    odd = np.ones((m, n), sums)
+    for row in rng.sample(range(m), 10 * (seed % 3 > 0)):
+        places = rng.sample(range(n), rng.choice([2, n - 2, n]))
+        values = rng.choice([[np.inf], [-np.inf], [0.0, -0.0], [np.inf, -np.inf, np.nan]])
+        odd[row, places] = rng.choices(values, k=len(places))
+    x, y = (small(rng, (batch, lines, depth), dtype, 2) for lines in (m, n))
+    return function, [x, y, small(rng, n, sums, 1) * 2 + 5, odd]
+
+
+def random_decoding(seed):
+    """A few queries of grouped heads over a cache that is partly filled.
+
+    Scores are so far apart that the weights are 1 for those that tie and 0 for the rest, so the sums are exact.
+    A sweep divides them by the total weight and multiplies them again, which may round.
+    """
+    rng = random.Random(seed)
+    batch, heads, length, depth = (
+        rng.choice([1, 2]),
+        rng.choice([1, 3]),
+        rng.choice([70, 200, 513]),
+        rng.choice([8, 40]),
+    )
+    group, queries = rng.choice([(1, 1), (1, 1), (4, 1), (1, 3), (3, 7)])
+    dtype = rng.choice([BF16, np.float16, *[np.float32] * (group * queries > 1)])
+    shut, precision = rng.choice([None, -np.inf, -1e30]), rng.choice(["default", "highest"])
+
+    def function(q, k, v, filled):
+        options = {"precision": precision, "preferred_element_type": np.float32}
+        scores = jnp.einsum("bqhgd,bkhd->bhgqk", q, k, **options) * 256
+        if shut:
+            scores = jnp.where(jnp.arange(length) < filled[:, None, None, None, None], scores, shut)
+        weights = jnp.exp2(scores - scores.max(-1, keepdims=True))
+        return jnp.einsum("bhgqk,bkhd->bqhgd", weights.astype(dtype), v, **options), weights.sum(-1), scores.max(-1)
+
+    shapes = (batch, queries, heads, group, depth), *[(batch, length, heads, depth)] * 2
+    filled = np.array([rng.choice([0, 1, 65, length]) for _ in range(batch)], np.int32)
+    return function, [*(small(rng, shape, dtype, 1) for shape in shapes), filled]
+
+
 def random_table(seed):
     """A table of scores between two sets of points, and some things that are made of its lines."""
     rng = random.Random(seed)
@@ -136,10 +216,14 @@ def random_table(seed):
     uses = rng.sample(
         ["nearest", "farthest", "within", "spread", "weighed", "pooled", "above the rest"], rng.choice([1, 2, 3])
     )
+    # An odd number of 13 bits is more than TensorFloat-32 holds.
+    is_exact = rng.random() < 0.5
+    scale = 4099 if is_exact and dtype is np.float32 and not {"spread", "above the rest"} & set(uses) else 1
 
     def function(x, y, bias, values):
         def product(pattern, a, b):
-            return jnp.einsum(pattern, a, b, precision="default", preferred_element_type=np.float32)
+            precision = "highest" if is_exact else "default"
+            return jnp.einsum(pattern, a, b, precision=precision, preferred_element_type=np.float32)
 
         table = bias - 2 * product("bmk,bnk->bmn", x, y)
         weights = jnp.clip(table, 0, 3).astype(dtype)
@@ -156,7 +240,7 @@ def random_table(seed):
 
     shapes = (batch, m, depth), (batch, n, depth), (batch, n, width)
     x, y, values = (small(rng, shape, dtype, 2) for shape in shapes)
-    return function, [x, y, small(rng, n, np.float32), values]
+    return function, [x * scale, y, small(rng, n, np.float32), values * scale]
 
 
 def random_convolution(seed):

@@ -17,6 +17,7 @@ from ofx.core.tracing.array import Array, as_array
 from ofx.core.tracing.primitive import Params, Primitive
 from ofx.core.tracing.subprograms import Hidden, cached, cut, keep_inputs, partition
 from ofx.lax.primitives.convolution import Sliding
+from ofx.lax.primitives.sorting import top_k_p
 from ofx.nn.split_attention import attention_cotangent_p, attention_p, attention_tangent_p
 
 _WITH_ACCURACY = "cbrt cos exp exp2 expm1 log log1p logistic rsqrt sin sqrt tan tanh"
@@ -144,6 +145,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     **{name: _as(name) for name in _UNCHANGED.split()},
     **{name: _as(name, accuracy=None) for name in _WITH_ACCURACY.split()},
     **{primitive.name: primitive.expand for primitive in (attention_p, attention_tangent_p, attention_cotangent_p)},
+    top_k_p.name: top_k_p.expand,
     "barrier": _as("optimization_barrier"),
     "betainc": _as("regularized_incomplete_beta"),
     "bitcast": _as("bitcast_convert_type", {"dtype": "new_dtype"}),

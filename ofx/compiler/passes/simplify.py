@@ -77,7 +77,7 @@ class Simplifier(StagingTrace):
 
     def rewrite(self, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
         """An equivalent result, or NotImplemented to record the primitive."""
-        if self.before_partitioning and primitive.expands_after_partitioning:
+        if primitive.expands_after_partitioning if self.before_partitioning else primitive.expands_after_sweeps:
             return NotImplemented
         if (expanded := primitive.expand(*operands, **params)) is not NotImplemented:
             return expanded

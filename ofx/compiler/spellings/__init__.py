@@ -14,7 +14,7 @@ from ofx.core.tracing.primitive import Primitive
 from ofx.lax.primitives.indexing import gather_p, scatter_p
 from ofx.lax.primitives.movement import concatenate_p
 from ofx.lax.primitives.products import dot_general_p
-from ofx.lax.primitives.sorting import sort_p
+from ofx.lax.primitives.sorting import sort_p, top_k_p
 
 Rule = Callable[[Graph, Target], None]
 
@@ -33,18 +33,32 @@ _ON_PRODUCTS: Sequence[Rule] = (
 )
 # The rules in order, by a primitive that a program must have for them.
 _RULES: dict[Primitive, Sequence[Rule]] = {
-    sort_p: (sorts.select_ends, sorts.invert_permutations),
+    sort_p: (sorts.select_ends, sorts.expand_top_k, sorts.invert_permutations),
+    top_k_p: (sorts.expand_top_k,),
     **dict.fromkeys([gather_p, scatter_p], (regular_indices.slice_at_regular_indices,)),
     dot_general_p: _ON_PRODUCTS,
     concatenate_p: (shifts.cut_stacks_as_windows,),
+}
+# These give sweeps what they look for: a `top_k`, and as lines the heads that share their keys.
+_BEFORE_SWEEPS: dict[Primitive, Sequence[Rule]] = {
+    sort_p: (sorts.select_ends,),
+    dot_general_p: (batches.group_few_queries,),
 }
 
 
 def respell(program: Program, target: Target) -> Program:
     """`program`, which is simplified, after each rule has redefined what it can. Bodies are left as they are."""
+    return _with_those_needed(program, {top_k_p: _RULES[top_k_p]} if target.any_size else _RULES, target)
+
+
+def respell_for_sweeps(program: Program, target: Target) -> Program:
+    return program if target.any_size else _with_those_needed(program, _BEFORE_SWEEPS, target)
+
+
+def _with_those_needed(program: Program, table: dict[Primitive, Sequence[Rule]], target: Target) -> Program:
     primitives = {equation.primitive for equation in program.equations}
-    rules = list({rule: None for primitive, listed in _RULES.items() if primitive in primitives for rule in listed})
-    return with_rules(program, rules, target) if rules and not target.any_size else program
+    rules = list({rule: None for primitive, listed in table.items() if primitive in primitives for rule in listed})
+    return with_rules(program, rules, target) if rules else program
 
 
 def with_rules(program: Program, rules: Sequence[Rule], target: Target) -> Program:

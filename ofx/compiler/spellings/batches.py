@@ -1,12 +1,13 @@
 """Products whose operands are repeated or widened, and those whose results are transposed or summed over a batch."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 
 from ofx.compiler.fusion.expressions import Expressions
 from ofx.compiler.graph import Graph
 from ofx.compiler.passes.movement import reshape
 from ofx.compiler.spellings.rules import Labelled, contract, is_large_product, labels_of, replace
+from ofx.compiler.sweeps.regions import is_of_few_queries
 from ofx.compiler.target import Target
 from ofx.core.ir import dtypes
 from ofx.core.ir.index import Axis
@@ -103,9 +104,9 @@ def _contracted(product: Equation, kept: Sequence[int], dtype: dtypes.DType, *op
     return [contract(left, right, kept, product.params | {"dtype": dtype})]
 
 
-def multiply_repeats_once(graph: Graph, target: Target) -> None:
+def multiply_repeats_once(graph: Graph, target: Target, among: Callable[[Equation], bool] = is_large_product) -> None:
     """`q @ repeat(k, 4, heads)` reads `k` once, and `repeat(x, 2, rows) @ w` computes half of its rows."""
-    for product in filter(is_large_product, graph.program.equations):
+    for product in filter(among, graph.program.equations):
         for side in (0, 1):
             x = product.inputs[side]
             steps = _history(graph, x, (*_VIEWS, convert_p))
@@ -115,6 +116,10 @@ def multiply_repeats_once(graph: Graph, target: Target) -> None:
             if repeats := {axis: count for axis in axes if (count := _repeats(graph, steps, axis)) > 1}:
                 replace(graph, product.outputs, partial(_once, product, side, repeats), product.inputs, product.line)
                 break
+
+
+def group_few_queries(graph: Graph, target: Target) -> None:
+    multiply_repeats_once(graph, target, is_of_few_queries)
 
 
 def _repeats(graph: Graph, steps: Sequence[Equation], axis: int) -> int:

@@ -14,7 +14,7 @@ from ofx.core.tracing.array import Array
 from ofx.core.tracing.primitive import Role
 from ofx.lax.primitives.indexing import scatter_p, take_along
 from ofx.lax.primitives.movement import iota_p, pad_in_dim, rev_p, slice_p
-from ofx.lax.primitives.sorting import BLOCK_LENGTH, VERY_MANY, lowest, ranks_of, sort_p
+from ofx.lax.primitives.sorting import BLOCK_LENGTH, VERY_MANY, ranks_of, sort_p, top_k_p
 
 # Choosing beats sorting for this many elements, in rows this long, of which this share is used.
 _MANY, _SHORTEST_ROW, _SHARE = 2**16, 256, 1 / 32
@@ -43,6 +43,13 @@ def select_ends(graph: Graph, target: Target) -> None:
                 )
 
 
+def expand_top_k(graph: Graph, target: Target) -> None:
+    """Those that no sweep has taken."""
+    for primitive, inputs, params, outputs, line in graph.program.equations:
+        if primitive is top_k_p:
+            replace(graph, outputs, partial(top_k_p.expand, **params), inputs, line)
+
+
 def _used(graph: Graph, x: Value, axis: int, depth: int) -> list[range]:
     """Runs along `axis` outside which nothing reads `x`."""
     size, runs = x.type.shape[axis], []
@@ -64,9 +71,9 @@ def _end(axis: int, count: int, is_last: bool, *operands: Array) -> list[Array]:
     size, last = operands[0].shape[axis], operands[0].ndim - 1
     ranks = basics.move_axis(ranks_of(operands[0]), axis, last)
     if is_last:  # Of equal elements the later ones are then wanted.
-        order = lax.rev(lax.sub(size - 1, lowest(lax.rev(lax.bitwise_not(ranks), (last,)), count)), (last,))
+        order = lax.rev(lax.sub(size - 1, top_k_p.bind(lax.rev(ranks, (last,)), k=count)[1]), (last,))
     else:
-        order = lowest(ranks, count)
+        order = top_k_p.bind(lax.bitwise_not(ranks), k=count)[1]
     margins = (size - count, 0) if is_last else (0, size - count)
     parts = [take_along(x, basics.move_axis(order, last, axis), axis) for x in operands]
     return [pad_in_dim(x, basics.zero_like(x), axis, *margins) for x in parts]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from typing import NamedTuple
 
+from ofx.compiler.sweeps.refusals import Unsuited
 from ofx.compiler.sweeps.regions import Region
 from ofx.core.ir import dtypes, scalar
 from ofx.core.ir.index import Axis
@@ -13,7 +14,7 @@ from ofx.core.ir.interning import Node, in_order
 from ofx.core.ir.scalar import FALSE, TRUE, Apply, Const, Scalar
 from ofx.kernel.loop_ir import Reduce
 from ofx.kernel.rewriting import Rewriter, operands_if
-from ofx.kernel.sweep_ir import feature_of
+from ofx.kernel.sweep_ir import feature_of, selections_in
 from ofx.kernel.tile_ir import Dot
 
 ONE, _MINUS_ONE, _MINUS_INFINITY = (scalar.const(value, dtypes.float32) for value in (1, -1, -math.inf))
@@ -34,22 +35,23 @@ def is_given(value: Scalar) -> bool:
     return not any(isinstance(node, Dot | Reduce) for node in at_each_point([value]))
 
 
-def relaxed(values: Sequence[Scalar], region: Region) -> list[Scalar] | None:
+def relaxed(values: Sequence[Scalar], region: Region) -> list[Scalar]:
     """`values` without roundings to narrow floats, and with a reciprocal for each divisor that a line shares.
 
-    What is compared must come out the same in every sweep, so it stays rounded. None if that includes an exponential.
+    What is compared must come out the same in every sweep, so it stays rounded. Keys stay as they are, for their ties.
     """
-    both = {region.row, region.column}
+    both = region.lines
     tests = [node for node in in_order(values) if isinstance(node, Apply) and node.operation in scalar.COMPARISONS]
     tests = [test for test in tests if both <= test.axes and not is_given(test) and _feels_rounding(test)]
-    if any(operands_if(node, "exp") or operands_if(node, "exp2") for node in at_each_point(tests)):
-        return None
-    compared = set(in_order(tests))
+    keys = [selection.value for selection in selections_in(values)]
+    if any(operands_if(node, "exp") or operands_if(node, "exp2") for node in at_each_point([*tests, *keys])):
+        raise Unsuited("exponentials of it are compared, and a sweep would round those otherwise")
+    compared, ranked = set(in_order(tests)), set(in_order(keys))
 
     def relax(old: Node, node: Scalar) -> Scalar:
         if (choice := operands_if(node, "select"))[1:] == (TRUE, FALSE):
             return choice[0]
-        if not isinstance(node, Apply) or node.dtype != dtypes.float32:
+        if not isinstance(node, Apply) or node.dtype != dtypes.float32 or old in ranked:
             return node
         first, last = node.operands[0], node.operands[-1]
         if node.operation == "convert" and first.dtype in dtypes.NARROW_FLOATS:
@@ -82,6 +84,19 @@ def reciprocal(value: Scalar) -> Scalar:
     if isinstance(value, Const) and 1e-30 < abs(float(value.value)) < 1e30:
         return scalar.const(1 / float(value.value), dtypes.float32)
     return scalar.apply("div", ONE, value)
+
+
+def to_tensor_float(value: Scalar) -> Scalar:
+    """`value` with 10 bits after the point, to the nearest, and of two the even one."""
+
+    def on_bits(operation: str, x: Scalar, y: int) -> Scalar:
+        return scalar.apply(operation, x, scalar.const(y, dtypes.uint32))
+
+    bits = scalar.bitcast(value, dtypes.uint32)
+    is_odd = scalar.convert(on_bits("ne", on_bits("and", bits, 0x2000), 0), dtypes.uint32)
+    rounded = on_bits("and", scalar.apply("add", on_bits("add", bits, 0xFFF), is_odd), 0xFFFFE000)
+    nan = scalar.const(math.nan, dtypes.float32)
+    return scalar.select(scalar.apply("ne", value, value), nan, scalar.bitcast(rounded, dtypes.float32))
 
 
 class Softmax(NamedTuple):

@@ -49,7 +49,7 @@ class _Scan:
 
 
 def _ending_in_products(graph: Graph) -> list[Region]:
-    return [region for region in find_regions(graph) if any(use.partner for use in region.uses)]
+    return [region for region in find_regions(graph)[0] if not region.is_thin and any(x.partner for x in region.uses)]
 
 
 def with_local_matrices(program: Program) -> Program:

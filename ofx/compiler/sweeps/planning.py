@@ -4,14 +4,18 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache, partial, reduce
+from typing import Literal
 
 from ofx.compiler import cost, sweep_cost
 from ofx.compiler.estimates import bytes_moved
 from ofx.compiler.fusion.emitter import Emitter
+from ofx.compiler.fusion.materialize import updates_in_place
 from ofx.compiler.graph import Graph, keeps_elements
 from ofx.compiler.sweeps import algebra, masks
 from ofx.compiler.sweeps.reading import Copied, Reader
+from ofx.compiler.sweeps.refusals import Unsuited, needs_whole, note
 from ofx.compiler.sweeps.regions import Region, Use, find_regions, is_shallow_product
+from ofx.compiler.sweeps.splitting import Splitting
 from ofx.compiler.target import Target
 from ofx.core.ir import dtypes, scalar
 from ofx.core.ir.index import ZERO, Axis, Digit, Index
@@ -19,13 +23,16 @@ from ofx.core.ir.interning import Node, in_order
 from ofx.core.ir.program import Equation, Value, Var
 from ofx.core.ir.scalar import FALSE, Load, Scalar
 from ofx.core.ir.types import ArrayType
+from ofx.core.runtime.backend import Note
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array
+from ofx.core.tracing.primitive import Role
 from ofx.kernel.loop_ir import Reduce, Store, extents, position
 from ofx.kernel.rewriting import Rewriter
 from ofx.kernel.sizes import ceil_div
-from ofx.kernel.sweep_ir import SQUARE, Shortcuts, Sweep, feature_of
-from ofx.kernel.tile_ir import Dot, dots_in
+from ofx.kernel.sweep_ir import PLACE_BYTES, SQUARE, Shortcuts, Sweep, feature_of, selections_in
+from ofx.kernel.tile_ir import ONCE, Dot, dots_in
+from ofx.lax.control.scan import scan_p
 
 # The most bytes of operands and sums that one line of a sweep can hold, if they cannot be divided among several.
 _MOST_LINE_BYTES = 1536
@@ -36,25 +43,28 @@ _WORTH_OF_MEMORY, _LARGE_BYTES = 1.3, 2**26
 _WORTH_OF_FITTING, _HUGE_BYTES = 4, 2**32
 
 
-class _Unsuited(Exception):
-    """The region is better left as it is."""
-
-
-def fuse_sweeps(graph: Graph, target: Target) -> None:
-    regions = find_regions(graph)
+def fuse_sweeps(graph: Graph, target: Target, owner: Equation | None) -> list[Note]:
+    """Returns why tables are stored all the same. The program is a body of `owner`, if there is one."""
+    regions, notes = find_regions(graph, owner)
     if not regions:
-        return
+        return notes
     results = [use.var for region in regions for use in region.uses]
     ancestors, bits = graph.ancestors_among(results), {var: 1 << number for number, var in enumerate(results)}
     loose = _made_of_products(graph, {var for region in regions for var in region.points} | set(results))
     for region in regions:
         try:
             reader = Reader(region, graph, loose, bits)
-            planner = _Planner(region, graph, target, lambda var, use: bool(ancestors[var] & bits[use.var]))
-            equations = planner.plan([reader.read(use) for use in region.uses])
-        except (_Unsuited, OverflowError, RecursionError):
+            values = [reader.read(use) for use in region.uses]
+            planner = _Planner(region, graph, target, owner, lambda var, use: bool(ancestors[var] & bits[use.var]))
+            equations = planner.plan(values, exact=reader.exact)
+        except (Unsuited, OverflowError, RecursionError) as refusal:
+            reason = str(refusal) if isinstance(refusal, Unsuited) else "too much is computed from each element"
+            notes += note(region.seed.outputs[0], region.seed.line, reason)
             continue
         graph.redefine([use.var for use in region.uses], equations)
+        for use in (use for use in region.uses if not use.equation):
+            notes += note(use.var, region.seed.line, needs_whole(use.user, owner))
+    return notes
 
 
 def _made_of_products(graph: Graph, claimed: set[Var]) -> dict[Var, Equation]:
@@ -78,8 +88,11 @@ class _Planner:
     Each has a *home*, the element of an array that it is written to and then read from.
     """
 
-    def __init__(self, region: Region, graph: Graph, target: Target, follows: Callable[[Var, Use], bool]) -> None:
+    def __init__(
+        self, region: Region, graph: Graph, target: Target, owner: Equation | None, follows: Callable[[Var, Use], bool]
+    ) -> None:
         self.region, self.slots, self.target, self.follows = region, graph.slots, target, follows
+        self.graph, self.owner = graph, owner
         self.emitter = Emitter(graph.slots, region.seed.line)
         self.values: list[Scalar] = []
         self.softmax: algebra.Softmax | None = None
@@ -91,8 +104,9 @@ class _Planner:
         self.stored_as: dict[Scalar, Use] = {}
         self.levels: dict[Scalar, int] = {}
 
-    def plan(self, values: Sequence[Scalar]) -> list[Equation]:
-        self._simplify(values)
+    def plan(self, values: Sequence[Scalar], *, exact: bool) -> list[Equation]:
+        self.factors: Literal["exact", "roundable", "rounded"] = "exact" if exact else "roundable"
+        self._simplify(self._rounded_early(values))
         results = list(filter(self._is_result, in_order([*self.online, *self.values], self.online.__contains__)))
         pairs = list(zip(self.region.uses, self.values))
         for use, value in pairs:
@@ -103,16 +117,31 @@ class _Planner:
         for result in dict.fromkeys([*results, *self.stored_as]):
             self._give_home(result)  # type: ignore[arg-type]
         self._copy_operands()
-        if not self._gains([self._emit_sweep(axis, members) for axis, members in self._sweeps()]):
-            raise _Unsuited
+        self._check_gain([self._emit_sweep(axis, members) for axis, members in self._sweeps()])
         for use, value in pairs:
             if self.stored_as.get(value) is not use:
                 self._emit_use(use, value)
         return self.emitter.equations
 
+    def _rounded_early(self, values: Sequence[Scalar]) -> Sequence[Scalar]:
+        """Where the quickest instruction would cut float32 short, and has only scores to make, it is given a copy."""
+        machine, dots, region = self.target.machine, dots_in(values), self.region
+        if not (machine and machine.is_asynchronous) or self.factors == "exact" or any(map(algebra.is_sum, dots)):
+            return values
+        self.factors, streamed = "rounded", {use.axis for use in region.uses}
+
+        def copied(operand: Scalar, line: Axis) -> Scalar:
+            if operand.dtype != dtypes.float32 or line not in streamed:
+                return operand
+            value = algebra.to_tensor_float(operand.value if isinstance(operand, Copied) else operand)
+            return Copied(operand.dtype, value, (region.batch, line, feature_of(operand)))
+
+        scores = {x: Dot(x.dtype, copied(x.left, region.row), copied(x.right, region.column), x.depth) for x in dots}
+        return list(map(Rewriter(scores), values))
+
     def _simplify(self, values: Sequence[Scalar]) -> None:
         region = self.region
-        self.values = algebra.relaxed(values, region) or []
+        self.values = algebra.relaxed(values, region)
         softmax = algebra.find_softmax(self.values)
         if softmax and softmax.peak in self.values:
             peak_use = region.uses[self.values.index(softmax.peak)]
@@ -127,10 +156,11 @@ class _Planner:
                 self.values = list(map(averaging.rewrite, self.values))
                 self.softmax, self.online = softmax, [softmax.peak, softmax.total, *averaging.averages]
                 self.gates = masks.find_gates(softmax.logit, region)
-        if not self.values:
-            raise _Unsuited
-        if any(dot.right.dtype not in self.target.tile_dtypes for dot in dots_in(self.values)):
-            raise _Unsuited
+        for dtype in (dot.right.dtype for dot in dots_in(self.values)):
+            if dtype not in self.target.tile_dtypes:
+                raise Unsuited(f"this card's matrix cores do not multiply {dtype}")
+            if dtype == dtypes.float32 and len(region.lines) == 1:
+                raise Unsuited("multiply-adds keep up with memory on one line of float32, and round nothing")
 
     def _is_result(self, node: Node) -> bool:
         return algebra.is_sum(node) or node in self.online
@@ -157,7 +187,7 @@ class _Planner:
             axis = self._axis(result)
             own = region.other(axis if self._is_swept(result) or not self.softmax else self.softmax.axis)
             axes = (region.batch, own, *(result.axes - {region.batch, own}))
-            var, offset = Var(ArrayType(extents(axes), dtypes.float32)), position(axes)
+            var, offset = Var(ArrayType(extents(axes), result.dtype)), position(axes)
         self.homes[result] = Load(var.type.dtype, self.slots[var], offset, None)
 
     def _copy_operands(self) -> None:
@@ -176,7 +206,7 @@ class _Planner:
     def _from_memory(self, computed: Sequence[Scalar]) -> Rewriter:
         """Reads every result from its home, except those that are being `computed`."""
         loads = {
-            result: scalar.convert(home, dtypes.float32)
+            result: scalar.convert(home, result.dtype)
             for result, home in self.homes.items()
             if self._is_result(result) and result not in computed
         }
@@ -208,39 +238,75 @@ class _Planner:
                     sweeps.append([result])
         found = [(axis, members) for (_, axis), sweeps in groups.items() for members in sweeps]
         found = [(self.softmax.axis, self.online), *found] if self.softmax else found
-        if len(found) > _MOST_SWEEPS or any(self._line_bytes(members) > _MOST_LINE_BYTES for _, members in found):
-            raise _Unsuited
+        if len(found) > _MOST_SWEEPS:
+            raise Unsuited(f"it would take {len(found)} sweeps, which each compute it again")
+        if (most := max(self._line_bytes(members) for _, members in found)) > _MOST_LINE_BYTES:
+            raise Unsuited(f"one line would need {most:,} bytes of registers, and a sweep has {_MOST_LINE_BYTES:,}")
         return found
 
     def _line_bytes(self, members: Sequence[Scalar]) -> int:
-        dots = dots_in(map(self._from_memory(members), members))
-        return sum(
-            feature_of(dot.right).extent * (4 if algebra.is_sum(dot) else dot.right.dtype.itemsize) for dot in dots
-        )
+        values = list(map(self._from_memory(members), members))
+        sizes = [(dot, 4 if algebra.is_sum(dot) else dot.right.dtype.itemsize) for dot in dots_in(values)]
+        places = sum(selection.place.extent for selection in selections_in(values))
+        return sum(feature_of(dot.right).extent * size for dot, size in sizes) + places * PLACE_BYTES
 
     def _emit_sweep(self, streamed: Axis, members: list[Scalar]) -> Sweep:
-        region, rewrite = self.region, self._from_memory(members)
+        region, rewrite, machine = self.region, self._from_memory(members), self.target.machine
+        assert machine
         homes = [self.homes[result] for result in members]
         stores = tuple(
             Store(home.slot, home.offset, scalar.convert(rewrite(result), home.dtype), None, None)
             for result, home in zip(members, homes)
         )
         shortcuts = self._shortcuts(streamed, members)
-        sweep = Sweep(region.batch, region.other(streamed), streamed, stores, shortcuts and rewrite(shortcuts))
+        shortcuts = shortcuts and rewrite(shortcuts)
+        sweep = Sweep(region.batch, region.other(streamed), streamed, stores, shortcuts, ONCE, self.factors)
         uses = [self.stored_as[result] for result in members if result in self.stored_as]
-        self.emitter.launch(sweep, next((use.equation.line for use in uses if use.equation), region.seed.line))
-        return sweep
+        line = next((use.equation.line for use in uses if use.equation), region.seed.line)
+        if (count := sweep_cost.best_split(machine, sweep, bytes_moved(sweep.nodes))) == 1:
+            self.emitter.launch(sweep, line)
+            return sweep
+        splitting = Splitting(sweep, count, self.emitter)
+        self.emitter.launch(splitting.sweep, line)
+        for store in (store for store in stores if streamed not in store.axes):
+            home = self.slots.variables[store.slot]
+            table = self.emitter.tabulate(splitting.combined(store), home.type.shape, partial(_inverse, store.offset))
+            self.emitter.call(lambda x: x, table, home)
+        return splitting.sweep
 
-    def _gains(self, sweeps: Sequence[Sweep]) -> bool:
+    def _check_gain(self, sweeps: Sequence[Sweep]) -> None:
         machine, matrix = self.target.machine, self.region.seed.outputs[0].type
         assert machine
-        copying = sum(cost.streaming(machine, 2 * bytes_moved([copy])) for copy in self.copies.values())
-        fused = copying + sum(sweep_cost.seconds(machine, sweep, bytes_moved(sweep.nodes)) for sweep in sweeps)
-        stored = sweep_cost.unfused_seconds(machine, sweeps, matrix.dtype.itemsize)
+        operands = [x for sweep in sweeps for dot in (*sweep.scores, *sweep.mixes) for x in dot.inputs]
+        copies = [*self.copies.values(), *filter(self._is_read_in_place, dict.fromkeys(operands))]
+        fused = sum(cost.streaming(machine, 2 * bytes_moved([copy])) for copy in copies)
+        for sweep in sweeps:
+            fused += sweep_cost.seconds(machine, sweep, bytes_moved(sweep.nodes)) + sweep_cost.combining(machine, sweep)
+        stored, worth = sweep_cost.unfused_seconds(machine, sweeps, matrix.dtype.itemsize, bytes_moved), 1.0
+        # These can be slower in a sweep at any size, so only chunks, which are slower too, count against storing them.
+        is_close = self.factors == "exact" or self.region.is_thin or selections_in(self.values)
         is_huge = matrix.nbytes >= _HUGE_BYTES * self.region.batch.extent
         if is_huge and len({sweep.streamed for sweep in sweeps if sweep.folds}) > 1:
-            return fused < stored * _WORTH_OF_FITTING
-        return fused < stored * (_WORTH_OF_MEMORY if matrix.nbytes >= _LARGE_BYTES else 1)
+            worth = _WORTH_OF_FITTING
+        elif matrix.nbytes >= (self.target.largest_intermediate if is_close else _LARGE_BYTES):
+            worth = _WORTH_OF_MEMORY
+        if fused >= stored * worth:
+            way = "sweeps, after copies of their operands" if copies else "sweeps"
+            raise Unsuited(f"that is estimated to take {stored * 1e6:,.0f} µs, against {fused * 1e6:,.0f} in {way}")
+
+    def _is_read_in_place(self, operand: Node) -> bool:
+        """Whether a thin product would read through what makes `operand`, which for a sweep must be stored."""
+        if not (self.region.is_thin and isinstance(operand, Load)) or operand in self.copies.values():
+            return False
+        if max(self.region.lines, key=lambda axis: axis.extent) not in operand.axes:
+            return False
+        var: Value = self.slots.variables[operand.slot]
+        while (maker := self.graph.definitions.get(var)) and updates_in_place(maker):
+            var = maker.inputs[0]
+        if maker:
+            return maker.primitive.role is not Role.OTHER and var not in self.graph.outputs
+        params = self.owner.params if self.owner and self.owner.primitive is scan_p else None
+        return bool(params and var in self.graph.program.inputs[params["num_consts"] + params["num_carry"] :])
 
     def _shortcuts(self, streamed: Axis, members: list[Scalar]) -> Shortcuts | None:
         region, softmax = self.region, self.softmax
@@ -294,6 +360,6 @@ def _inverse(offset: Index, element: Index) -> dict[Axis, Index]:
     for atom, weight in offset.terms:
         axis = next(iter(atom.axes))
         if atom is not axis and not (isinstance(atom, Digit) and atom.number is axis.as_index()):
-            raise _Unsuited
+            raise Unsuited("a result is reshaped across its lines")
         indices[axis] += element // weight % atom.extent_bound() * (atom.divisor if isinstance(atom, Digit) else 1)
     return indices

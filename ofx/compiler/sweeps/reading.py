@@ -7,7 +7,7 @@ from collections.abc import Container, Mapping
 from ofx.compiler.fusion import operands
 from ofx.compiler.fusion.expressions import Expressions
 from ofx.compiler.graph import Graph
-from ofx.compiler.sweeps import regions
+from ofx.compiler.sweeps import regions, selections
 from ofx.compiler.sweeps.regions import Region, Use
 from ofx.core.ir import dtypes, scalar
 from ofx.core.ir.dtypes import DType
@@ -20,6 +20,7 @@ from ofx.core.tracing.subprograms import cut
 from ofx.kernel.loop_ir import Reduce
 from ofx.kernel.rewriting import operands_if
 from ofx.kernel.tile_ir import VECTOR_BYTES, Dot
+from ofx.lax.primitives.sorting import top_k_p
 
 _MOST_ELEMENTS = 400
 # A mask or bias that takes more steps than this is computed once, and read from memory.
@@ -54,21 +55,28 @@ class Reader:
         self._sides = Expressions({}, self._fetch)
         self._folds: dict[Value, tuple[Index, Scalar]] = {}
         self._steps: int | None = None
+        # Whether any product that was read may not round its factors.
+        self.exact = False
 
     def read(self, use: Use) -> Scalar:
-        """The uses are read in order. The value of a fold or a mix is float32."""
+        """The uses are read in order. The value of a fold of floats, or of a mix, is float32."""
         value = self._matrices.element(use.source, self.region.points[use.source])
         if use.equation is None or use.axis is None:
             return value
-        value = scalar.convert(value, dtypes.float32)
+        if use.equation.primitive is top_k_p:
+            value = value if use.source is use.equation.inputs[0] else selections.mirrored(value, use.axis)
+            return selections.top_k(value, use.axis, use.shape[-1])[use.equation.outputs.index(use.var)]
+        value = scalar.convert(value, dtypes.accumulator(value.dtype))
         if use.partner:
+            self.exact |= use.equation.params["exact"]
             partner = use.equation.inputs[use.equation.inputs[0] is use.source]
             (feature,) = regions.axes_of(use.partner) - {self.region.batch, use.axis}
             dtype = partner.type.dtype
-            if use.var.type.dtype == self._narrowest(partner):
+            if use.var.type.dtype == self._narrowest(partner) and not use.equation.params["exact"]:
                 dtype = use.var.type.dtype
             return Dot(dtypes.float32, value, self._operand(partner, use.partner, use.axis, feature, dtype), use.axis)
-        fold = Reduce(dtypes.float32, use.equation.primitive.operation, value, (use.axis,))  # type: ignore[attr-defined]
+        fold = Reduce(value.dtype, use.equation.primitive.operation, value, (use.axis,))  # type: ignore[attr-defined]
+        fold = selections.first_extreme(fold) or fold
         if math.prod(use.shape) == use.var.type.size:
             self._folds[use.var] = use.offset, scalar.convert(fold, use.var.type.dtype)
         return fold
@@ -81,7 +89,7 @@ class Reader:
             score = regions.is_shallow_product(equation) and self._score(equation, at)
             if score:
                 return scalar.convert(score, var.type.dtype)
-        spans_both = {self.region.row, self.region.column} <= offset.axes
+        spans_both = self.region.lines <= offset.axes
         if not (equation and self._is_local(var)):
             return self.graph.slots.load(var, offset, guard)
         if equation.primitive.role is Role.ELEMENTWISE and not (spans_both or self._needs_no_memory(var)):
@@ -122,15 +130,17 @@ class Reader:
     def _score(self, product: Equation, at: Point) -> Dot | None:
         region = self.region
         shared, *free = cut(at, *[len(axes) for _, axes in operands.result_axes(product)[:2]])
-        lines = [regions.axes_of(shared + part) - {region.batch} for part in free]
-        if lines not in ([{region.row}, {region.column}], [{region.column}, {region.row}]):
+        found = [regions.axes_of(shared + part) - {region.batch} for part in free]
+        orders = (region.row, region.column), (region.column, region.row)
+        if not (lines := next((order for order in orders if found == [x.as_index().axes for x in order]), None)):
             return None
+        self.exact |= product.params["exact"]
         depths = tuple(product.inputs[0].type.shape[axis] for axis in product.params["contracting"][0])
         feature = Axis("feature", math.prod(depths))
         narrowest = set(map(self._narrowest, product.inputs))
         dtype = narrowest.pop() if len(narrowest) == 1 else dtypes.float32
         sides = {}
-        for side, (x, (line,)) in enumerate(zip(product.inputs, lines)):
+        for side, (x, line) in enumerate(zip(product.inputs, lines)):
             point = operands.operand_point(product, side, shared, free[side], unflatten(feature.as_index(), depths))
             sides[line] = self._operand(x, point, line, feature, dtype)
         return Dot(dtypes.float32, sides[region.row], sides[region.column], feature)
@@ -146,7 +156,7 @@ class Reader:
             if value.dtype != dtype and (source := operands_if(value, "convert")):
                 (value,) = source
             values.append(value)
-            if isinstance(value, Load) and value.dtype == dtype and line in value.axes:
+            if isinstance(value, Load) and value.dtype == dtype and line.as_index().axes <= value.axes:
                 ragged = feature.extent * dtype.itemsize % VECTOR_BYTES and value.offset.stride(feature) == 1
                 if ragged or operands.moves_in_vectors(value, feature):
                     return value

@@ -102,6 +102,8 @@ class Primitive:
     is_routine = False
     # It has sharding rules that its composition would lose.
     expands_after_partitioning = False
+    # A sweep can do it without storing its operand, and would not recognise its composition.
+    expands_after_sweeps = False
     # Outside `jit` on a CPU, `evaluate` serves up to this many elements. Past that the operation is compiled.
     eager_limit: float = 2**17
 

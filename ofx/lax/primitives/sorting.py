@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache, partial
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from ofx.core.debug.errors import ShapeError
+from ofx.core.debug.errors import DTypeError, ShapeError
 from ofx.core.ir import dtypes
+from ofx.core.ir.program import Program
 from ofx.core.ir.sizes import variables_of
 from ofx.core.ir.types import ArrayType
 from ofx.core.sharding.factors import Factors, Shard
@@ -16,6 +18,7 @@ from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array, ArrayLike, as_array, constant
 from ofx.core.tracing.basics import batch_size, move_batch
 from ofx.core.tracing.primitive import Batched, Primitive, Tangent
+from ofx.core.tracing.staging import stage_closed
 from ofx.lax.across.sorting import sort_across, stages
 from ofx.lax.control import fori_loop
 from ofx.lax.operands import canonical_axis, index_dtype
@@ -147,6 +150,44 @@ def sort_key_val(keys: ArrayLike, values: ArrayLike, dimension: int = -1, is_sta
     return sort((keys, values), dimension)
 
 
+class TopK(Primitive):
+    """The `k` largest elements along the last axis, in IEEE's total order, and their positions."""
+
+    multiple_results = True
+    expands_after_sweeps = True
+
+    def infer(self, x: ArrayType, *, k: int) -> list[ArrayType]:
+        if x.dtype in dtypes.COMPLEX or x.dtype in dtypes.KEYS:
+            raise DTypeError(f"top_k needs real numbers, but got {x}.")
+        shape = (*x.shape[:-1], k)
+        return [x.with_shape(shape), ArrayType(shape, index_dtype(2 * x.shape[-1]))]
+
+    def evaluate(self, x: np.ndarray, *, k: int) -> list[np.ndarray]:
+        return _composed_top_k(ArrayType(x.shape, x.dtype), k).interpret(x)
+
+    def jvp(self, primals: Arrays, tangents: Sequence[Any], **params: Any) -> Any:
+        values, order = self.bind(*primals, **params)
+        return [values, order], [take_along(tangents[0], order, order.ndim - 1), None]
+
+    def batch(self, x: Batched, *, k: int) -> list[Batched]:
+        return [Batched(y, 0) for y in self.bind(move_batch(x, batch_size([x])), k=k)]
+
+    def factors(self, x: ArrayType, *, k: int) -> Factors:
+        return Factors.aligned([x], whole=(x.ndim - 1,))
+
+    def expand(self, x: Array, *, k: int) -> list[Array]:
+        order = lowest(lax.bitwise_not(bits.ordered_bits(x) if dtypes.is_inexact(x.dtype) else x), k)
+        return [take_along(x, order, x.ndim - 1), order]
+
+
+top_k_p = TopK("top_k")
+
+
+@lru_cache(maxsize=64)
+def _composed_top_k(type: ArrayType, k: int) -> Program:
+    return stage_closed(partial(top_k_p.expand, k=k), [type])
+
+
 def top_k(operand: ArrayLike, k: int, *, axis: int = -1) -> list[Array]:
     """The `k` largest elements along `axis` and their positions. Of equal elements, the earlier comes first."""
     x = as_array(operand)
@@ -154,10 +195,7 @@ def top_k(operand: ArrayLike, k: int, *, axis: int = -1) -> list[Array]:
     size = x.shape[axis]
     if not 0 <= k <= size:
         raise ShapeError(f"top_k cannot take {k} elements along axis {axis} of {x.type}.")
-    ranks = lax.bitwise_not(bits.ordered_bits(x) if dtypes.is_inexact(x.dtype) else x)
-    order = lowest(basics.move_axis(ranks, axis, x.ndim - 1), k)
-    order = basics.move_axis(order, x.ndim - 1, axis)
-    return [take_along(x, order, axis), order]
+    return [basics.move_axis(y, x.ndim - 1, axis) for y in top_k_p.bind(basics.move_axis(x, axis, x.ndim - 1), k=k)]
 
 
 def lowest(ranks: Array, k: int, many: int = _MANY) -> Array:

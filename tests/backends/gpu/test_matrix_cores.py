@@ -150,13 +150,12 @@ def exact_attention(q, k, v):
         (attend, [(256, 64)] * 3, {"architecture": "gfx906"}),
         (attend, [(256, 64)] * 3, {"architecture": "gfx1100", "dtype": F32}),
         (attend, [(8, 1, 64), (8, 999, 64), (8, 999, 64)], {}),
-        (attend, [(64, 64), (99999, 64), (99999, 64)], {}),
         (attend, [(600, 512)] * 3, {}),
-        (exact_attention, [(256, 64)] * 3, {"dtype": F32}),
-        (classifier_loss, [(4096, 64), (64, 1000)], {}),
+        (exact_attention, [(8192, 128)] * 3, {"dtype": F32, "architecture": "sm_90"}),
+        (classifier_loss, [(4096, 256), (256, 1000)], {}),
     ],
 )
-def test_what_would_not_gain_or_may_not_round_stays_unfused(function, shapes, options):
+def test_what_would_not_gain_stays_unfused(function, shapes, options):
     plan = plan_of(gradient(function), *shapes, **options)
     assert not any(isinstance(nest, Sweep) for nest in nests(plan))
 

@@ -139,3 +139,19 @@ def multiply_codes(names, seeds):
 def test_eight_bit_floats_are_multiplied_by_their_own_instructions(emulate, card, kinds, seeds):
     seeds = list(range(24)) if os.environ.get("OFX_TEST_EVERYTHING") else seeds
     emulate(multiply_codes, kinds, seeds, cards=card, variables={"EMULATED_PROCESSORS": "1"})
+
+
+def sweep_at_random(seeds):
+    from tests.compiler import tile_programs as drawn
+    from tests.compiler.interpreted import check
+
+    drawn.sweep_every_chain(setattr)
+    for seed in seeds:
+        drawn.split_every_sweep(setattr, 1 + seed % 4)
+        for draw, tolerance in ((drawn.random_search, 0), (drawn.random_decoding, 2e-7), (drawn.random_table, 0)):
+            check(*draw(seed), tolerance=tolerance, has_nan=True)
+
+
+@pytest.mark.parametrize(("card", "seed"), [("gfx942", 1), ("gfx1100", 2), ("gfx1201", 10)])
+def test_searches_and_sweeps_in_parts_are_exact(emulate, card, seed):
+    emulate(sweep_at_random, list(range(18)) if os.environ.get("OFX_TEST_EVERYTHING") else [seed], cards=card)

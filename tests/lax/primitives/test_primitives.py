@@ -157,6 +157,7 @@ CASES = {
         *np.cos(np.arange(36.0)).reshape(2, 9, 2),
     ),
     "order statistics": (order_statistics, np.random.default_rng(0).permutation(8200) / 2, np.int32([7, 5000])),
+    "top_k": (lambda x: lax.top_k(x, 2, axis=0), real(7, 3)),
     "sort": (lambda *a: lax.sort(a, 0, num_keys=2), whole(11, 2, low=0, high=3), real(11, 2), imaginary(11, 2)),
     "dot": (dot(((0, 3), (2, 1)), ((2,), (0,))), real(2, 3, 4, 5), real(4, 5, 2, 3)),
     "outer product": (dot(((), ())), real(2), real(3)),

@@ -8,14 +8,20 @@
 //   SCALE_LINES           multiplies a square of sums by a factor for each of the lane's lines
 //   across_line           folds a value over the lanes that share a line
 //   await_tiles           a barrier, after which all but the PENDING last groups of copies can be multiplied
-enum Format { F16, BF16, F32, E4M3, E5M2 };
+// SPLIT is float32 that must not be rounded, on a card whose instruction would. Each factor becomes two.
+// ROUNDED is float32 whose last bits are zeros, so that wgmma can take it as it lies.
+enum Format { F16, BF16, F32, SPLIT, ROUNDED, E4M3, E5M2 };
 template <Format F> struct Stored { typedef u16 Type; };
 template <> struct Stored<F32> { typedef float Type; };
+template <> struct Stored<SPLIT> { typedef float Type; };
+template <> struct Stored<ROUNDED> { typedef float Type; };
 template <> struct Stored<E4M3> { typedef u8 Type; };
 template <> struct Stored<E5M2> { typedef u8 Type; };
 
 #define EACH(name, count) _Pragma("unroll") for (int name = 0; name < (count); name++)
 #define METHOD __device__ inline __attribute__((always_inline))
+
+#define LARGEST_FLOAT 3.40282347e38f
 
 const int SHARE = 256 / WAVEFRONT;
 #ifdef __CUDACC_RTC__

@@ -16,7 +16,7 @@ const int DEPTHS = SHARE;
 
 #define SCALE_LINES(sums, factors) sums.at *= factors[0]
 
-template <class Fold> INLINE float across_line(float value, Fold fold) {
+template <class T, class Fold> INLINE T across_line(T value, Fold fold) {
   return Team<16, WAVEFRONT / 16>::in_wavefront(value, fold);
 }
 

@@ -6,7 +6,7 @@ INLINE int place_of(int at) { return lane_number() % 4 * 2 + at % 2 + at / 4 * 8
 #define SCALE_LINES(sums, factors) EACH(at, SHARE) sums.at[at] *= factors[slot_of(at)]
 template <int M, int N> INLINE void settle(Sums (&)[M][N]) {}
 
-template <class Fold> INLINE float across_line(float value, Fold fold) { return Team<1, 4>::in_wavefront(value, fold); }
+template <class T, class Fold> INLINE T across_line(T value, Fold fold) { return Team<1, 4>::in_wavefront(value, fold); }
 
 template <int PENDING> INLINE void await_tiles() {
   await_copies<PENDING>();
@@ -15,11 +15,21 @@ template <int PENDING> INLINE void await_tiles() {
 }
 
 // Laid out as sums are. For TensorFloat-32 that permutes the depth, but alike in both operands.
-template <Format F> struct Fragment { u32 at[F == F32 ? 8 : 4]; };
+template <Format F> const bool IS_WIDE = F == F32 || F == SPLIT;
+template <Format F> struct Fragment { u32 at[IS_WIDE<F> ? 8 : 4]; };
+template <> struct Fragment<SPLIT> { Fragment<F32> high, low; };
 
 template <Format F> INLINE Fragment<F> narrow(const Sums& sums) {
   Fragment<F> made;
-  if constexpr (F == F32) {
+  if constexpr (F == SPLIT) {
+    EACH(i, 8) {
+      // The largest numbers are cut, since they would round to infinity. The instruction cuts the low part itself.
+      const float x = sums.at[i], rounded = bitcast<float>(to_tf32(x));
+      const u32 high = fabsf(rounded) > LARGEST_FLOAT ? bitcast<u32>(x) & 0xffffe000 : bitcast<u32>(rounded);
+      made.high.at[i] = high;
+      made.low.at[i] = bitcast<u32>(x - bitcast<float>(high));
+    }
+  } else if constexpr (F == F32) {
     EACH(i, 8) made.at[i] = to_tf32(sums.at[i]);
   } else if constexpr (F == F16) {
     EACH(i, 4) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(made.at[i]) : "f"(sums.at[2 * i + 1]), "f"(sums.at[2 * i]));
@@ -32,14 +42,14 @@ template <Format F> INLINE Fragment<F> narrow(const Sums& sums) {
 // The square from `line` and `depth`. A tile that is TURNED has its lines along the depth.
 template <bool TURNED, Format F, int LINES, int WIDTH>
 INLINE Fragment<F> read(Tile<F, LINES, WIDTH> tile, int line, int depth) {
-  if constexpr (F == F32) {
+  if constexpr (IS_WIDE<F>) {
     Sums wide;
     EACH(pair, 4) {
       const int i = line + line_of(pair % 2), k = depth + place_of(2 * pair);
       const Pack<float, 2> two = TURNED ? Pack<float, 2>{{*tile.at(k, i), *tile.at(k + 1, i)}} : load<2>(tile.at(i, k));
       EACH(half, 2) wide.at[2 * pair + half] = two.at[half];
     }
-    return narrow<F32>(wide);
+    return narrow<F>(wide);
   } else {
     Fragment<F> f;
     const int row = lane_number() % 8, i = line + lane_number() / 8 % 2 * 8, k = depth + lane_number() / 16 * 8;
@@ -68,6 +78,17 @@ template <Format F> INLINE void multiply_squares(Sums& sums, const Fragment<F>& 
   }
 }
 
+// Three products keep float32's accuracy, if they are added up apart from the sums: the instruction rounds towards zero.
+// A factor that is not finite has NaN for its low part. That is dropped, and the high parts give what IEEE says.
+INLINE void multiply_squares(Sums& sums, const Fragment<SPLIT>& own, const Fragment<SPLIT>& other) {
+  Sums part = {};
+  multiply_squares(part, own.low, other.high);
+  multiply_squares(part, own.high, other.low);
+  EACH(at, SHARE) part.at[at] = fabsf(part.at[at]) <= LARGEST_FLOAT ? part.at[at] : 0;
+  multiply_squares(part, own.high, other.high);
+  EACH(at, SHARE) sums.at[at] += part.at[at];
+}
+
 template <bool TURNED, int M, class OwnTile> INLINE auto read_own(OwnTile own, int m, int k, int shift) {
   return read<TURNED>(own, first_line_of<M>(m) + shift * !TURNED, 16 * k + shift * TURNED);
 }
@@ -84,6 +105,13 @@ INLINE void multiply_by_squares(Sums (&sums)[M][N], Tile<F, LINES, WIDTH> tile, 
       EACH(m, M) multiply_squares(sums[m][n], mine[m], other);
     }
   }
+}
+
+// For float32, wgmma wants the depth along the lines of a tile, and cuts the factors short where it should round them.
+// A bulk copy rounds them on the way, and so does whatever else moves them.
+INLINE Pack<float, 4> rounded(Pack<float, 4> vector) {
+  EACH(at, 4) vector.at[at] = bitcast<float>(to_tf32(vector.at[at]));
+  return vector;
 }
 
 // Where the square at `line` and `place` of a tile is, for wgmma, with the strides between groups of 8 lines and
@@ -113,7 +141,8 @@ template <int COUNT> struct Wgmma;
       ISSUE_EITHER(shape "k16.f32.f16.f16 " sums, fragment, a, b, flag, ", " a_turned, ", " b_turned, __VA_ARGS__) \
     if constexpr (F == BF16) \
       ISSUE_EITHER(shape "k16.f32.bf16.bf16 " sums, fragment, a, b, flag, ", " a_turned, ", " b_turned, __VA_ARGS__) \
-    if constexpr (F == F32) ISSUE_EITHER(shape "k8.f32.tf32.tf32 " sums, fragment, a, b, flag, "", "", __VA_ARGS__) \
+    if constexpr (F == F32 || F == ROUNDED) \
+      ISSUE_EITHER(shape "k8.f32.tf32.tf32 " sums, fragment, a, b, flag, "", "", __VA_ARGS__) \
   } };
 
 // Keeps the compiler from moving the use of these registers across an asynchronous instruction.
@@ -133,7 +162,7 @@ template <int OWN_TURNED, bool TURNED, bool ADDS, int WIDEST = 16, Format F, int
 INLINE void start_products(Sums (&sums)[M][N], Tile<F, LINES, WIDTH> tile, Own own) {
   if (ADDS) pin(sums);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-  const int STEP = F == F32 ? 8 : 16;
+  const int STEP = 32 / sizeof(*tile.at(0, 0));
   EACH(k, (TURNED ? LINES : WIDTH) / STEP) EACH(m, M) {
     const int FIRST = N < WIDEST ? N : WIDEST;
     start_product<FIRST, OWN_TURNED, TURNED>(sums[m], own(m, k), tile, 0, STEP * k, ADDS || k);
@@ -145,7 +174,7 @@ INLINE void start_products(Sums (&sums)[M][N], Tile<F, LINES, WIDTH> tile, Own o
 // With wgmma, `own` must be made anew for each call: CUDA 13.0 reuses the registers of one that a loop keeps.
 template <bool TURNED, bool ADDS, Format F, int M, int N, int K, int LINES, int WIDTH>
 INLINE void multiply(Sums (&sums)[M][N], Fragment<F> (&own)[M][K], Tile<F, LINES, WIDTH> tile) {
-  if constexpr (WARP_GROUPS && F != F32) {
+  if constexpr (WARP_GROUPS && !IS_WIDE<F>) {
     EACH(m, M) EACH(k, K) EACH(at, 4) asm volatile("" : "+r"(own[m][k].at[at]) :: "memory");
     start_products<-1, TURNED, ADDS>(sums, tile, [&](int m, int k) { return own[m][k]; });
   } else {
@@ -156,7 +185,7 @@ INLINE void multiply(Sums (&sums)[M][N], Fragment<F> (&own)[M][K], Tile<F, LINES
 template <bool OWN_TURNED, bool TURNED, bool ADDS, int WIDEST = 16, Format F, int M, int N, int LINES, int WIDTH, class OwnTile>
 INLINE void multiply_in_teams(Sums (&sums)[M][N], OwnTile own, Tile<F, LINES, WIDTH> tile, int shift) {
   // A value that comes from a shuffle is known to be the same in all lanes, as a descriptor must be.
-  const u32 first = __shfl_sync(~0u, threadIdx.x / 128, 0) * M * 64, STEP = F == F32 ? 8 : 16;
+  const u32 first = __shfl_sync(~0u, threadIdx.x / 128, 0) * M * 64, STEP = 32 / sizeof(*tile.at(0, 0));
   start_products<OWN_TURNED, TURNED, ADDS, WIDEST>(sums, tile, [&](int m, int k) {
     return OWN_TURNED ? describe(own, STEP * k + shift, first + 64 * m) : describe(own, first + 64 * m + shift, STEP * k);
   });
@@ -164,7 +193,7 @@ INLINE void multiply_in_teams(Sums (&sums)[M][N], OwnTile own, Tile<F, LINES, WI
 
 template <bool OWN_TURNED, bool TURNED, bool ADDS, Format F, int M, int N, int LINES, int WIDTH, class OwnTile>
 INLINE void multiply_tiles(Sums (&sums)[M][N], OwnTile own, Tile<F, LINES, WIDTH> tile, int shift) {
-  if constexpr (WARP_GROUPS && F != F32) {
+  if constexpr (WARP_GROUPS && !IS_WIDE<F>) {
     multiply_in_teams<OWN_TURNED, TURNED, ADDS>(sums, own, tile, shift);
   } else {
     multiply_by_squares<TURNED, ADDS>(sums, tile, [&](int m, int k) { return read_own<OWN_TURNED, M>(own, m, k, shift); });
@@ -172,7 +201,7 @@ INLINE void multiply_tiles(Sums (&sums)[M][N], OwnTile own, Tile<F, LINES, WIDTH
 }
 
 template <Format F, int M, int N> INLINE void finish(Sums (&sums)[M][N]) {
-  if constexpr (WARP_GROUPS && F != F32) {
+  if constexpr (WARP_GROUPS && !IS_WIDE<F>) {
     asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
     pin(sums);
   }

@@ -33,6 +33,8 @@ class MatrixCores(NamedTuple):
     has_nan_maximum: bool = False
     # Whether the own operand of a score has its depths in another order than sums have, which `held_place` gives.
     pairs_depths: bool = False
+    # Whether it multiplies float32 as TensorFloat-32.
+    rounds: bool = False
 
     def instruction(self, squares: int) -> str:
         """What the header needs in order to multiply a tile that is `squares` wide."""
@@ -46,7 +48,9 @@ class MatrixCores(NamedTuple):
 
 
 _ALL = (*_NARROW, dtypes.float32)
-MMA = MatrixCores("mma.sync", "fragments_nvidia.h", "WARP_GROUPS false", _ALL, 2, 1200, 160, True, has_nan_maximum=True)
+MMA = MatrixCores(
+    "mma.sync", "fragments_nvidia.h", "WARP_GROUPS false", _ALL, 2, 1200, 160, True, has_nan_maximum=True, rounds=True
+)
 WGMMA = MMA._replace(
     name="wgmma",
     definition="WARP_GROUPS true",

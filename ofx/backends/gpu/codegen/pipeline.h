@@ -63,13 +63,6 @@ template <int PENDING> INLINE void await_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
 }
 
-// For float32, wgmma wants the depth along the lines of a tile, and cuts the factors short where it should round them.
-// A bulk copy rounds them on the way, and so does whatever else moves them.
-INLINE Pack<float, 4> rounded(Pack<float, 4> vector) {
-  EACH(at, 4) vector.at[at] = bitcast<float>(to_tf32(vector.at[at]));
-  return vector;
-}
-
 // Which of each 8 terms is the one in `place`. Taking the even ones first keeps the reads of a turned tile in
 // different banks, and any order will do if both operands have it.
 template <bool EVEN_FIRST> INLINE int term_at(int place) {

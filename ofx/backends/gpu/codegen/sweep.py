@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from ofx.backends.gpu.codegen import syntax
 from ofx.backends.gpu.codegen.entry import Entry
-from ofx.backends.gpu.codegen.matrix_cores import MatrixCores, format_of
+from ofx.backends.gpu.codegen.matrix_cores import MatrixCores
 from ofx.backends.gpu.codegen.substitution import Substitution
+from ofx.backends.gpu.codegen.sweep_selections import Selections
 from ofx.backends.gpu.codegen.sweep_terms import MODERATE_PEAK, Terms, found_peak, line_values
 from ofx.backends.gpu.codegen.tiles import (
     SIDE,
@@ -28,7 +29,7 @@ from ofx.core.ir.interning import in_order
 from ofx.core.ir.scalar import TRUE, Load, Scalar
 from ofx.kernel.loop_ir import Store, identity
 from ofx.kernel.sizes import ceil_div, round_up
-from ofx.kernel.sweep_ir import SQUARE, SQUARES_PER_WORD, Sweep, feature_of
+from ofx.kernel.sweep_ir import PLACE_BYTES, SQUARE, SQUARES_PER_WORD, Sweep, feature_of
 from ofx.kernel.tile_ir import Dot
 
 # Blocks that run together should stream no more than this, which then stays in the cache.
@@ -57,11 +58,13 @@ def choose_tilings(sweep: Sweep, hardware: Hardware, cores: MatrixCores) -> list
     def line_bytes(values: Sequence[Scalar]) -> int:
         return sum(_features(x).length * x.dtype.itemsize for x in values)
 
-    held = line_bytes([dot.right for dot in sweep.scores if dot.right.dtype not in cores.shared_operand_dtypes])
-    streamed, kept = line_bytes(_streamed_operands(sweep)), held * cores.operand_copies + line_bytes(sweep.mixes)
+    held = line_bytes([dot.right for dot in sweep.scores if not _in_teams(dot, sweep, cores)])
+    copies = cores.operand_copies * (2 if sweep.exact and cores.rounds and held else 1)
+    streamed, kept = line_bytes(_streamed_operands(sweep)), held * copies + line_bytes(sweep.mixes)
+    kept += sum(selection.place.extent for selection in sweep.selections) * PLACE_BYTES
     crowded = kept * SIDE // (4 * hardware.wavefront) > _CROWDED_REGISTERS
     shares_own = crowded and held * SQUARE + 3 * SIDE * streamed <= hardware.shared_bytes
-    kept, room = kept - held * cores.operand_copies * shares_own, hardware.shared_bytes - held * SQUARE * shares_own
+    kept, room = kept - held * copies * shares_own, hardware.shared_bytes - held * SQUARE * shares_own
 
     def registers(lines: int) -> int:
         return (kept + 4 * lines * len(sweep.scores)) * SIDE // (4 * hardware.wavefront)
@@ -76,7 +79,7 @@ def choose_tilings(sweep: Sweep, hardware: Hardware, cores: MatrixCores) -> list
     fits_three = cores.shared_operand_dtypes and not held and is_lean and registers(lines) <= 128
     tiling = Tiling(squares=1, lines=lines, residents=3 if fits_three else 1, shares_own=shares_own)
     # Without wgmma each wavefront reads whole tiles from shared memory, and a second square of lines halves that.
-    blocks = sweep.batch.extent * ceil_div(sweep.own.extent, 2 * SQUARE)
+    blocks = sweep.split.extent * sweep.batch.extent * ceil_div(sweep.own.extent, 2 * SQUARE)
     may_double = blocks >= hardware.processors and sweep.own.extent > SQUARE and is_lean
     if cores.copies_ahead:
         short = min(lines, SQUARE // 2)
@@ -94,6 +97,11 @@ def choose_tilings(sweep: Sweep, hardware: Hardware, cores: MatrixCores) -> list
 def render_sweep(sweep: Sweep, hardware: Hardware, cores: MatrixCores) -> Iterator[Entry]:
     """The kernel, and then others for the same work that need fewer registers."""
     return (_SweepWriter(sweep, hardware, cores, each).write() for each in choose_tilings(sweep, hardware, cores))
+
+
+def _in_teams(score: Dot, sweep: Sweep, cores: MatrixCores) -> bool:
+    """Whether an instruction reads both of its operands from shared memory. It would cut float32 short."""
+    return score.right.dtype in cores.shared_operand_dtypes or (sweep.factors == "rounded" and cores.is_asynchronous)
 
 
 def _sides(score: Dot, sweep: Sweep) -> tuple[Scalar, Scalar]:
@@ -118,6 +126,9 @@ class _SweepWriter:
         self.writer.fetches_ahead &= tiling.fetches_ahead
         self.folds, self.mixes, self.scores, self.peak = sweep.folds, sweep.mixes, sweep.scores, found_peak(sweep)
         self.tile_count, self.across = ceil_div(sweep.streamed.extent, tiling.lines), tiling.lines // SIDE
+        self.selections = Selections(sweep, self.writer, self.across)
+        # The tiles that a block takes, as C++.
+        self.first, self.stop = ("first", "stop") if sweep.split.extent > 1 else ("0", str(self.tile_count))
         self.is_ragged = sweep.streamed.extent % tiling.lines > 0
         self.variants = [Terms(sweep, plain=True)]
         self.may_doubt = bool(self.shortcuts and (self.shortcuts.gates or self.variants[0].needs_moderate_peak))
@@ -131,7 +142,7 @@ class _SweepWriter:
         self.tiles: dict[Scalar, Tile] = {}
         end = 0
         for operand in _streamed_operands(sweep):
-            self.tiles[operand] = Tile(operand.dtype, tiling.lines, _features(operand).length, end)
+            self.tiles[operand] = self._tile(operand, tiling.lines, end)
             end = self.tiles[operand].end
         # Each streamed line's shared values lie beside the tiles.
         self.notes: dict[Scalar, str] = {}
@@ -142,13 +153,20 @@ class _SweepWriter:
         end = 2 * self.stage_bytes
         self.own_tiles: dict[Dot, Tile] = {}
         for score in self.scores:
-            if score.right.dtype in cores.shared_operand_dtypes or tiling.shares_own:
-                width = _features(score.right).length
-                self.own_tiles[score] = Tile(score.right.dtype, self.writer.own_lines, width, end)
+            if _in_teams(score, sweep, cores) or tiling.shares_own:
+                self.own_tiles[score] = self._tile(score.right, self.writer.own_lines, end)
                 end = self.own_tiles[score].end
         self.tile_bytes = end
         # AMD's shared memory is a power of two, as the stages often are, so there the votes borrow a stage.
         self.votes = end if cores.copies_ahead else 0
+
+    def _tile(self, operand: Scalar, lines: int, offset: int) -> Tile:
+        special = {"exact": "SPLIT", "rounded": "ROUNDED"}.get(self.sweep.factors, "")
+        is_special = self.writer.cores.rounds and operand.dtype == dtypes.float32
+        return Tile(operand.dtype, lines, _features(operand).length, offset, special if is_special else "")
+
+    def _format(self, dot: Dot) -> str:
+        return self._tile(dot.right, SIDE, 0).format
 
     def write(self) -> Entry:
         writer, sweep = self.writer, self.sweep
@@ -157,8 +175,9 @@ class _SweepWriter:
         self._open_route()
         for i, mix in enumerate(self.mixes):
             writer.line(f"Sums mix{i}{writer.shape_of_sums(_features(mix).length)};")
-        for i in range(len(self.folds)):
-            writer.line(f"float fold{i}[{self.tiling.squares}][LINES_PER_LANE];")
+        for i, fold in enumerate(self.folds):
+            writer.line(f"{syntax.type_name(fold.dtype)} fold{i}[{self.tiling.squares}][LINES_PER_LANE];")
+        self.selections.start(f"{self.first} * {self.tiling.lines}")
         if self.peak and self.may_doubt:
             # A second attempt, without shortcuts, is for rows that turn out to be masked entirely or huge.
             with writer.block("for (;; careful = true)"):
@@ -168,8 +187,8 @@ class _SweepWriter:
         else:
             self._write_sweep()
         self._write_results()
-        blocks, shared_bytes = sweep.batch.extent * writer.own_tiles, max(self.tile_bytes, self.votes + 4 * WAVES)
-        return writer.entry("sweep", blocks, shared_bytes, self.tiling.residents)
+        blocks = sweep.split.extent * sweep.batch.extent * writer.own_tiles
+        return writer.entry("sweep", blocks, max(self.tile_bytes, self.votes + 4 * WAVES), self.tiling.residents)
 
     def _number_blocks(self) -> None:
         """Under a causal mask the last rows and the first columns take longest, so they start first."""
@@ -177,9 +196,14 @@ class _SweepWriter:
         streamed_bytes = self.stage_bytes * self.tile_count
         most = max(1, min(_CACHED_BYTES // max(streamed_bytes, 1), sweep.batch.extent))
         together = next(size for size in range(most, 0, -1) if sweep.batch.extent % size == 0)
-        batch = f"blockIdx.x / {count * together} * {together} + blockIdx.x % {together}"
+        block, each_split = "blockIdx.x", sweep.batch.extent * count
+        if sweep.split.extent > 1:
+            block, tiles = f"blockIdx.x % {each_split}", sweep.part // self.tiling.lines
+            writer.bind_axis(sweep.split, "split", f"blockIdx.x / {each_split}")
+            writer.line(f"const int first = split * {tiles}, stop = least(first + {tiles}, {self.tile_count});")
+        batch = f"{block} / {count * together} * {together} + {block} % {together}"
         writer.bind_axis(sweep.batch, "batch", batch)
-        turn = f"blockIdx.x / {together} % {count}"
+        turn = f"{block} / {together} % {count}"
         writer.take_own_tile(f"{count - 1} - {turn}" if sweep.own.name == "row" else turn)
 
     def _address(self, start: Load | Store) -> str:
@@ -208,10 +232,11 @@ class _SweepWriter:
         for i, score in enumerate(self.scores):
             operand, span = _sides(score, self.sweep)[0], _features(score.right)
             if score in self.own_tiles:
-                writer.copy(operand, writer.own_span, span, self.own_tiles[score].in_stage("tiles"))
+                through = "rounded" if self._format(score) == "ROUNDED" else ""
+                writer.copy(operand, writer.own_span, span, self.own_tiles[score].in_stage("tiles"), through)
                 continue
             writer.line(f"Sums lines{i}[{squares}][{span.length // SIDE}];")
-            place = f"held_place<{format_of(score.right.dtype)}, {span.length // SIDE}>(n, at)"
+            place = f"held_place<{self._format(score)}, {span.length // SIDE}>(n, at)"
             with writer.each_run(span.length // SIDE, place if writer.cores.pairs_depths else None):
                 along = writer.along_runs(span)
                 value = scalar.convert(along(operand), dtypes.float32)
@@ -223,7 +248,7 @@ class _SweepWriter:
         self.writer.line(" ".join(f"{sums}[m][n].at[at + {lane}] = {code};" for lane, code in enumerate(lanes)))
 
     def _narrow(self, name: str, sums: str, dot: Dot, count: int) -> None:
-        kind, squares = format_of(dot.right.dtype), self.tiling.squares
+        kind, squares = self._format(dot), self.tiling.squares
         self.writer.line(f"Fragment<{kind}> {name}[{squares}][{count}];")
         self.writer.line(f"EACH(m, {squares}) EACH(n, {count}) {name}[m][n] = narrow<{kind}>({sums}[m][n]);")
 
@@ -236,7 +261,7 @@ class _SweepWriter:
             writer.line(f"EACH(m, {self.tiling.squares}) EACH(slot, LINES_PER_LANE) fold{i}[m][slot] = {start};")
         skips = bool(self.shortcuts and self.shortcuts.route and self.shortcuts.skips)
         following = f"careful ? tile + 1 : route.next<{SQUARE // lines}>(tile + 1)" if skips else "tile + 1"
-        with writer.loop(f"int tile = -1, turn = 0; tile < {self.tile_count}; turn ^= 1", 1):
+        with writer.loop(f"int tile = {self.first} - 1, turn = 0; tile < {self.stop}; turn ^= 1", 1):
             writer.line(f"const int following = {following}, square = tile / {SQUARE // lines};")
             writer.line(f"u8* const stage = tiles + turn * {self.stage_bytes};")
             writer.line(f"u8* const filling = tiles + (turn ^ 1) * {self.stage_bytes};")
@@ -245,7 +270,7 @@ class _SweepWriter:
             copies = [(x, span, _features(x), tile.in_stage("filling")) for x, tile in self.tiles.items()]
             with writer.copying(copies, self._refilling):
                 fetched = self._fetch_notes()
-                with writer.block("if (tile >= 0)"):
+                with writer.block(f"if (tile >= {self.first})"):
                     self._write_tile()
             self._write_notes(fetched)
             writer.line("tile = following;")
@@ -270,7 +295,7 @@ class _SweepWriter:
 
     @contextmanager
     def _refilling(self) -> Iterator[None]:
-        with self.writer.block(f"if (following < {self.tile_count})"):
+        with self.writer.block(f"if (following < {self.stop})"):
             self.writer.bind(counter("following", self.tile_count), ["following"])
             yield
 
@@ -315,10 +340,10 @@ class _SweepWriter:
             else:
                 writer.line(f"multiply<false, false>(scores{i}, held{i}, {tile});")
         for i, score in enumerate(self.scores):
-            writer.line(f"finish<{format_of(score.right.dtype)}>(scores{i});")
+            writer.line(f"finish<{self._format(score)}>(scores{i});")
         for i in range(len(self.mixes)):
             writer.line(f"Sums weights{i}{shape};")
-        is_plain = ["!careful", *[f"tile < {self.tile_count - 1}"] * self.is_ragged]
+        is_plain = [*["!careful"] * self.may_doubt, *[f"tile < {self.tile_count - 1}"] * self.is_ragged]
         is_plain += ["team.open_everywhere(square)"] if self.shortcuts and self.shortcuts.route else []
         headers = (f"if ({' && '.join(is_plain)})", "else") if len(self.variants) > 1 else ("",)
         for header, terms in zip(headers, self.variants):
@@ -328,7 +353,7 @@ class _SweepWriter:
             self._narrow(f"narrowed{i}", f"weights{i}", mix, self.across)
             writer.line(f"multiply<true, true>(mix{i}, narrowed{i}, {self.tiles[mix.right].in_stage('stage')});")
         for i, mix in enumerate(self.mixes):
-            writer.line(f"finish<{format_of(mix.right.dtype)}>(mix{i});")
+            writer.line(f"finish<{self._format(mix)}>(mix{i});")
 
     def _write_points(self, terms: Terms) -> None:
         writer, run = self.writer, self.writer.lane.extent
@@ -341,8 +366,10 @@ class _SweepWriter:
         along = writer.along_runs(self._span("tile"), self.own_values | notes, whole=terms.plain)
         if terms.logit:
             self._raise_peaks(terms, scalar.select(along.inside, along(terms.logit), _MINUS_INFINITY), variables)
-        with writer.each_run(self.across):
+        keys = [_or_identity(along, key, "min") for key in terms.keys]
+        with self.selections.taking(f"tile * {self.tiling.lines}"), writer.each_run(self.across):
             writer.set(*variables)
+            self.selections.note(keys)
             for i, term in terms.folds.items():
                 operation = self.folds[i].operation
                 self._fold_into(f"fold{i}[m][slot]", operation, _or_identity(along, term, operation))
@@ -403,8 +430,8 @@ class _SweepWriter:
         for i, mix in enumerate(self.mixes):
             writer.line(f"settle(mix{i});")
             given[mix] = Variable(mix.dtype, f"mix{i}[m][n].at[at + {{lane}}]", _EVERYWHERE)
-        for store in sweep.stores:
-            if not store.axes <= {sweep.batch, sweep.own, sweep.streamed}:
+        for store in self.selections.store(sweep.stores):
+            if not store.axes <= {sweep.batch, sweep.own, sweep.streamed, sweep.split}:
                 writer.store_sums(store, _features(store.value), given, self.tile_bytes)
             elif sweep.streamed not in store.axes:
                 with writer.each_line(), writer.lanes_along(Axis("lane", 1)):
@@ -414,8 +441,9 @@ class _SweepWriter:
         if self.shortcuts and self.peak:
             square = f"top / {SQUARE} + threadIdx.x"
             is_mine = f"threadIdx.x < {writer.own_lines // SQUARE} && {square} < {self.shortcuts.doubt_count}"
+            is_mine += " && split == 0" * (sweep.split.extent > 1)
             writer.line(f"if ({is_mine}) ({self._address(self.shortcuts.doubts)})[{square}] = careful;")
 
 
 def _or_identity(along: Substitution, term: Scalar, operation: str) -> Scalar:
-    return scalar.select(along.inside, along(term), identity(operation, dtypes.float32))
+    return scalar.select(along.inside, along(term), identity(operation, term.dtype))

@@ -42,12 +42,13 @@ class Terms:
             self.total = next(sums, None)
         rewrite = Rewriter(given, self._quicken)
         self.folds = {i: rewrite(fold.value) for i, fold in enumerate(sweep.folds) if fold is not found_peak(sweep)}
+        self.keys = [rewrite(selection.value) for selection in sweep.selections]
         self.weights = [rewrite(mix.left) for mix in sweep.mixes]
         self.stores = [rewrite(store) for store in sweep.stores if sweep.streamed in store.axes]
 
     @property
     def roots(self) -> list[Node]:
-        return [*filter(None, [self.logit]), *self.folds.values(), *self.weights, *self.stores]
+        return [*filter(None, [self.logit]), *self.folds.values(), *self.keys, *self.weights, *self.stores]
 
     def _variable(self, code: str) -> Scalar:
         self.variables.append(Variable(dtypes.float32, code, frozenset([self.sweep.own, self.sweep.streamed])))
@@ -55,7 +56,8 @@ class Terms:
 
     def _weight(self, logit: Scalar, peak: Scalar) -> Scalar:
         """Without a bias, scaling, subtracting the peak and changing the base are one instruction."""
-        self.needs_moderate_peak = self.plain and not _reads_memory(logit)
+        is_careful = self.sweep.exact or (self.sweep.finds_peak and self.sweep.split.extent > 1)
+        self.needs_moderate_peak = self.plain and not (is_careful or _reads_memory(logit))
         for x, factor in itertools.permutations(operands_if(logit, "mul"), 2):
             if self.needs_moderate_peak and isinstance(factor, Const) and 0 < factor.value < MODERATE_PEAK:
                 logit, self.scale = x, float(factor.value)
@@ -69,7 +71,7 @@ class Terms:
 
     def _quicken(self, _: Node, node: Scalar) -> Scalar:
         power = operands_if(node, "exp")
-        at_each_point = {self.sweep.own, self.sweep.streamed} <= node.axes
+        at_each_point = {self.sweep.own, self.sweep.streamed} <= node.axes and not self.sweep.exact
         return _exp2(_times(power[0], LOG2_E)) if power and at_each_point and node.dtype == dtypes.float32 else node
 
 

@@ -55,6 +55,8 @@ class Tile(NamedTuple):
     lines: int
     width: int
     offset: int
+    # Its format in fragments.h, if the dtype does not say.
+    special: str = ""
 
     @property
     def nbytes(self) -> int:
@@ -73,8 +75,12 @@ class Tile(NamedTuple):
     def transposed(self) -> "Tile":
         return self._replace(lines=self.width, width=self.lines)
 
+    @property
+    def format(self) -> str:
+        return self.special or format_of(self.dtype)
+
     def in_stage(self, stage: str) -> str:
-        return f"Tile<{format_of(self.dtype)}, {self.lines}, {self.width}>{{{stage} + {self.offset}}}"
+        return f"Tile<{self.format}, {self.lines}, {self.width}>{{{stage} + {self.offset}}}"
 
 
 def in_squares(count: int) -> int:
