@@ -53,6 +53,39 @@ def test_tables_that_are_never_stored_are_exact(seed, monkeypatch):
     check(function, arguments, card_for(seed))
 
 
+@pytest.mark.parametrize("odd", [np.inf, -np.inf, np.nan, np.finfo(np.float32).max, 2**24 - 1, 2.0**-100])
+def test_the_highest_precision_keeps_what_float32_holds(odd, monkeypatch):
+    sweep_every_chain(monkeypatch.setattr)
+    rng = random.Random(0)
+    x, y, values = (small(rng, (lines, 24), np.float32, 1) for lines in (40, 70, 70))
+    # Each sum that has the odd number has no other term.
+    x[3], y[5], values[:, 2] = 0, 0, 0
+    x[3, 7] = y[5, 9] = values[11, 2] = odd
+
+    def function(x, y, values):
+        table = jnp.dot(x, y.T, precision="highest")
+        weights = jnp.where(table > 0, 1.0, 0.0)
+        finite = jnp.where(jnp.isnan(table), 0.5, table)
+        return table.max(1), finite.max(1), finite.min(0), jnp.dot(weights, values, precision="highest")
+
+    assert nests(plan_of(function, x, y, values), Sweep)
+    with np.errstate(all="ignore"):
+        # The largest numbers are cut and not rounded into two, which loses two bits.
+        check(function, [x, y, values], card_for(0), 2**-21 * (odd > 3e38), has_nan=True)
+
+
+def test_the_highest_precision_divides_by_a_denormal_total(monkeypatch):
+    sweep_every_chain(monkeypatch.setattr)
+
+    def regression(x, y, values):
+        weights = jnp.exp(jnp.dot(x, y.T, precision="highest") - 104)
+        return jnp.dot(weights / weights.sum(1, keepdims=True), values, precision="highest")
+
+    ones = np.ones((32, 8), np.float32)
+    assert nests(plan_of(regression, ones, ones, ones), Sweep)
+    check(regression, [ones] * 3, card_for(0))
+
+
 @pytest.mark.parametrize("seed", seeds(18))
 def test_searches_of_a_table_keep_its_ties_and_its_nan(seed, monkeypatch):
     sweep_every_chain(monkeypatch.setattr)

@@ -35,7 +35,7 @@ def is_given(value: Scalar) -> bool:
     return not any(isinstance(node, Dot | Reduce) for node in at_each_point([value]))
 
 
-def relaxed(values: Sequence[Scalar], region: Region) -> list[Scalar]:
+def relaxed(values: Sequence[Scalar], region: Region, *, exact: bool) -> list[Scalar]:
     """`values` without roundings to narrow floats, and with a reciprocal for each divisor that a line shares.
 
     What is compared must come out the same in every sweep, so it stays rounded. Keys stay as they are, for their ties.
@@ -58,7 +58,9 @@ def relaxed(values: Sequence[Scalar], region: Region) -> list[Scalar]:
             wide = _widened(first)
             return wide if old not in compared or (isinstance(wide, Reduce) and wide.operation == "max") else node
         if node.operation == "div" and both <= first.axes and not both <= last.axes and not is_given(first):
-            return scalar.apply("mul", first, reciprocal(last))
+            # A softmax's total is at least one. The reciprocal of another divisor might overflow.
+            is_safe = not exact or isinstance(last, Const) or find_softmax([last])
+            return scalar.apply("mul", first, reciprocal(last)) if is_safe else node
         if node.operation == "max" and _MINUS_INFINITY in node.operands:
             return first if last is _MINUS_INFINITY else last
         return node

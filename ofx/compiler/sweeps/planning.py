@@ -106,6 +106,8 @@ class _Planner:
 
     def plan(self, values: Sequence[Scalar], *, exact: bool) -> list[Equation]:
         self.factors: Literal["exact", "roundable", "rounded"] = "exact" if exact else "roundable"
+        if exact and not (self.region.may_gain or self.region.is_large or self.region.is_thin):
+            raise Unsuited("it is small, and the kernel for the highest precision is long")
         self._simplify(self._rounded_early(values))
         results = list(filter(self._is_result, in_order([*self.online, *self.values], self.online.__contains__)))
         pairs = list(zip(self.region.uses, self.values))
@@ -141,7 +143,7 @@ class _Planner:
 
     def _simplify(self, values: Sequence[Scalar]) -> None:
         region = self.region
-        self.values = algebra.relaxed(values, region)
+        self.values = algebra.relaxed(values, region, exact=self.factors == "exact")
         softmax = algebra.find_softmax(self.values)
         if softmax and softmax.peak in self.values:
             peak_use = region.uses[self.values.index(softmax.peak)]

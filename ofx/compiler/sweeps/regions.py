@@ -72,13 +72,14 @@ class Region:
         self.uses: list[Use] = []
         # The axes along which a value varies if each point has its own.
         self.lines = self.row.as_index().axes | self.column.as_index().axes
+        self.is_large = scores.type.size >= _LARGE
         self.is_thin = min(self.row.extent, self.column.extent) < _FEWEST_LINES
 
     @property
     def may_gain(self) -> bool:
         """Whether the matrices are larger than their operands. If not, only a softmax's launches are worth saving."""
         depth = self.seed.inputs[0].type.size // (self.batch.extent * self.row.extent)
-        return min(self.row.extent, self.column.extent) >= 4 * depth and self.seed.outputs[0].type.size >= _LARGE
+        return min(self.row.extent, self.column.extent) >= 4 * depth and self.is_large
 
     def other(self, axis: Axis) -> Axis:
         return self.row if axis is self.column else self.column
@@ -174,7 +175,7 @@ def _grown(region: Region, graph: Graph, claimed: Container[Value], owner: Equat
         raise Unsuited(f"more than {_MOST_ARRAYS} arrays are made of it")
     has_exponential = any(graph.definitions[var].primitive in (exp_p, exp2_p) for var in points)
     is_searched = any(_top_k_of(x, graph) or _finds_position(x) for x in ends)
-    if not (region.may_gain or has_exponential or (is_searched and region.seed.outputs[0].type.size >= _LARGE)):
+    if not (region.may_gain or has_exponential or (is_searched and region.is_large)):
         raise Unsuited("it is hardly larger than the operands of its product")
     whole: dict[Var, Equation | None] = {var: None for var in points if var in graph.outputs}
     for equation in ends:

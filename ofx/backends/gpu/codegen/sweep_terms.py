@@ -64,6 +64,8 @@ class Terms:
         if isinstance(peak, Reduce):
             self.logit = logit
             logit, peak = self._variable("logits[m][n].at[at + {lane}]"), self._variable("bases[m][slot]")
+        if self.sweep.exact:
+            return scalar.apply("exp2" if self.rate == 1 else "exp", scalar.apply("sub", logit, peak))
         if not self.needs_moderate_peak:
             return _exp2(_times(scalar.apply("sub", logit, peak), self.rate))
         slope = scalar.const(self.scale * self.rate, dtypes.float32)
