@@ -486,7 +486,21 @@ def nearest_neighbours(lib, jnp, big):
     def descending(x):
         return jnp.argsort(-x, descending=True)[:, :12]
 
-    return on((normal(*((9000, 7000) if big else (150, 3000))),), top_k, argsort, descending)
+    def reversed_sort(x):
+        return jnp.argsort(-x)[:, ::-1][:, :12]
+
+    def vmap_over_rows(x):
+        return lib.vmap(lambda row: row.argsort()[:12])(x)
+
+    def approx_min_k(x):
+        return lib.lax.approx_min_k(x, 12, recall_target=1.0)[1]
+
+    # No two distances in a row are equal, since spellings would break ties differently.
+    rows, length = (9000, 7000) if big else (150, 3000)
+    x = rng.permuted(np.broadcast_to(np.arange(length, dtype=np.float32), (rows, length)), axis=1)
+    return on((x,), top_k, argsort, descending, reversed_sort, vmap_over_rows, approx_min_k) | {
+        "queries_last": Spelling(lambda x: jnp.argsort(x, 0)[:12], (stored(x),), np.transpose)
+    }
 
 
 @computation
@@ -503,7 +517,16 @@ def ranks(lib, jnp, big):
         # The barrier hides that the keys are a permutation.
         return lib.lax.sort_key_val(lib.lax.optimization_barrier(jnp.argsort(x)), jnp.indices(x.shape)[1])[1]
 
-    return on((normal(rows, length),), argsort_twice, scatter, sort_by_key)
+    def vmap_of_scatter(x):
+        return lib.vmap(lambda row: jnp.empty(length, int).at[row.argsort()].set(jnp.arange(length)))(x)
+
+    def put_along_axis(x):
+        return jnp.put_along_axis(jnp.zeros(x.shape, int), jnp.argsort(x), jnp.arange(length), 1, inplace=False)
+
+    x = normal(rows, length)
+    return on((x,), argsort_twice, scatter, sort_by_key, vmap_of_scatter, put_along_axis) | {
+        "rows_last": Spelling(lambda x: jnp.argsort(jnp.argsort(x, 0), 0), (stored(x),), np.transpose)
+    }
 
 
 def measure(lib, spelling, seconds):

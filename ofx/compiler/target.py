@@ -32,6 +32,8 @@ class Machine:
     # Whether teams of wavefronts multiply straight from shared memory, which a copy engine can fill, as on Hopper.
     # For float32 they transpose a right operand that does not run along the depth.
     is_asynchronous: bool = False
+    # Whether one atomic instruction adds a vector of float32.
+    vector_atomics: bool = False
 
     def instruction(self, dtype: DType, exact: bool) -> MatrixInstruction:
         return next(each for each in self.instructions if each.dtype == dtype and not (exact and each.rounds))

@@ -98,6 +98,7 @@ def machine_of(hardware: Hardware, *, matrix_cores: bool) -> Machine:
         clock=facts.clock,
         bandwidth=_REACHED_SHARE * hardware.peak_bandwidth or facts.bandwidth * facts.clock * hardware.processors,
         launch=facts.launch,
+        vector_atomics=hardware.vector_atomics,
         shared_bytes=hardware.shared_bytes,
         instructions=(*facts.instructions, *plain) if matrix_cores else tuple(plain),
         library_lead=facts.library_lead,

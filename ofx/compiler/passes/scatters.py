@@ -9,6 +9,7 @@ from ofx import lax
 from ofx.compiler.passes.movement import reshape
 from ofx.compiler.passes.reductions import contiguous_axis
 from ofx.compiler.primitives import keep_p
+from ofx.compiler.target import Target
 from ofx.core.ir import dtypes
 from ofx.core.ir.types import Axes
 from ofx.core.tracing import basics
@@ -29,6 +30,7 @@ _SPARSE = 64
 _DENSE, _WIDE_WINDOW = 2, 4
 # So many updates are worth a copy in which those of a window are neighbours.
 _MANY_UPDATES = 2**20
+_PATCH_WIDTH = 16
 # So few bins, with so many updates for each, are quicker summed one by one than fought over.
 _FEW_BINS, _CROWDED = 4, 64
 
@@ -65,9 +67,16 @@ def lower_scatter(
     elif trace.target.orders_scatters and may_meet and dtypes.is_inexact(x.dtype):
         updates, indices = combined_in_order(updates, indices, x.shape[axes[0]], batch, combine)
     is_wide = x.ndim - 1 not in axes and x.shape[-1] >= _WIDE_WINDOW and updates.size >= _MANY_UPDATES
-    if trace.target.machine and is_wide and contiguous_axis(trace, updates) in range(batch, indices[0].ndim):
+    is_crossed = trace.target.machine and is_wide and contiguous_axis(trace, updates) in range(batch, indices[0].ndim)
+    if is_crossed and not _adds_in_patches(trace.target, x, combine):
         updates = keep_p.bind(updates)  # Read where they lie, neighbouring updates would go to different windows.
     return trace.record(scatter_p, [trace.unshared(x), updates, *indices], params)
+
+
+def _adds_in_patches(target: Target, x: Array, combine: str) -> bool:
+    """Whether a wavefront can read whole sectors across the windows, and still add whole vectors along them."""
+    has_vectors = target.machine and target.machine.vector_atomics and combine == "add" and x.dtype == dtypes.float32
+    return bool(has_vectors) and not target.any_size and x.shape[-1] >= _PATCH_WIDTH and x.shape[-1] % 4 == 0
 
 
 def _added_bin_by_bin(x: Array, updates: Array, index: Array, axis: int, batch: int) -> Array:

@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ofx.compiler.fusion.expressions import Expressions, Slots
 from ofx.compiler.graph import Graph
 from ofx.compiler.spellings.rules import is_zero
 from ofx.core.ir import dtypes
+from ofx.core.ir.index import Axis
 from ofx.core.ir.program import Equation, Literal, Value
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array
@@ -21,13 +23,18 @@ from ofx.lax.primitives.indexing import clamped, gather_p
 from ofx.lax.primitives.movement import iota_p, pad_p, reshape_p
 
 _MOST_DEPTH = 8
+_COUNTING = iota_p, basics.add_p, lax.sub_p, broadcast_in_dim_p, reshape_p, transpose_p
 
 
 class Places(NamedTuple):
-    """`function(*operands)` gives the place in each line, along an axis of one. Any will do for a line of zeros."""
+    """`function(*operands)` gives the place in each line, along an axis of one. Any will do for a line of zeros.
+
+    In a diagonal matrix, the place is the line's own position along the axis `diagonal`.
+    """
 
     operands: Sequence[Value]
     function: Callable[..., Array]
+    diagonal: int | None = None
 
     def then(self, change: Callable[..., Array], *others: Value) -> "Places":
         count = len(self.operands)
@@ -43,13 +50,16 @@ def hot_places(graph: Graph, x: Value, axis: int, depth: int = _MOST_DEPTH) -> P
     if primitive is lax.eq_p:
         return _where_equal(graph, maker, axis)
     if primitive is reshape_p and (other := _other_axis_of_diagonal(graph, maker, axis)) is not None:
-        return Places((), lambda: movement.broadcasted_iota(dtypes.int32, shape, other))
+        return Places((), lambda: movement.broadcasted_iota(dtypes.int32, shape, other), other)
     passes = _keeps_zeros(graph, maker)
     earlier = axis if passes else _axis_before(maker, axis)
     if earlier is None or not (places := hot_places(graph, inputs[0], earlier, depth - 1)):
         return None
     params = params | {"shape": shape} if "shape" in params else params
-    return places if passes else places.then(lambda *given: primitive.bind(*given, **params), *inputs[1:])
+    if passes:
+        return places
+    moved = places.then(lambda *given: primitive.bind(*given, **params), *inputs[1:])
+    return moved if places.diagonal is None else moved._replace(diagonal=axis_after(maker, places.diagonal))
 
 
 def _keeps_zeros(graph: Graph, equation: Equation) -> bool:
@@ -78,6 +88,12 @@ def _axis_before(maker: Equation, axis: int) -> int | None:
     return None
 
 
+def axis_after(user: Equation, axis: int) -> int | None:
+    """The axis of a movement's result that has the lines along `axis` of its operand, whole."""
+    shape = user.outputs[0].type.shape if user.primitive.role is Role.MOVEMENT else ()
+    return next((at for at in range(len(shape)) if _axis_before(user, at) == axis), None)
+
+
 def _where_equal(graph: Graph, test: Equation, axis: int) -> Places | None:
     slopes = [_slope(graph, x, axis) for x in test.inputs]
     if test.inputs[0].type.dtype not in (dtypes.int32, dtypes.int64) or slopes[0] is None or slopes[1] is None:
@@ -90,7 +106,25 @@ def _where_equal(graph: Graph, test: Equation, axis: int) -> Places | None:
         gap = lax.sub(right, left) if slope > 0 else lax.sub(left, right)
         return basics.convert(clamped(gap, test.outputs[0].type.shape[axis]), dtypes.int32)
 
-    return Places(test.inputs, place) if test.outputs[0].type.shape[axis] < 2**31 else None
+    return (
+        Places(test.inputs, place, _diagonal(graph, test, axis)) if test.outputs[0].type.shape[axis] < 2**31 else None
+    )
+
+
+def _diagonal(graph: Graph, test: Equation, axis: int) -> int | None:
+    """Another axis, if the sides of `test` are the same wherever the positions along the two are."""
+    shape, pending, inlined = test.outputs[0].type.shape, list(test.inputs), dict[Value, Equation]()
+    while pending and len(inlined) < _MOST_DEPTH:
+        if (maker := graph.definitions.get(pending.pop())) and maker.primitive in _COUNTING:
+            inlined[maker.outputs[0]] = maker
+            pending += maker.inputs
+    expressions = Expressions(inlined, Slots().load)
+    for other in (at for at, size in enumerate(shape) if at != axis and size == shape[axis]):
+        point = tuple(Axis(str(axis if at == other else at), size).as_index() for at, size in enumerate(shape))
+        left, right = (expressions.element(x, point if x.type.ndim else ()) for x in test.inputs)
+        if left is right:
+            return other
+    return None
 
 
 def _slope(graph: Graph, x: Value, axis: int, depth: int = _MOST_DEPTH) -> int | None:

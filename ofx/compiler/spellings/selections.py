@@ -14,16 +14,17 @@ from ofx import lax
 from ofx.compiler.graph import Graph
 from ofx.compiler.passes.movement import reshape
 from ofx.compiler.passes.scatters import combined_in_order
-from ofx.compiler.spellings.one_hot import Places, hot_places
+from ofx.compiler.spellings.one_hot import Places, axis_after, hot_places
 from ofx.compiler.spellings.rules import Labelled, extent, is_large_product, labels_of, replace
 from ofx.compiler.target import Target
 from ofx.core.ir import dtypes
-from ofx.core.ir.program import Equation
+from ofx.core.ir.program import Equation, Value
 from ofx.core.ir.types import ArrayType
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array
 from ofx.lax.operands import other_axes
 from ofx.lax.primitives.indexing import gather_p, scatter_p, take_along
+from ofx.lax.primitives.products import dot_general_p
 
 # As `_ridge`, without matrix cores.
 _PLAIN_RIDGE = 32
@@ -37,9 +38,30 @@ def look_up_rows(graph: Graph, target: Target) -> None:
         for side, axis, function in _chances(product, target):
             if places := hot_places(graph, product.inputs[side], axis):
                 operands = product.inputs[side], product.inputs[1 - side], *places.operands
+                if function is _gathered and (at := _diagonal_in_result(product, side, places)) is not None:
+                    function = partial(_scaled, is_summed=_is_summed(graph, product.outputs[0], at))
                 sparse = partial(_product, product, side, axis, places, function)
                 replace(graph, product.outputs, sparse, operands, product.line)
                 break
+
+
+def _diagonal_in_result(product: Equation, side: int, places: Places) -> int | None:
+    """The result's axis along the diagonal, if the operand on `side` is a stack of diagonal matrices."""
+    batch = product.params["batch"][side]
+    is_square = places.diagonal is not None and places.diagonal not in batch
+    is_stack = is_square and product.inputs[side].type.ndim == len(batch) + 2
+    return labels_of(product, side)[2].index(places.diagonal) if is_stack else None  # type: ignore[arg-type]
+
+
+def _is_summed(graph: Graph, x: Value, axis: int) -> bool:
+    """Whether nothing is done with `x` but to sum along `axis`, by itself or in a product."""
+    if not (user := graph.only_user(x)) or user.inputs.count(x) > 1:
+        return False
+    if user.primitive is dot_general_p:
+        return axis in user.params["contracting"][user.inputs.index(x)]
+    if user.primitive is basics.reduce_sum_p:
+        return axis in user.params["axes"]
+    return (later := axis_after(user, axis)) is not None and _is_summed(graph, user.outputs[0], later)
 
 
 def _ridge(product: Equation, target: Target) -> int:
@@ -91,10 +113,22 @@ def _product(
 
 
 def _gathered(index: Array, scale: Array, table: Array, size: int) -> Array:
-    picked = basics.convert(gather_p.bind(table, index, axes=(1,), batch=1), scale.dtype)
+    return _spoiled(scale, gather_p.bind(table, index, axes=(1,), batch=1), table)
+
+
+def _scaled(index: Array, scale: Array, table: Array, size: int, *, is_summed: bool) -> Array:
+    """Every row is selected once. If the rows are then summed, one NaN spoils a column as well as many."""
+    return _spoiled(scale, table, None if is_summed else table)
+
+
+def _spoiled(scale: Array, picked: Array, table: Array | None) -> Array:
+    """The scaled rows, with NaN where another row of `table` is not finite, or without one, where they are not."""
+    picked = basics.convert(picked, scale.dtype)
     result = lax.add(lax.mul(scale[..., None], picked), basics.zero_like(scale))  # A sum is never -0.0.
     if not dtypes.is_inexact(scale.dtype):
         return result
+    if table is None:
+        return lax.select(lax.is_finite(picked), result, np.nan)
     # As floats, the counts are summed in many parts at once.
     spoilers = lax.reduce_sum(_is_spoiler(table), (1,))
     return lax.select(lax.gt(spoilers[:, None], _is_spoiler(picked)), np.nan, result)

@@ -9,7 +9,8 @@ import scipy.special
 import ofx
 import ofx.numpy as jnp
 from ofx import lax
-from ofx.backends.gpu.codegen import entry, patches, row_layout, scatter
+from ofx.backends.cuda import backend as cuda_backend
+from ofx.backends.gpu.codegen import entry, flat, patches, row_layout, scatter
 from ofx.compiler.blocks import gathers, reordering
 from ofx.kernel import interpreter
 from ofx.kernel.loop_ir import Kernel
@@ -114,6 +115,36 @@ PROGRAMS = [random_windows, random_pairs, random_movement, random_gather, random
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_results_are_exact(program, seed, all_are_large):
     check(*program(seed))
+
+
+def crossed_scatter(seed):
+    """Its updates lie with their features first."""
+    rng = random.Random(seed)
+    features, groups, count = rng.choice([20, 44]), rng.choice([30, 500]), 3307
+    places = (np.random.default_rng(seed).zipf(1.3, count) % (groups + 1)).astype(np.int32)
+    table, updates = (small(rng, (features, size), np.float32) for size in (groups, count))
+    return lambda table, places, updates: table.at[:, places].add(updates), [table, places, updates]
+
+
+@on_a_gpu
+@pytest.mark.parametrize("seed", seeds(4))
+def test_a_scatter_across_its_windows_is_exact(seed, all_are_large):
+    check(*crossed_scatter(seed))
+
+
+def test_the_patches_of_such_a_scatter_make_each_update_once(monkeypatch):
+    run, periods = interpreter.run, []
+
+    def in_patches(nest, buffers):
+        if nest.stores[0].combine:
+            (thread, _, rewrite, period), _ = flat.choose_layout(nest, cuda_backend.driver.hardware("sm_90"), False)
+            nest = Kernel((thread, rewrite.lane), (), (), (), tuple(map(rewrite, nest.stores)), 1)
+            periods.append(period)
+        run(nest, buffers)
+
+    monkeypatch.setattr(interpreter, "run", in_patches)
+    check(*crossed_scatter(0), "sm_90")
+    assert periods == [64]
 
 
 @pytest.mark.parametrize("seed", seeds(6))

@@ -53,10 +53,18 @@ def test_a_pick_from_each_line_behind_another_axis_needs_no_scatter():
 
 def test_updates_that_lie_across_their_windows_are_transposed_first():
     arguments = ofx.ShapeDtypeStruct((44, 100_000), np.float32), ofx.ShapeDtypeStruct((100_000,), np.int32)
-    plan = plan_of(lambda x, ids: jnp.zeros((44, 3000)).at[:, ids].add(x), *arguments)
+    plan = plan_of(lambda x, ids: jnp.zeros((44, 3000)).at[:, ids].max(x), *arguments)
     (scatter,) = (kernel for kernel in nests(plan, Kernel) if kernel.stores[0].combine)
     (window,) = (axis for axis in scatter.rows if axis.extent == 44)
     assert scatter.stores[0].offset.stride(window) == scatter.stores[0].value.offset.stride(window) == 1
+
+
+def test_updates_across_their_windows_need_no_copy_where_vectors_are_added():
+    pytest.importorskip("cuda.bindings.nvrtc")
+    arguments = ofx.ShapeDtypeStruct((44, 100_000), np.float32), ofx.ShapeDtypeStruct((100_000,), np.int32)
+    explained = ofx.explain(lambda x, ids: jnp.zeros((44, 3000)).at[:, ids].add(x), target="sm_90")(*arguments)
+    assert len(explained.kernels) == 3  # It fills, scatters, and transposes the table.
+    assert any("atomicAdd((float4*)" in kernel.source.split('extern "C"')[-1] for kernel in explained.kernels)
 
 
 @pytest.mark.parametrize(("dtype", "start", "term"), [(ml_dtypes.bfloat16, -1000, 1), (np.float16, -60_000, 70)])

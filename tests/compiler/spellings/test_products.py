@@ -10,6 +10,7 @@ import ofx.numpy as jnp
 from ofx import lax
 from ofx.compiler.planning.plan import Product, bytes_touched, launch_sites
 from ofx.compiler.spellings import narrowing, selections
+from ofx.kernel.loop_ir import Kernel
 from ofx.kernel.tile_ir import Contraction
 from tests.compiler.interpreted import check, nests, plan_of
 from tests.compiler.spellings.respelled import count_respelled, multiplications, spoil
@@ -40,6 +41,14 @@ SELECTIONS = [
     lambda m, v, i: jnp.diag(v) @ m,
     lambda m, v, i: -(jnp.diag(v) * 2) @ m,
     lambda m, v, i: m @ jnp.diag(v[1:], -1) @ m.T,
+    lambda m, v, i: m.T @ jnp.diag(v) @ m,
+    lambda m, v, i: m.T @ (jnp.diag(v).T @ m),
+    lambda m, v, i: (m @ jnp.diag(v)).T @ m,
+    lambda m, v, i: (jnp.diag(v) @ m).sum(0),
+    lambda m, v, i: (jnp.diag(v) @ m)[:, i[0]].sum(0),
+    lambda m, v, i: (jnp.diag(v) @ m)[i[0]].sum(0),
+    lambda m, v, i: (jnp.diag(v) @ m).sum(1),
+    lambda m, v, i: (ofx.vmap(jnp.diag)(m) @ jnp.stack([m] * 5)).reshape(5, 5, 5, 1).sum(1),
     lambda m, v, i: ofx.vmap(jnp.diag)(m) @ m,
     lambda m, v, i: jnp.eye(4, 5, 2, m.dtype) @ m,
     lambda m, v, i: (v * jnp.eye(5, dtype=m.dtype)) @ m,
@@ -94,7 +103,7 @@ def random_selection(seed):
     function, dtype = SELECTIONS[seed % len(SELECTIONS)], rng.choice([np.float32, np.float32, BF16, np.int32])
     m, v, labels = small(rng, (5, 5), dtype, 1), small(rng, (5,), dtype, 1), small(rng, (2, 5), np.int32) + 2
     spoil(rng, m, v)
-    return function if dtype == np.int32 else with_gradient(function, 2), m, v, labels
+    return function if dtype == np.int32 or rng.random() < 0.3 else with_gradient(function, 2), m, v, labels
 
 
 def random_part(seed):
@@ -150,6 +159,12 @@ def variances(k, a):
 )
 def test_neither_these_nor_their_gradients_multiply_matrices(function, arguments, count):
     assert multiplications(with_gradient(function, count), *arguments) == 0
+
+
+@pytest.mark.parametrize("product", [lambda a, d: a.T @ d @ a, lambda a, d: a.T @ (d @ a)])
+def test_a_diagonal_between_two_matrices_takes_no_pass_of_its_own(product):
+    plan = plan_of(lambda a, v: jnp.diag(product(a, jnp.diag(v))), f32(6000, 9000), f32(6000))
+    assert sum(len(kernel.passes) for kernel in nests(plan, Kernel)) == 1
 
 
 def test_a_compiled_lookup_and_its_gradient_are_exact(all_are_large):

@@ -30,10 +30,12 @@ class _Layout(NamedTuple):
     thread: Axis
     threads: int
     rewrite: Substitution
+    # In patches: how many threads on there is one with the same places along the innermost axis.
+    period: int | None = None
 
 
 def schedule_flat(kernel: Kernel, hardware: Hardware, threads: int | None, any_size: bool) -> Procedure:
-    (thread, count, rewrite), seconds = choose_layout(kernel, hardware, any_size)
+    (thread, count, rewrite, _), seconds = choose_layout(kernel, hardware, any_size)
     threads = threads or (THREADS if any_size else _block_size(count, hardware))
     writer = Writer(kernel, rewrite.lane, hardware, any_size)
     writer.bind_axis(thread, "thread", f"({writer.index})block * {threads} + threadIdx.x")
@@ -58,7 +60,7 @@ def choose_layout(kernel: Kernel, hardware: Hardware, any_size: bool) -> tuple[_
 
 def grid(kernel: Kernel, hardware: Hardware, layout: _Layout) -> Grid:
     """What the cost model needs to know of `kernel` in `layout`. Only its addresses are rewritten."""
-    thread, count, rewrite = layout
+    thread, count, rewrite, _ = layout
     lane, threads = rewrite.lane, _block_size(count, hardware)
     loads = [Load(x.dtype, x.slot, rewrite(x.offset), x.guard) for x in kernel.nodes if isinstance(x, Load)]
     stores = [Store(x.slot, rewrite(x.offset), x.value, x.guard, None) for x in kernel.stores]
@@ -86,6 +88,9 @@ def layouts(kernel: Kernel, hardware: Hardware, any_size: bool) -> Iterator[_Lay
         or any(isinstance(node, Loop) for node in kernel.nodes)
     ):
         yield _adjacent(axes, points, Axis("lane", 1))
+        return
+    if atomic and not any_size and (window := _crossed_window(axes, atomic)):
+        yield _tiled([*[axis for axis in axes if axis is not window], window], axes[-1], points, Axis("lane", 4))
         return
     across = _transposed_axis(axes, accesses)
     if any_size:
@@ -158,6 +163,12 @@ def _transposed_axis(axes: Sequence[Axis], accesses: Sequence[Access]) -> Axis |
     return None
 
 
+def _crossed_window(axes: Sequence[Axis], scatter: Store) -> Axis | None:
+    """The axis along which a scatter adds whole vectors, if its updates lie along another."""
+    wide = [axis for axis in axes[:-1] if axis.extent >= 16 and axis.extent % 4 == 0]
+    return next((axis for axis in wide if scatter.offset.stride(axis) == 1), None) if axes[-1].extent >= 16 else None
+
+
 def _tiled(axes: Sequence[Axis], across: Axis, points: int, lane: Axis) -> _Layout:
     """Each 32 threads take a patch that is whole sectors of memory both along the innermost axis and `across` it."""
     inner, others = axes[-1], [axis for axis in axes[:-1] if axis is not across]
@@ -170,4 +181,4 @@ def _tiled(axes: Sequence[Axis], across: Axis, points: int, lane: Axis) -> _Layo
     along = ((tile_x * 2 + patch_x) * wide + x) * lane.extent + lane.as_index()
     inside = scalar.all_of(scalar.in_range(down, across.extent), within(along, inner.extent, lane))
     indices = {**spread(rest, others), across: down, inner: along}
-    return _Layout(thread, thread.extent, Substitution(indices, lane, inside, axes))
+    return _Layout(thread, thread.extent, Substitution(indices, lane, inside, axes), 2 * tall * wide)

@@ -20,7 +20,7 @@ from ofx.core.ir.index import Axis, Dynamic
 from ofx.core.ir.interning import in_order
 from ofx.kernel.loop_ir import Kernel, Loop, Store, identity
 from ofx.kernel.rewriting import Rewriter
-from ofx.kernel.sizes import ceil_div
+from ofx.kernel.sizes import ceil_div, round_up
 
 _THREADS, _RESIDENTS, _RUN = 256, 4, 4
 # A cache's bytes: if it can hold the whole array, and otherwise. Then blocks are more, and share the work out evenly.
@@ -44,20 +44,20 @@ def gains_from_a_cache(kernel: Kernel) -> bool:
 
 
 def schedule_scatter(kernel: Kernel, hardware: Hardware) -> Procedure:
-    (unit, count, rewrite), _ = choose_layout(kernel, hardware, False)
+    (unit, count, rewrite, period), _ = choose_layout(kernel, hardware, False)
     writer = Writer(kernel, rewrite.lane, hardware, False)
     [update] = map(rewrite, kernel.stores)
     assert update.combine
     dtype, lanes, type = update.value.dtype, rewrite.lane.extent, syntax.type_name(update.value.dtype)
     is_vector = alignment(update.offset, rewrite.lane, dtype.itemsize) == (lanes, 0)
     width = lanes if is_vector and not (update.guard and rewrite.lane in update.guard.axes) else 1
-    across = _units_across(kernel, lanes)
+    across = period or _units_across(kernel, lanes)
     run = max(_RUN * width // lanes, 1)
     runs = ceil_div(count, across * run) * across
     vectors, entry_bytes = kernel.stores[0].offset.high // width + 1, width * dtype.itemsize + 4
     holds_all = vectors * entry_bytes <= _WHOLE_BYTES
     blocks = min((1 if holds_all else _ROUNDS) * _RESIDENTS * hardware.processors, ceil_div(runs, _THREADS))
-    each = ceil_div(runs, blocks)
+    each = round_up(ceil_div(runs, blocks), period or 1)
     room = min(_PARTIAL_BYTES // entry_bytes, max(each * run * lanes // width // _UPDATES_PER_ENTRY, 1))
     entries = vectors if holds_all else 1 << room.bit_length() - 1
 
