@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _COMBINERS = {"add": basics.add_p, "mul": mul_p, "max": max_p, "min": min_p}
 # In a loop, updates to one element in this many are not worth a pass over the whole array.
 _SPARSE = 64
-# A card updates neighbours at once. With so many updates for each element, and windows so wide, it pays to transpose
+# A device updates neighbours at once. With so many updates for each element, and windows so wide, it pays to transpose
 # the array, so that a window's elements are neighbours.
 _DENSE, _WIDE_WINDOW = 2, 4
 # So many updates are worth a copy in which those of a window are neighbours.
@@ -53,7 +53,7 @@ def lower_scatter(
     if trace.target.machine and has_few_bins and is_sum and is_free:
         return _added_bin_by_bin(x, updates, indices[0], axes[0], batch)
     params = {"axes": axes, "batch": batch, "combine": combine}
-    is_strided = trace.target.machine and x.ndim - 1 in axes and updates.size >= _DENSE * x.size
+    is_strided = x.ndim - 1 in axes and updates.size >= _DENSE * x.size
     if is_strided and (result := _with_windows_last(trace, x, updates, indices, axes, batch, combine)) is not None:
         return result
     if combine != "set" and x.dtype.itemsize < 4 and x.dtype != dtypes.bool_:

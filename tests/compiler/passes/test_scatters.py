@@ -26,7 +26,9 @@ from tests.compiler.interpreted import check, nests, plan_of
 )
 def test_scatters_along_the_last_axis_into_a_transposed_array(scatter):
     rng = np.random.default_rng(0)
-    check(scatter, [rng.integers(-9, 9, (3, 5, 90), np.int32), rng.integers(-2, 9, 90, np.int32)], "sm_90")
+    arguments = [rng.integers(-9, 9, (3, 5, 90), np.int32), rng.integers(-2, 9, 90, np.int32)]
+    check(scatter, arguments, "sm_90")
+    np.testing.assert_array_equal(ofx.jit(scatter)(*arguments), scatter(*arguments))
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.float32])
