@@ -61,8 +61,8 @@ def decoded(byte: Array, dtype: DType) -> Array:
 
 def as_halved_fnuz(code: Array) -> Array:
     """The float8_e4m3fnuz code of half a float8_e4m3fn. It is the same byte, but for NaN and negative zero."""
-    size = lax.bitwise_and(code, 127)
-    return lax.select(lax.eq(size, 127), constant(128, dtypes.uint8), lax.select(lax.eq(size, 0), size, code))
+    is_nan, zero, nan = lax.eq(lax.bitwise_or(code, 128), 255), constant(0, dtypes.uint8), constant(128, dtypes.uint8)
+    return lax.select(is_nan, nan, lax.select(lax.eq(code, nan), zero, code))
 
 
 def _by_float16(code: Array, dtype: DType) -> Array:

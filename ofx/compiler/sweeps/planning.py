@@ -234,7 +234,8 @@ class _Planner:
         for result in self.homes:
             if self._is_swept(result) and result not in self.online:
                 sweeps = groups[self._level(result), self._axis(result)]
-                if sweeps and self._line_bytes([*sweeps[-1], result]) <= self.target.tile_line_bytes:
+                room = max(self.target.tile_line_bytes, self._line_bytes(sweeps[-1]) if sweeps else 0)
+                if sweeps and self._line_bytes([*sweeps[-1], result]) <= room:
                     sweeps[-1].append(result)
                 else:
                     sweeps.append([result])

@@ -108,11 +108,25 @@ INLINE void read_across(Elements<F, SQUARES * DEPTHS> (&made)[GROUP], Tile<F, LI
     const int depth = WERE_SUMS ? depth_of<1>(at % DEPTHS) : depth_of<SQUARES>(at);
     return beyond(tile, depth + shift, place, 16 * (SQUARES * step + WERE_SUMS * at / DEPTHS), 16 * square);
   };
-  if constexpr (sizeof(*tile.at(0, 0)) != 2 || GROUP == 1) {
+  if constexpr (F == F32 || GROUP == 1) {
     EACH(at, COUNT) {
       const auto pack = load<GROUP>(address(at));
       EACH(n, GROUP) made[n][at] = pack.at[n];
     }
+  } else if constexpr (F == E4M3 || F == E5M2) {
+    typedef u16 __attribute__((may_alias)) Two;
+    typedef u32 __attribute__((may_alias)) Four;
+    Vector<u32, COUNT / 4> words[GROUP];
+    EACH(at, COUNT / 4) {
+      u32 read[4];
+      EACH(k, 4) read[k] = GROUP == 4 ? *(const Four*)address(4 * at + k) : *(const Two*)address(4 * at + k);
+      EACH(n, GROUP) {
+        const u32 zip = n < 2 ? 0x05010400 : 0x07030602;
+        const u32 low = __builtin_amdgcn_perm(read[1], read[0], zip), high = __builtin_amdgcn_perm(read[3], read[2], zip);
+        words[n][at] = __builtin_amdgcn_perm(high, low, n % 2 ? 0x07060302 : 0x05040100);
+      }
+    }
+    EACH(n, GROUP) made[n] = __builtin_bit_cast(Elements<F, COUNT>, words[n]);
   } else {
     typedef Vector<u32, GROUP / 2> __attribute__((may_alias)) Pairs;
     Vector<u32, COUNT / 2> words[GROUP];
