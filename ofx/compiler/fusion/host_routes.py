@@ -184,7 +184,7 @@ def _routed(graph: Graph, target: Target, equation: Equation) -> list[Equation]:
     has_windows = many.in_elements.is_separable and _size(many.in_elements) < many.var.type.size
     is_streamed = thin and streams(target, min(m, n), max(m, n), k, along_depth=many.in_vectors.runs_along_depth)
     # Turned round, a product loses its epilogue.
-    may_turn = m <= n or n <= FEW_ROWS or m * k >= UNCACHED_MATRIX
+    may_turn = m <= n or n <= FEW_ROWS or m * k * (4 if n <= lanes else 1) >= UNCACHED_MATRIX
     if is_streamed and may_turn and not (many.in_vectors.is_copy or has_windows):
         swaps = m > n
     else:

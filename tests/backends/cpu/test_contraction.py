@@ -53,6 +53,16 @@ def test_narrow_operands_are_not_copied(dtype, m, axis):
     assert plan.arena_bytes == 0
 
 
+@pytest.mark.parametrize("n", [70, 300, 301, 2110])
+def test_short_lines_and_pairs_of_bfloat16_across_the_columns(n):
+    x, w = integers(8, 1001, dtype=ml_dtypes.bfloat16), integers(1001, n, dtype=ml_dtypes.bfloat16)
+    w[5, 2], w[7, n - 1] = np.inf, np.nan
+    for rows in 1, 8:
+        result, _ = run(lambda x, w: lax.dot(x, w, preferred_element_type="float32"), x[:rows], w)
+        with np.errstate(invalid="ignore"):
+            assert_array_equal(result, x[:rows].astype(np.float32) @ w.astype(np.float32))
+
+
 def test_doubles():
     x, w = integers(5, 301, dtype=np.float64) + 2**30, integers(301, 301, dtype=np.float64)
     x, w = jnp.asarray(x, "float64"), jnp.asarray(w, "float64")

@@ -11,7 +11,7 @@ from ofx.core.ir.interning import Node
 from ofx.core.ir.scalar import InRange, Load
 from ofx.kernel.loop_ir import Store
 
-LINE_BYTES, _PAGE_BYTES = 64, 4096
+LINE_BYTES, PAGE_BYTES = 64, 4096
 _PAGES_AT_ONCE = 8
 
 
@@ -94,11 +94,11 @@ class Access:
         lines = self.lanes.width * node.dtype.itemsize // LINE_BYTES
         pages = max(lines, _PAGES_AT_ONCE)
         address = self.pointer(node.slot, node.offset, operations.stored_element_of(node.dtype)).cast("ptrtoint", "i64")
-        block, within = pages * _PAGE_BYTES, address % (pages * _PAGE_BYTES)
+        block, within = pages * PAGE_BYTES, address % (pages * PAGE_BYTES)
         turn = within // (lines * LINE_BYTES) % (pages // lines)
-        first = address - within + block + within // pages + turn * (lines * _PAGE_BYTES)
+        first = address - within + block + within // pages + turn * (lines * PAGE_BYTES)
         for page in range(lines):
-            self._prefetch_line(first.cast("inttoptr", "ptr").advanced(page * _PAGE_BYTES, "i8"), 3)
+            self._prefetch_line(first.cast("inttoptr", "ptr").advanced(page * PAGE_BYTES, "i8"), 3)
 
     def _prefetch_line(self, line: Value, locality: int) -> None:
         for_reading, level, as_data = (self.code.constant(number, "i32") for number in (0, locality, 1))

@@ -13,7 +13,7 @@ from ofx.backends.cpu.codegen.substitution import substituting
 from ofx.core.ir import dtypes, scalar
 from ofx.core.ir.index import Axis, Digit, Index
 from ofx.core.ir.interning import Node, in_order
-from ofx.core.ir.scalar import Load, Scalar
+from ofx.core.ir.scalar import Apply, Load, Scalar
 from ofx.kernel.loop_ir import Kernel, Store
 from ofx.kernel.sizes import ceil_div
 from ofx.kernel.tile_ir import Contraction, Dot
@@ -38,6 +38,20 @@ def factors(dot: Dot) -> tuple[Scalar, Scalar]:
     """Bytes are multiplied as floats, which is quicker, and exact while a sum has at most 1,024 terms."""
     dtype = dtypes.float32 if dot.right.dtype == dtypes.int8 else dot.dtype
     return scalar.convert(scalar.convert(dot.left, dot.right.dtype), dtype), scalar.convert(dot.right, dtype)
+
+
+def in_words(factor: Scalar, line: Axis) -> Scalar:
+    """A bfloat16 factor that runs along `line` as the halves of words, which one instruction each widens."""
+    load = factor.operands[0] if isinstance(factor, Apply) and factor.operation == "convert" else None
+    if not (isinstance(load, Load) and load.dtype == dtypes.bfloat16 and load.guard is None):
+        return factor
+    others = [step for atom, step in load.offset.terms if atom is not line]
+    if load.offset.stride(line) != 1 or math.gcd(line.extent, load.offset.offset, *others) % 2:
+        return factor
+    word = Load(dtypes.uint32, load.slot, load.offset // 2, None)
+    low = scalar.apply("shl", word, scalar.const(16, dtypes.uint32))
+    high = scalar.apply("and", word, scalar.const(0xFFFF0000, dtypes.uint32))
+    return scalar.bitcast(scalar.select(scalar.in_range(load.offset % 2, 1), low, high), dtypes.float32)
 
 
 def lanes_of(values: Sequence[Scalar], lane: Axis) -> Lanes:

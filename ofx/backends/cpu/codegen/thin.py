@@ -8,11 +8,13 @@ for each block of columns:
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
+from ofx.backends.cpu.codegen.access import PAGE_BYTES
 from ofx.backends.cpu.codegen.builder import Function, Value
-from ofx.backends.cpu.codegen.contraction import ContractionRenderer, interleaved, lanes_of
+from ofx.backends.cpu.codegen.contraction import ContractionRenderer, in_words, interleaved, lanes_of
 from ofx.backends.cpu.codegen.gemm import multiply_add, pinned
 from ofx.backends.cpu.codegen.substitution import substituting
 from ofx.backends.cpu.codegen.thin_blocking import Blocking
@@ -21,6 +23,12 @@ from ofx.core.ir.interning import in_order
 from ofx.core.ir.scalar import Load, Scalar
 from ofx.kernel.sizes import ceil_div, round_up
 from ofx.kernel.tile_ir import Contraction
+
+# Prefetching keeps this many tiles ahead across the columns. Along the depth it follows this many pages, each of up to
+# so many lines.
+_TILES_AHEAD, _STREAMS, _MOST_JOINED = 4, 6, 8
+# Along the depth, more rows than this need the first-level cache for themselves.
+_FEW_ROWS = 4
 
 
 def render_thin(product: Contraction, blocking: Blocking, *, in_place: bool) -> Function:
@@ -41,13 +49,21 @@ class _Renderer(ContractionRenderer):
     def __init__(self, product: Contraction, blocking: Blocking) -> None:
         super().__init__(product)
         self.blocking, self.vectors = blocking, blocking.vectors
-        self.rows = round_up(product.row.extent, blocking.rows)
+        if self.vectors.period > 1:
+            self.right = in_words(self.right, product.column)
+        self.groups = ceil_div(product.row.extent, blocking.rows)
+        self.rows = self.groups * blocking.rows
         # The terms of a step along the depth, and the vectors in which the few rows have them.
         self.run, self.period = (
             (self.vectors.run, self.vectors.period) if self.vectors.along_depth else (self.vectors.lanes, 1)
         )
+        self.granule = blocking.lines * (1 if self.vectors.along_depth else self.vectors.run)
+        self.tiles = ceil_div(blocking.width, self.granule)
         # A little more than a row needs, so that rows do not meet in the sets of the cache.
-        self.packed_pitch, self.sums_pitch = blocking.depth + self.run, round_up(blocking.width + 1, self.vectors.lanes)
+        self.packed_pitch, self.sums_pitch = (
+            blocking.depth + self.run,
+            round_up(self.tiles * self.granule + 1, self.vectors.lanes),
+        )
         self.packed, self.sums = (
             self.code.stack(self.rows * pitch * self.dot.dtype.itemsize)
             for pitch in (self.packed_pitch, self.sums_pitch)
@@ -89,16 +105,17 @@ class _Renderer(ContractionRenderer):
                 self.pack(packed.advanced(along.counter * self.run, self.element), first + along.counter)
             if rest:
                 self.pack(packed.advanced(steps * self.run, self.element), None)
-        granule = blocking.lines * (1 if self.vectors.along_depth else self.vectors.run)
-        n, multiple = self.product.column.extent, math.gcd(granule, self.product.column.extent)
-        with code.loop(0, blocking.width // granule) as across, code.loop(0, self.rows // blocking.rows) as down:
-            column = self.index("column", start + across.counter * granule, n - granule, multiple)
+        n, granule = self.product.column.extent, self.granule
+        with code.loop(0, self.tiles) as across, code.loop(0, self.groups) as down:
+            place = across.counter * granule
+            place = code.intrinsic("smin", place, blocking.width - granule) if blocking.width % granule else place
+            column = self.index("column", start + place, n - granule, math.gcd(granule, n))
             tile = self.tile_along_depth if self.vectors.along_depth else self.tile_across
             packed = self.packed.advanced(down.counter * (blocking.rows * self.packed_pitch), self.element)
             sums = self.sums.advanced(
                 down.counter * (blocking.rows * self.sums_pitch) + across.counter * granule, self.element
             )
-            for row, parts in enumerate(tile(column, down.counter, packed, first, steps, rest)):
+            for row, parts in enumerate(tile(column, across.counter, down.counter, packed, first, steps, rest)):
                 pointer = sums.advanced(row * self.sums_pitch, self.element)
                 for part in parts:
                     code.store(pointer, part + code.load(pointer, self.sum_element, part.lanes, hoist=False))
@@ -120,17 +137,31 @@ class _Renderer(ContractionRenderer):
         return [total.cast("fptosi", self.sum_element) for total in totals]
 
     def tile_along_depth(
-        self, column: Index, group: Value, packed: Value, first: Value, steps: int, rest: int
+        self, column: Index, number: Value, group: Value, packed: Value, first: Value, steps: int, rest: int
     ) -> list[list[Value]]:
         code, lanes, lines, depth = self.code, self.vectors.lanes, self.blocking.lines, self.dot.depth
 
-        def add_step(sums: list[Value], number: Value | int, step: Value | None) -> list[Value]:
+        def ahead(at: Value | int, per_line: int, per_step: int, itemsize: int) -> Iterator[Value]:
+            """The next band of tiles, some pages side by side, since the processor's own prefetcher follows each."""
+            joined = min(ceil_div(PAGE_BYTES, max(per_line * itemsize, 1)), _MOST_JOINED)
+            band, turns = ceil_div(_STREAMS * joined, lines), self.groups * steps
+            streams = ceil_div(band * lines, joined)
+            turn = number % band * turns + group * steps + at
+            for own in range(ceil_div(lines, self.groups)):
+                table = []
+                for each in range(band * turns):
+                    along, stream = divmod(each * lines // self.groups + own, streams)
+                    line = (band - each // turns) * lines + stream * joined + along // steps
+                    table.append(line * per_line + (along % steps - each % steps) * per_step)
+                yield code.load(code.table(table).advanced(turn, "i64"), "i64")
+
+        def add_step(sums: list[Value], at: Value | int, step: Value | None) -> list[Value]:
             terms, lane = self.terms(step)
             for part, term in enumerate(terms):
                 points = [{self.product.column: column + line, depth: term} for line in range(lines)]
                 if step and not part:
-                    self.prefetch(points, lane, group, self.product.column, lines, 1)
-                own = packed.advanced(number * self.run + part * lanes, self.element)
+                    self.prefetch(points[0], lane, partial(ahead, at))
+                own = packed.advanced(at * self.run + part * lanes, self.element)
                 sums = self.multiply_add(sums, own, lanes, self.read_at(self.right, points, lane))
             return sums
 
@@ -141,7 +172,7 @@ class _Renderer(ContractionRenderer):
         return [[_run_of(totals[vector : vector + 2], place, lines)] for vector, place in starts]
 
     def tile_across(
-        self, column: Index, group: Value, packed: Value, first: Value, steps: int, rest: int
+        self, column: Index, number: Value, group: Value, packed: Value, first: Value, steps: int, rest: int
     ) -> list[list[Value]]:
         code, (_, lanes, period), depth = self.code, self.vectors, self.dot.depth
         lane, count = Axis("lane", lanes), self.blocking.lines * period
@@ -151,41 +182,63 @@ class _Renderer(ContractionRenderer):
             for part in range(period)
         ]
         zeros = [code.constant(0, self.element, lanes)] * (self.blocking.rows * count)
+
+        def ahead(per_line: int, per_block: int, _: int) -> list[Value]:
+            """A tile a little further on, which past the last is among the next terms."""
+            later, share = number + min(_TILES_AHEAD, self.tiles), ceil_div(self.blocking.lines, self.groups)
+            line = (later % self.tiles - number) * self.blocking.lines + group * share
+            return [(line + own) * per_line + later // self.tiles * per_block for own in range(share)]
+
         with code.loop(0, steps * self.run + rest, zeros) as along:
             term = self.index("term", first * self.run + along.counter, depth.extent - 1)
             points = [{self.product.column: each, depth: term} for each in columns]
-            self.prefetch(points[::period], lane, group, depth, self.blocking.depth, self.vectors.run)
+            self.prefetch(points[0], lane, ahead)
             rights = self.read_at(self.right, points, lane)
             along.updated = self.multiply_add(along.carries, packed.advanced(along.counter, self.element), 1, rights)
         runs = [interleaved(self.as_sums(along.updated[at : at + period])) for at in range(0, len(zeros), period)]
         return [runs[at : at + self.blocking.lines] for at in range(0, len(runs), self.blocking.lines)]
 
     def prefetch(
-        self, points: Sequence[Mapping[Any, Index]], lane: Axis, group: Value, axis: Axis, ahead: int, columns: int
+        self, point: Mapping[Any, Index], lane: Axis, distances: Callable[[int, int, int], Iterable[Value]]
     ) -> None:
-        """Asks for what is `ahead` along `axis` of `points`, which are so many `columns` apart.
+        """Asks for what lies at `distances` from `point`, given those of a line and of a step, and an element's bytes.
 
         The tiles that read the same lines each ask for a share, so that memory is kept evenly busy.
         """
-        share, column = ceil_div(len(points), self.rows // self.blocking.rows), self.product.column
+        locality = 2 if self.vectors.along_depth and self.rows > _FEW_ROWS else 3
         for load in in_order([self.right]):
-            if not (isinstance(load, Load) and column in load.axes and (stride := load.offset.stride(axis))):
+            if not (isinstance(load, Load) and self.product.column in load.axes):
                 continue
-            apart = substituting({column: ZERO + columns})(load.offset) - substituting({column: ZERO})(load.offset)
-            nodes = [substituting(point)(load) for point in points[:share]]
-            evaluator = self.evaluator(lanes_of(nodes, lane))
-            for node in nodes:
-                if isinstance(node, Load) and evaluator.lanes.stride(node.offset) == 1:
-                    evaluator.evaluate([node.offset])
-                    evaluator.access.prefetch(node, group * (share * apart.offset) + ahead * stride, locality=2)
+            evaluator = self.evaluator(lanes_of([node := substituting(point)(load)], lane))
+            if isinstance(node, Load) and evaluator.lanes.stride(node.offset) == 1:
+                evaluator.evaluate([node.offset])
+                units = (
+                    self.granule // self.blocking.lines,
+                    self.run if self.vectors.along_depth else self.blocking.depth,
+                )
+                ends = [
+                    [substituting({axis: ZERO + at})(load.offset) for at in (unit, 0)]
+                    for axis, unit in zip((self.product.column, self.dot.depth), units)
+                ]
+                per_line, per_step = ((far - near).offset for far, near in ends)
+                for distance in distances(per_line, per_step, load.dtype.itemsize):
+                    evaluator.access.prefetch(node, distance, locality)
 
     def epilogue(self, start: Value, wanted: Value | None) -> None:
         """Columns before `wanted` are another block's too, which matters if the results replace what they read."""
-        width, lanes = self.blocking.width, min(self.vectors.lanes, self.blocking.width)
+        code, width, lanes = self.code, self.blocking.width, min(self.vectors.lanes, self.blocking.width)
         new = wanted if self.product.column.extent % width or width % lanes else None
         with self.code.loop(0, self.product.row.extent) as rows:
             self.axes[self.product.row] = rows.counter
             sums = self.sums.advanced(rows.counter * self.sums_pitch, self.element)
+            if width % self.granule:  # The last tile overlaps the one before, and has kept its sums apart.
+                last = code.load(
+                    sums.advanced(width // self.granule * self.granule, self.element),
+                    self.sum_element,
+                    self.granule,
+                    hoist=False,
+                )
+                code.store(sums.advanced(width - self.granule, self.element), last)
             self.finish_row(sums, start, self.code.constant(width, "i64"), lanes, width, new)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ofx.backends.cpu.codegen import llvm
-from ofx.backends.cpu.codegen.contraction import Vectors, cheapest_reading, factors
+from ofx.backends.cpu.codegen.contraction import Vectors, cheapest_reading, factors, in_words
 from ofx.backends.cpu.runtime.pool import thread_count
 from ofx.compiler.passes.products import is_thin, streams
 from ofx.compiler.target import Target
@@ -19,9 +19,9 @@ _MOST_LINES, _FEWEST_SUMS = 6, 8
 _PACKED_BYTES, _SUMS_BYTES = 40 * 2**10, 2**18
 # A lane adds up this many terms before they join the sums in memory.
 _MOST_STEPS = 256
-# Across the columns, the bytes of the large operand in a block of over a vector's worth of lines. It is prefetched a
-# block ahead. With more lines, those that are a power of two apart would evict each other.
-_BLOCK_BYTES = 2**16
+# Across the columns, the bytes of the large operand in a block, and the terms that pay for fetching its sums. With more
+# lines, those that are a power of two apart would evict each other.
+_BLOCK_BYTES, _FEWEST_TERMS = 2**16, 32
 # The most columns in a block, and what starting a block costs in columns: along the depth, and across.
 _WIDEST, _STARTING = {True: 256, False: 4096}, {True: 4, False: 32}
 # The instructions in whose time a vector comes from memory.
@@ -56,7 +56,7 @@ def is_streamed(product: Contraction, target: Target) -> bool:
 def choose_blocking(product: Contraction) -> Blocking:
     (dot,), batch, m, n = product.dots, product.batch.extent, product.row.extent, product.column.extent
     k, itemsize = dot.depth.extent, dot.dtype.itemsize
-    reading, vectors = cheapest_reading(factors(dot)[1], product.column, dot.depth)
+    reading, vectors = cheapest_reading(in_words(factors(dot)[1], product.column), product.column, dot.depth)
     loads = sum(isinstance(node, Load) for node in in_order([dot.right]))
     options = []
     for rows, lines in _tiles(m, vectors, spare=1 if reading <= 2 else 4):
@@ -68,14 +68,18 @@ def choose_blocking(product: Contraction) -> Blocking:
         each = ceil_div(m, rows) * (max(fetching, computing, _FEWEST_SUMS / held) + fetching / 2)
         granule = lines * (1 if vectors.along_depth else vectors.run)
         widest = min(_WIDEST[vectors.along_depth], _SUMS_BYTES // itemsize // round_up(m, rows))
-        for width in _widths(n, granule, widest):
+        # Short lines are best read whole.
+        is_short = not vectors.along_depth and granule <= n <= widest // 2
+        for width in _widths(n, granule, widest) | ({n} if is_short else set()):
             rounds = ceil_div(batch * ceil_div(n, width), thread_count())
-            options.append((rounds * (width + _STARTING[vectors.along_depth]) * each, rows, lines, width, each))
+            options.append(
+                (rounds * (round_up(width, granule) + _STARTING[vectors.along_depth]) * each, rows, lines, width, each)
+            )
     _, rows, lines, width, each = min(options)
     if vectors.along_depth:
         run, depth = vectors.run, min(_PACKED_BYTES // itemsize // round_up(m, rows), _MOST_STEPS * vectors.lanes)
     else:
-        run, depth = vectors.lanes, min(_BLOCK_BYTES // itemsize // n, _MOST_STEPS)
+        run, depth = vectors.lanes, min(max(_BLOCK_BYTES // itemsize // n, _FEWEST_TERMS), _MOST_STEPS)
     depth = round_up(ceil_div(k // run * run, ceil_div(k // run * run, max(depth // run, 1) * run)), run)
     cost = batch * n * k / vectors.lanes * max(each, _MEMORY_COST)
     return Blocking(vectors, rows, lines, width, depth, batch * ceil_div(n, width), cost)
