@@ -1,5 +1,5 @@
 // What a lane keeps of one line while a sweep looks for its lowest keys. An *entry* is a key above its position, so
-// that of equal keys the earlier is lower. A lane meets its keys in the order of their positions.
+// that of equal keys the earlier is lower.
 const i32 HIGHEST_KEY = 0x7fffffff, LOWEST_KEY = -HIGHEST_KEY - 1;
 const i64 NO_ENTRY = 0x7fffffffffffffff;
 // The places of a square that a lane has on each of its lines.
@@ -12,7 +12,7 @@ INLINE i32 in_total_order(i32 bits) { return bits < 0 ? bits ^ HIGHEST_KEY : bit
 // How far a lane's key number `at` is from its first.
 INLINE int distance_of(u32 at) { return at / PLACES * 16 + at % PLACES / RUN * 8 + at % RUN; }
 
-// The first lowest float, or the first NaN.
+// The first lowest float, or the first NaN. It must meet the keys in the order of their positions.
 struct FirstLowest {
   float key;
   int position;
@@ -35,14 +35,13 @@ struct FirstLowest {
 // The K lowest integers, in order. The whole wavefront must call `take` and `pop`.
 template <int K> struct Lowest {
   i64 kept[K];
-  // No later key above this can be among the K lowest of the line.
-  i32 limit;
 
-  METHOD void start(int) {
-    EACH(at, K) kept[at] = NO_ENTRY;
-    limit = HIGHEST_KEY;
-  }
+  METHOD void start(int) { EACH(at, K) kept[at] = NO_ENTRY; }
   template <int N> METHOD void take(const i32 (&keys)[N], int first) {
+    // The lanes of a line together have K entries that are no higher than the highest of each one's share of K.
+    const int LANES = 16 / PLACES;
+    const i32 shared = across_line(rival_of(kept[(K - 1) / LANES], first), higher_key);
+    const i32 limit = least(shared, rival_of(kept[K - 1], first));
     bool has_any = false;
     EACH(at, N) has_any |= keys[at] <= limit;
     if (has_any) {
@@ -54,9 +53,6 @@ template <int K> struct Lowest {
         insert(entry_of(pick<N>(keys, at), first + place_of(0) + distance_of(at)));
       } while (waiting);
     }
-    // The lanes of a line together have K keys that are no higher than the highest of each one's share of K.
-    const int LANES = 16 / PLACES;
-    limit = least(across_line(below(kept[(K - 1) / LANES]), higher_key), below(kept[K - 1]));
   }
   METHOD i64 pop() {
     const i64 best = across_line(kept[0], lower_entry);
@@ -69,7 +65,8 @@ template <int K> struct Lowest {
   }
   INLINE i32 key_of(i64 entry) { return entry >> 32; }
 
-  INLINE i32 below(i64 entry) { return entry == NO_ENTRY ? HIGHEST_KEY : key_of(entry) - (key_of(entry) > LOWEST_KEY); }
+  // The highest key in the tile from `first` that might be lower than `entry`, which is from another tile.
+  INLINE i32 rival_of(i64 entry, u32 first) { return key_of(entry) - ((u32)entry < first & key_of(entry) > LOWEST_KEY); }
   // `keys[at]`, without an index that would move them out of their registers.
   template <int N> INLINE i32 pick(const i32* keys, u32 at) {
     if constexpr (N == 1) {

@@ -1,8 +1,10 @@
 """The schedule of a sweep: a block keeps its own lines in registers, and streams the others through shared memory."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 from ofx.backends.gpu.codegen import syntax
@@ -37,6 +39,8 @@ _CACHED_BYTES = 2**24
 _CROWDED_REGISTERS = 136
 # Operands and sums that leave a thread within 256 registers, and so keep the sums out of CDNA's accumulator registers.
 _LEAN_REGISTERS = 152
+# Jumps of this share of a line visit it most evenly.
+_GOLDEN = 0.618
 _MINUS_INFINITY = scalar.const(-math.inf, dtypes.float32)
 _EVERYWHERE: frozenset[Axis] = frozenset()
 
@@ -259,18 +263,17 @@ class _SweepWriter:
         for i, fold in enumerate(self.folds):
             start = syntax.literal(identity(fold.operation, fold.dtype))
             writer.line(f"EACH(m, {self.tiling.squares}) EACH(slot, LINES_PER_LANE) fold{i}[m][slot] = {start};")
-        skips = bool(self.shortcuts and self.shortcuts.route and self.shortcuts.skips)
-        following = f"careful ? tile + 1 : route.next<{SQUARE // lines}>(tile + 1)" if skips else "tile + 1"
-        with writer.loop(f"int tile = {self.first} - 1, turn = 0; tile < {self.stop}; turn ^= 1", 1):
+        header, following, has_tile, has_following = self._order_of_tiles()
+        with writer.loop(header, 1):
             writer.line(f"const int following = {following}, square = tile / {SQUARE // lines};")
             writer.line(f"u8* const stage = tiles + turn * {self.stage_bytes};")
             writer.line(f"u8* const filling = tiles + (turn ^ 1) * {self.stage_bytes};")
             writer.line("await_tiles<0>();")
             span = self._span("following")
             copies = [(x, span, _features(x), tile.in_stage("filling")) for x, tile in self.tiles.items()]
-            with writer.copying(copies, self._refilling):
+            with writer.copying(copies, partial(self._refilling, has_following)):
                 fetched = self._fetch_notes()
-                with writer.block(f"if (tile >= {self.first})"):
+                with writer.block(f"if ({has_tile})"):
                     self._write_tile()
             self._write_notes(fetched)
             writer.line("tile = following;")
@@ -284,6 +287,22 @@ class _SweepWriter:
                         is_masked = f"{self._peak} == {syntax.literal(_MINUS_INFINITY)}"
                         writer.line(f"if ({is_masked}) {name} = 0 * {self._peak};")
 
+    def _order_of_tiles(self) -> tuple[str, str, str, str]:
+        """The loop's header, the tile after `tile`, and whether each of those two exists."""
+        first, stop, lines = self.first, self.stop, self.tiling.lines
+        if self.selections.gain_by_jumps:
+            tiles = min(self.sweep.part // lines, self.tile_count)
+            counts = tiles * (self.tile_count % tiles or 1)
+            jump = next(jump for jump in itertools.count(int(tiles * _GOLDEN)) if math.gcd(jump, counts) == 1)
+            self.writer.line(f"const int jump = {jump} % ({stop} - {first});")
+            header = f"int step = {first} - 1, tile = {first} - jump, turn = 0; step < {stop}; step++, turn ^= 1"
+            following = f"tile + jump - (tile + jump < {stop} ? 0 : {stop} - {first})"
+            return header, following, f"step >= {first}", f"step + 1 < {stop}"
+        skips = bool(self.shortcuts and self.shortcuts.route and self.shortcuts.skips)
+        following = f"careful ? tile + 1 : route.next<{SQUARE // lines}>(tile + 1)" if skips else "tile + 1"
+        header = f"int tile = {first} - 1, turn = 0; tile < {stop}; turn ^= 1"
+        return header, following, f"tile >= {first}", f"following < {stop}"
+
     @property
     def _peak(self) -> str:
         assert self.peak
@@ -294,8 +313,8 @@ class _SweepWriter:
         return Span(self.sweep.streamed, counter(name, self.tile_count).as_index() * lines, lines)
 
     @contextmanager
-    def _refilling(self) -> Iterator[None]:
-        with self.writer.block(f"if (following < {self.stop})"):
+    def _refilling(self, has_following: str) -> Iterator[None]:
+        with self.writer.block(f"if ({has_following})"):
             self.writer.bind(counter("following", self.tile_count), ["following"])
             yield
 

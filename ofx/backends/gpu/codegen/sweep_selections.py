@@ -20,6 +20,11 @@ class Selections:
         self.selections, self.writer, self.across = sweep.selections, writer, across
         writer.headers += ["fragments_lowest.h"] * bool(self.selections)
 
+    @property
+    def gain_by_jumps(self) -> bool:
+        """Whether to take tiles out of order. In order, keys that fall along a line would all be inserted."""
+        return {selection.value.dtype for selection in self.selections} == {dtypes.int32}
+
     def start(self, first: str) -> None:
         for i, selection in enumerate(self.selections):
             kind = "FirstLowest" if selection.value.dtype == dtypes.float32 else f"Lowest<{selection.place.extent}>"
