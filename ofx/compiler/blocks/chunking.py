@@ -11,11 +11,19 @@ from ofx.compiler.blocks.diagonals import with_rows_apart
 from ofx.compiler.blocks.dimensions import Dimension, Dimensions, divisors
 from ofx.compiler.blocks.pieces import PiecesMeet
 from ofx.compiler.blocks.regions import Chain
-from ofx.compiler.blocks.seeds import DWARFS, bulk, called, chains_from, products_of, with_chains_changed
+from ofx.compiler.blocks.seeds import (
+    DWARFS,
+    bulk,
+    called,
+    chains_from,
+    compares_with_itself,
+    products_of,
+    with_chains_changed,
+)
 from ofx.compiler.graph import Graph
 from ofx.compiler.passes.simplify import simplify
 from ofx.compiler.target import Target
-from ofx.core.ir.program import Equation, Program, Value, with_programs
+from ofx.core.ir.program import Equation, Program, Value, Var, with_programs
 from ofx.kernel.sizes import ceil_div, round_up
 from ofx.lax.primitives.indexing import gather_p
 
@@ -130,7 +138,7 @@ class _Planner:
         """
         passes: list[_Pass] = []
         while seed.outputs[0] in graph.definitions:
-            if len(passes) == _MOST_PASSES or not (new := self._next_pass(graph, seed)):
+            if len(passes) == _MOST_PASSES or not (new := self._next_pass(graph, seed, passes)):
                 return None
             passes.append(new)
             changed = Graph(graph.program)
@@ -151,7 +159,7 @@ class _Planner:
                 graph.redefine(call.outputs, [call])
         return Graph(graph.rewritten())
 
-    def _next_pass(self, graph: Graph, seed: Equation) -> _Pass | None:
+    def _next_pass(self, graph: Graph, seed: Equation, before: list[_Pass]) -> _Pass | None:
         def is_square(x: Value) -> bool:
             return 2 * x.type.size > seed.outputs[0].type.size
 
@@ -162,11 +170,14 @@ class _Planner:
             gain = option.cut.whole.price(self.target) - option.cut.chunked.price(self.target)
             return not option.recipe.outputs, len(option.chain.products), gain
 
+        earlier = [x for each in before for x in each.chain.program.outputs if isinstance(x, Var)]
         options = []
         for chain in chains_from(
             graph, seed, (), admits, graph.ancestors_among(seed.outputs).__getitem__, rereads=True
         ):
             self.tried.update(equation.outputs[0] for equation in chain.products)
+            if compares_with_itself(graph, chain, earlier):
+                continue
             program, recipe = _without_squares(graph, chain, is_square)
             if products_of(program) and all(_can_be_chunked(graph, x) for x in recipe.outputs):
                 if (key := (program.fingerprint, seed.line)) not in self._cuts:

@@ -23,6 +23,8 @@ class Chain(NamedTuple):
     program: Program
     arguments: list[Var]
     members: list[Var]
+    # What it computes for itself, though the rest of the program may do so too.
+    copies: list[Var]
 
     @property
     def products(self) -> list[Equation]:
@@ -151,7 +153,7 @@ class _Growth:
         places = {graph.places[var] for var in self.members}
         outputs = [x for x in self.members if x in graph.outputs or not places.issuperset(graph.users[x])]
         inputs = {x: None for equation in equations for x in equation.inputs if isinstance(x, Var) and x not in inside}
-        return Chain(Program(list(inputs), equations, outputs), list(inputs), list(self.members))
+        return Chain(Program(list(inputs), equations, outputs), list(inputs), list(self.members), list(self.copies))
 
 
 class _Rereading(_Growth):
@@ -186,4 +188,9 @@ class _Rereading(_Growth):
                     if x in self.members and x in self.axes
                 }
                 add(equation, self._cut_axes(equation, known) or {})
-        return Chain(Program(list(arguments), equations, shared.outputs), list(arguments.values()), list(self.members))
+        return Chain(
+            Program(list(arguments), equations, shared.outputs),
+            list(arguments.values()),
+            list(self.members),
+            list(self.copies),
+        )

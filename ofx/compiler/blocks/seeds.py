@@ -1,11 +1,12 @@
 """Choosing the chain that starts from a product, and putting something else in its place."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 
 from ofx.compiler.blocks.dimensions import factors_of
 from ofx.compiler.blocks.regions import Admits, Chain, grow
 from ofx.compiler.graph import Graph
-from ofx.core.ir.program import Equation, Program, Value
+from ofx.core.ir import dtypes
+from ofx.core.ir.program import Equation, Program, Value, Var
 from ofx.core.tracing.call import call_p
 
 # An array dwarfs others that it is this many times the size of.
@@ -36,6 +37,26 @@ def chains_from(
     return list(filter(None, grown))
 
 
+def compares_with_itself(graph: Graph, chain: Chain, earlier: Sequence[Var] = ()) -> bool:
+    """Whether it computes a product again, and compares that with what came of it `earlier` or elsewhere.
+
+    Their last bits may differ, and then no element would equal the maximum.
+    """
+    sources = [*earlier, *[x for x in chain.copies if graph.definitions[x].primitive.is_contraction]]
+    if not sources:
+        return False
+    ancestors, new = graph.ancestors_among(sources), set[Value]()
+    old: set[Value] = {own for own, x in zip(chain.program.inputs, chain.arguments) if ancestors[x]}
+    for equation in chain.program.equations:
+        floats = [x for x in equation.inputs if dtypes.is_inexact(x.type.dtype)]
+        is_old, is_new = not old.isdisjoint(floats), not new.isdisjoint(floats)
+        if is_old and is_new and equation.outputs[0].type.dtype == dtypes.bool_:
+            return True
+        old.update(equation.outputs * is_old)
+        new.update(equation.outputs * (is_new or equation.primitive.is_contraction))
+    return False
+
+
 def called(chain: Chain, body: Program, seed: Equation) -> Equation:
     """`body` in the place of a chain. Its line is without its scope, which the body's lines have."""
     return Equation(call_p, tuple(chain.arguments), {"body": body}, chain.program.outputs, str(seed.line))  # type: ignore[arg-type]
@@ -62,6 +83,8 @@ def with_chains_changed(
         ):
             continue
         tried.update(equation.outputs[0] for equation in chain.products)
+        if rereads and compares_with_itself(graph, chain):
+            continue
         if (key := (chain.program.fingerprint, seed.line)) not in changed:
             changed[key] = change(chain)
         if body := changed[key]:

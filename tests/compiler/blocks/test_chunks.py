@@ -23,7 +23,7 @@ def both_ways(diagonal):
     def loss(a, b):
         s = a @ b.T
         peaks = lax.stop_gradient(s.max(0) + s.max(1, keepdims=True))
-        return nn.relu(2 * s - peaks + 2).sum() + (diagonal(abs(s)) * a[:, 0]).sum()
+        return ((2 * s - peaks) * b[:, 1]).sum() + (diagonal(abs(s)) * a[:, 0]).sum()
 
     return ofx.value_and_grad(loss, (0, 1))
 
@@ -82,3 +82,21 @@ def test_a_symmetric_contrastive_loss_stores_no_square(transform):
 
     program = ofx.make_jaxpr(transform(loss))(*[ofx.ShapeDtypeStruct((16411, 64), "float32")] * 2)
     assert compiler.lower(program, host(threads=2, cache_bytes=2**23)).arena_bytes < 16411**2 / 4
+
+
+def nearest_both_ways(a, b):
+    return (a @ b.T).max(0).sum() + (a @ b.T).max(1).sum()
+
+
+def largest_scores_in_a_layer(a, b):
+    scores = a @ b.T
+    return jnp.sin(
+        jnp.where(scores >= lax.stop_gradient(scores).max(1, keepdims=True), scores / 9, 0) @ b @ b.T[:, :9]
+    ).sum()
+
+
+@pytest.mark.parametrize("loss", [nearest_both_ways, largest_scores_in_a_layer])
+def test_a_product_that_is_computed_again_is_not_compared_with_its_earlier_self(loss):
+    """The two may differ in their last bits, so it is stored."""
+    program = ofx.make_jaxpr(ofx.grad(loss))(*[ofx.ShapeDtypeStruct((size, 70), "float32") for size in (997, 1009)])
+    assert compiler.lower(program, host(cache_bytes=2**14, largest_intermediate=2**12)).arena_bytes > 997 * 1009
