@@ -85,7 +85,8 @@ def test_a_symmetric_contrastive_loss_stores_no_square(transform):
 
 
 def nearest_both_ways(a, b):
-    return (a @ b.T).max(0).sum() + (a @ b.T).max(1).sum()
+    scores = a @ b.T
+    return scores.max(0).sum() + scores.max(1).sum()
 
 
 def largest_scores_in_a_layer(a, b):
