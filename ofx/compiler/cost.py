@@ -25,6 +25,7 @@ from ofx.kernel.tiling import MatrixInstruction, Tiling
 SECTOR_BYTES, LINE_BYTES = 32, 128
 # In additions. Any other of `scalar.MATH` costs `MATH_COST`.
 _COSTS = {"div": 4, "rem": 8, "sqrt": 4, "rsqrt": 5, "floor": 1, "ceil": 1, "rint": 1, "trunc": 1, "bitcast": 0}
+_COSTS |= {"quick_exp": 5, "quick_logistic": 7, "logistic": 18, "quick_erfc": 18}
 _COSTS |= dict.fromkeys(("sin", "cos", "log", "log1p", "erf"), 20) | dict.fromkeys(("pow", "erfc", "atan2"), 36)
 MATH_COST = 12
 # A gather is stored if each element is read at this many points, and all of them at the second number.
@@ -42,6 +43,8 @@ class Rates(NamedTuple):
     # For an instruction of 32 lanes: with the processor full, and from one wavefront alone.
     issue: float = 0.37
     lone_issue: float = 4.3
+    # The instructions for each operation of a prologue, many of which are done in pairs.
+    prologue: float = 1.0
     # For each line of the cache that a load touches, and for each store, to memory and to a tile.
     line: float = 0.66
     store: float = 5.9
@@ -231,14 +234,15 @@ class _Loading(NamedTuple):
     instructions: float
     cache_cycles: float
     registers: float
+    operations: float = 0
 
 
 def _loadings(problem: Problem, tiling: Tiling) -> list[_Loading]:
     sides = (problem.rights, problem.lefts) if tiling.transposed else (problem.lefts, problem.rights)
     lines = (tiling.left_slots, tiling.left_run), (tiling.right_count, tiling.right_run)
     depths = tiling.depth_slots, tiling.depth_run
-    loads = [(x, line) for side, line in zip(sides, lines) for operand in side for x in operand.loads]
-    return [_loading(x, tiling.instruction, *line, *depths) for x, line in loads]
+    loads = [(x, side) for side, operands in enumerate(sides) for operand in operands for x in operand.loads]
+    return [_loading(x, tiling.instruction, *lines[side], *depths, is_left=not side) for x, side in loads]
 
 
 def resident_blocks(problem: Problem, tiling: Tiling) -> int:
@@ -262,7 +266,7 @@ def contraction(
     # What one wavefront does: in each step, and then to add up the parts and store them.
     share = 1 if in_block or instruction.family == "scalar" else rates.matrix_share
     loadings = _loadings(problem, tiling)
-    issued = sum(x.instructions for x in loadings) + problem.dots * tiling.instructions
+    issued = sum(x.instructions + x.operations * rates.prologue for x in loadings) + problem.dots * tiling.instructions
     matrix_cycles = problem.dots * height * width * tiling.step / instruction.rate / share
     exchanged = 2 * problem.dots * tiling.sum_slots if parts > 1 else 0
     run = tiling.left_run if tiling.transposed else tiling.right_run * instruction.right_slots
@@ -300,7 +304,7 @@ def contraction(
     cycles = soft_maximum(rounds * busy, rounds * fetching, waiting, power=rates.overlap)
     cycles += rates.code * (issued * (1 + tiling.prefetches + (k % (tiling.step * parts) > 0)) + ending)
     moved = batch * m * n * problem.result_bytes + sum(
-        x.nbytes * (1 + rates.run / _run_bytes(x, lines, tiling.step))
+        x.nbytes * (1 + rates.run / _run_bytes(x, lines, tiling.step * parts))
         for lines, side in ((height, problem.lefts), (width, problem.rights))
         for x in side
     )
@@ -308,7 +312,7 @@ def contraction(
 
 
 def _run_bytes(operand: Operand, lines: int, depth: int) -> float:
-    """The neighbouring bytes that a wavefront asks memory for in one step."""
+    """The neighbouring bytes that the wavefronts of a tile ask memory for in one step."""
     if operand.runs_along_lines:
         return (
             max(lines * operand.line_step, SECTOR_BYTES) if lines * operand.line_step < operand.depth_step else math.inf
@@ -343,7 +347,7 @@ def fetched_bytes(operand: Operand, lines: int, depth: int) -> float:
 
 @lru_cache(maxsize=4096)
 def _loading(
-    operand: Operand, instruction: MatrixInstruction, slots: int, run: int, depths: int, depth_run: int
+    operand: Operand, instruction: MatrixInstruction, slots: int, run: int, depths: int, depth_run: int, *, is_left: bool
 ) -> _Loading:
     elements = slots * depths
     neighbours = depth_run if operand.runs_along_depth else run if operand.runs_along_lines else 1
@@ -363,10 +367,12 @@ def _loading(
         return _Loading(2 * loads, loads * cycles, loads)
     is_ready = operand.runs_along_depth and vector >= 4 and not operand.operations and not instruction.rounds
     packing = 0 if is_ready else elements * {1: 0.75, 2: 0.5}.get(itemsize, instruction.rounds)
+    if is_ready and is_left and instruction.left_slots > 1:  # The words of a lane's lines must take turns.
+        packing = elements * itemsize / 2
     registers = max(loads * max(vector / 4, 1), slots * instruction.depths * itemsize / 4)
     if instruction.family == "scalar":  # Each narrow factor is widened into a register of its own.
         registers = max(registers, elements)
-    return _Loading(loads + packing + elements * operand.operations, loads * cycles, registers)
+    return _Loading(loads + packing * (not operand.operations), loads * cycles, registers, elements * operand.operations)
 
 
 def _bank_cycles(addresses: list[int], vector: int) -> int:

@@ -202,7 +202,9 @@ def choices(machine: Machine, problem: Problem, transposed: bool, in_block: bool
     depths = [count for count in (1, 2, 4, 8, 16) if count == 1 or count * unit.step < 2 * problem.k]
     parts = [count for count in (1, 2, 4, 8) if count <= BLOCK_THREADS // machine.wavefront]
     # Tiles have banks to keep apart, so there every length of run is worth trying.
-    rest = ([False], (1, 2, 4, 8, 16)) if in_block else ((False, True), [0])
+    # A whole vector of packed terms would stride through the other operand.
+    is_packed = any(x.runs_along_depth and x.depth_step < 1 for x in (*problem.lefts, *problem.rights))
+    rest = ([False], (1, 2, 4, 8, 16)) if in_block else ((False, True), [0, *[16] * is_packed])
     return [*map(_counts, extents, unit.shape), depths, parts, *rest]
 
 

@@ -175,6 +175,9 @@ class Toolchain:
             if self.hardware.architecture.startswith("gfx"):
                 frugal = dataclasses.replace(self.hardware, block_threads=THREADS, saves_registers=True)
                 yield render_launch(step.calls, frugal, any_size)
+            else:
+                roomy = dataclasses.replace(self.hardware, rank=step.rank, spends_registers=True)
+                yield render_launch(step.calls, roomy, any_size)
         elif isinstance(step, Routine) and step.name in RENDERERS:
             yield RENDERERS[step.name](step, self.hardware, any_size)
 

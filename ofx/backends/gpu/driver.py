@@ -52,8 +52,9 @@ class Hardware:
     blas_lacks: tuple[tuple[str, str], ...] = ()
     # The largest block that leaves each thread enough registers.
     block_threads: int = 1024
-    # Set for a second try at a kernel that spilled.
+    # Set for a second try at a kernel that spilled: with less unrolling, or with fewer blocks on a processor.
     saves_registers: bool = False
+    spends_registers: bool = False
     # Set for a plain kernel that is to have the schedule in this place of the ranking.
     rank: int = 0
     # The dtypes of one byte that the vendor's BLAS multiplies, by name.

@@ -142,6 +142,8 @@ def _write(
     )
     if not ordered:
         return Kernel(rows, (), (), (), tuple(row_stores), splits)
+    if not row_stores and not any(each.reductions or each.totals for each in ordered):  # Its sums were only picks.
+        return Kernel((*rows, *columns), (), (), (), tuple(x for each in ordered for x in each.stores), splits)
     return with_choices_last(Kernel(rows, columns, ordered, (), tuple(row_stores), splits))
 
 

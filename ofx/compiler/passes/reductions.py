@@ -26,6 +26,8 @@ UNROLLED_EXTENT = 4
 # A split of a column sum is worth having once it has this many rows, and the first stage of a row this many columns.
 _ROWS_PER_SPLIT = 16
 _SHORTEST_CHUNK = 256
+# Once each processor has a split, more are worth their sums only with this many rows.
+_ROWS_PER_FURTHER_SPLIT = 60
 _MAX_SPLIT_OPERATIONS = 32
 # Sums of windows share a kernel with nothing else, so they may have this many times the columns.
 _WINDOWED_COLUMNS = 16
@@ -68,6 +70,8 @@ def lower_reduction(trace: "Legalizer", primitive: Reduction, x: Array, *, axes:
         splits = min(
             target.max_splits, length // _ROWS_PER_SPLIT, target.max_splits * target.max_total_columns // trailing
         )
+        if target.machine and splits > (processors := target.machine.processors):
+            splits = min(splits, max(length // _ROWS_PER_FURTHER_SPLIT // processors, 1) * processors)
         return reshape(reduce(partial_sums_p.bind(x, rows=length, splits=splits), 0), type.shape)
     # On a card, a block takes neighbouring columns together.
     blocks = type.size // (min(trailing, _COLUMNS_IN_A_BLOCK) if target.machine else 1)

@@ -31,6 +31,7 @@ _Elements = dict[tuple[int, Scalar], list[list[Scalar]]]
 def schedule_contraction(nest: Contraction, hardware: Hardware) -> Procedure:
     writer = VectorWriter(nest, hardware)
     product = ProductWriter(nest, writer)
+    writer.read_once = product.slots_read_once() - nest.aliased_slots
     product.write("block")
     return writer.finish("product", product.blocks, BLOCK_THREADS, writer.shared_bytes, product.tiling.residents)
 
@@ -53,6 +54,15 @@ class ProductWriter:
         )
         self.function = "_".join([self.instruction.name, *map(format_of, codings)])
         self.sum_type = syntax.type_name(self.instruction.sum_dtype)
+
+    def slots_read_once(self) -> set[int]:
+        """Those of the weights, if one tile has all the lines of the other side."""
+        nest, (height, width) = self.nest, self.tiling.shape
+        sides = (nest.row.extent <= height, nest.column), (nest.column.extent <= width, nest.row)
+        lines = [axis for is_thin, axis in sides if is_thin and axis.extent > max(height, width)]
+        loads = [x for x in nest.nodes if isinstance(x, Load) and self.depth in x.axes]
+        whole = [x for x in loads for axis in lines if 4 * (x.offset.high + 1) >= axis.extent * self.depth.extent]
+        return {x.slot for x in whole if x.axes.issuperset(lines)}
 
     def write(self, block: str) -> None:
         writer, tiling, lanes = self.writer, self.tiling, self.instruction.lanes

@@ -30,6 +30,8 @@ from ofx.kernel.tile_ir import BlockProgram, Contraction
 _MARKED = re.compile(f"{MARK}([0-9]+){MARK}")
 # Fewer kernels than this that differ only in size each keep code for their own size, which is quicker.
 _ALIKE = 3
+# A plain kernel leaves registers for this many threads on a processor, unless it would spill.
+_RESIDENT_THREADS = 512
 # Stands among the buffers of a launch for the byte that cancels its long loops.
 CANCEL_FLAG = Buffer("arena", -1, 1)
 PROLOGUE = "AWAIT_EARLIER_LAUNCHES;"
@@ -205,7 +207,10 @@ def _packed(calls: Sequence[tuple[Procedure, Call]], hardware: Hardware, any_siz
 
 def _residents(procedure: Procedure, hardware: Hardware) -> int:
     # The estimate of registers is fitted to NVIDIA's compiler. AMD's would spill to meet it.
-    return 1 if hardware.architecture.startswith("gfx") else procedure.residents
+    if hardware.architecture.startswith("gfx"):
+        return 1
+    is_plain = procedure.kind in ("map", "rows", "patches") and not hardware.spends_registers
+    return max(procedure.residents, _RESIDENT_THREADS // procedure.threads * is_plain)
 
 
 def _declare_shared(nbytes: int) -> list[str]:

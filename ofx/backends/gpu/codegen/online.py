@@ -30,7 +30,8 @@ def _as_online(sum: Reduce, first: Pass) -> OnlineSum | None:
     peaks = {each.value: each for each in first.reductions if each.operation == "max"}
     factors = list(_factors(sum.value)) if sum.operation == "add" else []
     for place, factor in enumerate(factors):
-        logit, base = (operands_if(factor, "exp") and operands_if(factor.inputs[0], "sub")) or (factor, factor)
+        exponent = operands_if(factor, "exp") or operands_if(factor, "quick_exp")
+        logit, base = (exponent and operands_if(exponent[0], "sub")) or (factor, factor)
         if logit in peaks and base.axes.isdisjoint(sum.columns):
             others = factors[:place] + factors[place + 1 :] or [scalar.const(1, sum.dtype)]
             weight = reduce(lambda a, b: scalar.apply("mul", a, b), others)

@@ -282,6 +282,14 @@ template <int STRIDE, int COUNT> struct Team {
       value = fold(value, swap_lanes(value, distance));
     return value;
   }
+  // A barrier for at least this team.
+  INLINE void meet() {
+#ifdef __CUDACC_RTC__
+    asm volatile("bar.sync %0, %1;" :: "r"(1 + threadIdx.x / SPAN), "n"(SPAN) : "memory");
+#else
+    __syncthreads();
+#endif
+  }
   template <class T> INLINE void publish(T* parts, T value) {
     if (threadIdx.x % PART < STRIDE) parts[threadIdx.x / PART * STRIDE + threadIdx.x % STRIDE] = value;
   }

@@ -5,6 +5,7 @@ column repeats that one's loads, and its results are dropped.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from ofx.backends.gpu.codegen import syntax
@@ -29,6 +30,8 @@ _PREFETCHED_BYTES = 10 * 2**20
 _CACHE_LINE_BYTES = 128
 # The registers that a row's loads may wait in, beside what is kept.
 _EARLY_WORDS = 48
+# Teams' own barriers limit a processor to four blocks, and a block to 15 teams.
+_LARGE_BLOCK = 512
 
 
 class _Variable(Scalar):
@@ -299,8 +302,8 @@ class _RowWriter:
         elements = self._elements(self.writer.define(self._pack(value), self.places[value]))
         self.writer.bind(value, elements if self.layout.lane in value.axes else elements[:1])
 
-    def _fold(self, partials: Sequence[_Partial], stride: int, count: int) -> None:
-        """Leaves in each of `partials` its value over the `count` threads that are `stride` apart."""
+    def _fold(self, partials: Sequence[_Partial], stride: int, count: int, wanted: str = "") -> None:
+        """Leaves in each of `partials`, where that is `wanted`, its value over `count` threads `stride` apart."""
         if count == 1:
             return
         writer, wavefront, team = self.writer, self.layout.hardware.wavefront, f"Team<{stride}, {count}>"
@@ -309,6 +312,9 @@ class _RowWriter:
                 writer.line(f"{name} = {team}::in_wavefront({name}, {syntax.fold(operation, dtype)});")
         if stride * count <= wavefront:
             return
+        # The teams of a block that loops over rows go at their own pace, so that one computes while another waits.
+        is_apart = self.totals and not wanted and stride == 1 and count < self.layout.threads == _LARGE_BLOCK
+        barrier = f"{team}::meet();" if is_apart and self.in_registers else "__syncthreads();"
         room = self.layout.threads // max(stride, wavefront) * stride * 8
         for first in range(0, len(partials), FOLD_BYTES // room):
             batch = partials[first : first + FOLD_BYTES // room]
@@ -319,10 +325,11 @@ class _RowWriter:
             ]
             for partial, place in zip(batch, places):
                 writer.line(f"{team}::publish({place}, {partial.name});")
-            writer.line("__syncthreads();")
-            for (name, operation, dtype), place in zip(batch, places):
-                writer.line(f"{name} = {team}::collect({place}, {syntax.fold(operation, dtype)});")
-            writer.line("__syncthreads();")
+            writer.line(barrier)
+            with writer.block(f"if ({wanted})") if wanted and stride >= wavefront else nullcontext():
+                for (name, operation, dtype), place in zip(batch, places):
+                    writer.line(f"{name} = {team}::collect({place}, {syntax.fold(operation, dtype)});")
+            writer.line(barrier)
 
     def _split_offset(self, total: Total) -> Index:
         return total.offset + self.split.as_index() * total.stride
@@ -362,13 +369,15 @@ class _RowWriter:
         layout, writer = self.layout, self.writer
         first_row = _Variable(dtypes.bool_, "first_row")
         writer.bind(first_row, ["(y == 0)"])
+        if self.fold_bytes:  # A team may still be using that memory.
+            writer.line("__syncthreads();")
         for _ in self._each_step():
             parts = [
                 _Partial(element, "add", total.value.dtype)
                 for total in self.totals
                 for element in self._elements(self.places[total])
             ]
-            self._fold(parts, 1 if layout.rows_first else layout.column_threads, layout.row_threads)
+            self._fold(parts, 1 if layout.rows_first else layout.column_threads, layout.row_threads, "y == 0")
             for total in self.totals:
                 summed = _Variable(total.value.dtype, self.places[total])
                 writer.bind(summed, self._elements(self.places[total]))

@@ -37,6 +37,8 @@ class VectorWriter(Writer):
         self.thread = Axis("thread", BLOCK_THREADS)
         self.bind_axis(self.thread, "thread", "threadIdx.x")
         self.spare = self.shared_bytes = spare
+        # The slots whose every element one wavefront alone reads.
+        self.read_once: set[int] = set()
 
     def new_axis(self, name: str, extent: int, expression: str) -> Axis:
         axis = Axis(self.name(name), extent)
@@ -78,7 +80,8 @@ class VectorWriter(Writer):
         """The type of a vector, and the expression that loads it."""
         address, guard = f"b{vector.slot} + {self.text(vector.offset)}", vector.guard and self.text(vector.guard)
         if vector.words:
-            return f"Words<{vector.words}>", f"load_words<{vector.words}>({address}{f', {guard}' if guard else ''})"
+            verb = "stream" if vector.slot in self.read_once else "load"
+            return f"Words<{vector.words}>", f"{verb}_words<{vector.words}>({address}{f', {guard}' if guard else ''})"
         load = f"*(const u{8 * vector.width * vector.dtype.itemsize}*)({address})"
         return "Words<1>", f"{{{{{f'{guard} ? (u32){load} : 0u' if guard else load}}}}}"
 

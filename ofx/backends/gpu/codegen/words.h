@@ -16,6 +16,23 @@ INLINE bool is_cancelled(const volatile u8* flag, u8* verdict) {
   return *verdict;
 }
 
+#if defined(__CUDACC_RTC__) && __CUDA_ARCH__ >= 800
+// For weights that are read once. They stay out of the processor's cache, and come to the shared one in whole lines.
+#define STREAM(vector, registers, ...) \
+  asm volatile("ld.global.nc.L1::no_allocate.L2::128B" vector ".b32 " registers : __VA_ARGS__ : "l"(from))
+template <int N> INLINE Words<N> stream_words(const void* from, bool wanted = true) {
+  Words<N> words = {};
+  u32* const at = words.at;
+  if (!wanted) return words;
+  if constexpr (N == 1) STREAM("", "%0, [%1];", "=r"(at[0]));
+  if constexpr (N == 2) STREAM(".v2", "{%0, %1}, [%2];", "=r"(at[0]), "=r"(at[1]));
+  if constexpr (N == 4) STREAM(".v4", "{%0, %1, %2, %3}, [%4];", "=r"(at[0]), "=r"(at[1]), "=r"(at[2]), "=r"(at[3]));
+  return words;
+}
+#else
+#define stream_words load_words
+#endif
+
 #ifdef __CUDACC_RTC__
 // Each hexadecimal digit of `choice` picks a byte of the result from the eight of `low` and `high`.
 INLINE u32 permute(u32 low, u32 high, u32 choice) { return __byte_perm(low, high, choice); }
