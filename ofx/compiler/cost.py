@@ -44,17 +44,17 @@ class Rates(NamedTuple):
     issue: float = 0.37
     lone_issue: float = 4.3
     # The instructions for each operation of a prologue, many of which are done in pairs.
-    prologue: float = 1.0
+    prologue: float = 0.58
     # For each line of the cache that a load touches, and for each store, to memory and to a tile.
-    line: float = 0.66
+    line: float = 0.82
     store: float = 5.9
     tile_store: float = 4.0
     # For each byte that a block takes from the shared cache, and that its wavefronts each ask for.
     fetch: float = 0.011
-    refetch: float = 0.016
+    refetch: float = 0.01
     # Waits: for memory, for memory with the load started a step early, for a tile, and for a chained instruction.
-    latency: float = 850.0
-    prefetched_latency: float = 510.0
+    latency: float = 990.0
+    prefetched_latency: float = 630.0
     tile_latency: float = 40.0
     chain: float = 23.0
     # To start a block, and to fetch an instruction for the first time.
@@ -66,7 +66,7 @@ class Rates(NamedTuple):
     # The bytes that each run of neighbours costs memory beyond its own.
     run: float = 12.0
     # How far from perfectly a block's waits overlap its work: 1 is not at all.
-    overlap: float = 2.1
+    overlap: float = 2.4
 
 
 RATES = Rates()
@@ -198,6 +198,10 @@ class Problem(NamedTuple):
     # The bytes that the epilogue needs of each sum, if not those of a factor, and whether it sums its columns.
     kept_bytes: int = 0
     has_totals: bool = False
+    # How many such products share a launch, if they have a direct tiling. An estimate is of this one's share.
+    peers: int = 1
+    # Whether only the diagonal and what lies below it are wanted.
+    is_triangular: bool = False
 
     @property
     def taps(self) -> int:
@@ -299,20 +303,21 @@ def contraction(
     results = tiles * min(height, m) * min(width, n) * problem.result_bytes
     fetching = (fetched(rows, columns) * min(tiles / (rows * columns), batch) + results) * rates.fetch
     fetching += fetched(1, 1) * tiles * rates.refetch
-    rounds = ceil_div(blocks, machine.processors)
+    rounds = ceil_div(blocks * problem.peers, machine.processors)
     waiting = max(rounds / tiling.residents, 1) * (alone + rates.block)
     cycles = soft_maximum(rounds * busy, rounds * fetching, waiting, power=rates.overlap)
     cycles += rates.code * (issued * (1 + tiling.prefetches + (k % (tiling.step * parts) > 0)) + ending)
     moved = batch * m * n * problem.result_bytes + sum(
         x.nbytes * (1 + rates.run / _run_bytes(x, lines, tiling.step * parts))
-        for lines, side in ((height, problem.lefts), (width, problem.rights))
+        for lines, side in ((height * rows, problem.lefts), (width * columns, problem.rights))
         for x in side
     )
-    return machine.launch + soft_maximum(cycles / machine.clock, moved / machine.bandwidth / rates.bandwidth_share)
+    moving = moved * problem.peers / machine.bandwidth / rates.bandwidth_share
+    return (machine.launch + soft_maximum(cycles / machine.clock, moving)) / problem.peers
 
 
 def _run_bytes(operand: Operand, lines: int, depth: int) -> float:
-    """The neighbouring bytes that the wavefronts of a tile ask memory for in one step."""
+    """The neighbouring bytes that the wavefronts of a block ask memory for in one step."""
     if operand.runs_along_lines:
         return (
             max(lines * operand.line_step, SECTOR_BYTES) if lines * operand.line_step < operand.depth_step else math.inf
@@ -330,9 +335,12 @@ def least_seconds(machine: Machine, problem: Problem, *, staged: bool) -> float:
     batch, m, n, k = problem[:4]
     instruction = machine.instruction(problem.dtype, problem.exact)
     share = machine.library_lead if staged else 1 if instruction.family == "scalar" else _BEST_DIRECT_SHARE
+    share *= 2 if problem.is_triangular else 1
     computing = problem.dots * batch * m * n * k / (instruction.rate * share * machine.processors * machine.clock)
     moved = sum(x.nbytes for x in (*problem.lefts, *problem.rights)) + batch * m * n * problem.result_bytes
-    return machine.launch + soft_maximum(computing + _LEAST_WAIT, moved / machine.bandwidth / RATES.bandwidth_share)
+    return machine.launch / problem.peers + soft_maximum(
+        computing + _LEAST_WAIT / problem.peers, moved / machine.bandwidth / RATES.bandwidth_share
+    )
 
 
 def fetched_bytes(operand: Operand, lines: int, depth: int) -> float:
@@ -347,7 +355,14 @@ def fetched_bytes(operand: Operand, lines: int, depth: int) -> float:
 
 @lru_cache(maxsize=4096)
 def _loading(
-    operand: Operand, instruction: MatrixInstruction, slots: int, run: int, depths: int, depth_run: int, *, is_left: bool
+    operand: Operand,
+    instruction: MatrixInstruction,
+    slots: int,
+    run: int,
+    depths: int,
+    depth_run: int,
+    *,
+    is_left: bool,
 ) -> _Loading:
     elements = slots * depths
     neighbours = depth_run if operand.runs_along_depth else run if operand.runs_along_lines else 1
@@ -372,7 +387,9 @@ def _loading(
     registers = max(loads * max(vector / 4, 1), slots * instruction.depths * itemsize / 4)
     if instruction.family == "scalar":  # Each narrow factor is widened into a register of its own.
         registers = max(registers, elements)
-    return _Loading(loads + packing * (not operand.operations), loads * cycles, registers, elements * operand.operations)
+    return _Loading(
+        loads + packing * (not operand.operations), loads * cycles, registers, elements * operand.operations
+    )
 
 
 def _bank_cycles(addresses: list[int], vector: int) -> int:

@@ -1,6 +1,7 @@
 """The cost model applied to the steps of a plan."""
 
 import math
+from collections import defaultdict
 from collections.abc import Container, Sequence
 from functools import lru_cache
 
@@ -11,6 +12,7 @@ from ofx.compiler.planning import plan
 from ofx.compiler.target import Machine
 from ofx.compiler.tile_search import describe
 from ofx.core.ir import dtypes
+from ofx.core.ir.index import Index
 from ofx.core.ir.interning import Node, in_order
 from ofx.core.ir.scalar import Load
 from ofx.kernel.loop_ir import Kernel, Loop, Nest, Reduce, Store
@@ -124,14 +126,24 @@ def _work(nodes: Sequence[Node]) -> int:
 
 
 def bytes_moved(nodes: Sequence[Node], tiles: Container[int] = ()) -> int:
-    """Loads of one buffer are taken to meet in the cache."""
-    moved: dict[tuple[int, type], int] = {}
+    """Loads of one buffer are taken to meet in the cache, wherever they might overlap."""
+    accesses: dict[tuple[int, type, int], list[Index]] = defaultdict(list)
     for node in nodes:
         if isinstance(node, Load | Store) and node.slot not in tiles:
-            elements = min(math.prod(axis.extent for axis in node.offset.axes), node.offset.high - node.offset.low + 1)
-            nbytes = elements * (node.value if isinstance(node, Store) else node).dtype.itemsize
-            moved[node.slot, type(node)] = max(moved.get((node.slot, type(node)), 0), nbytes)
-    return sum(moved.values())
+            itemsize = (node.value if isinstance(node, Store) else node).dtype.itemsize
+            accesses[node.slot, type(node), itemsize].append(node.offset)
+    return sum(itemsize * _elements_at(offsets) for (*_, itemsize), offsets in accesses.items())
+
+
+def _elements_at(offsets: Sequence[Index]) -> int:
+    """Offsets that lie mostly apart count for themselves, and the others as the largest of them."""
+    total, largest, reach = 0, 0, -math.inf
+    for offset in sorted(offsets, key=lambda offset: offset.low):
+        if offset.low > reach:
+            total, largest = total + largest, 0
+        largest = max(largest, min(math.prod(axis.extent for axis in offset.axes), offset.high - offset.low + 1))
+        reach = max(reach, (offset.low + offset.high) / 2)
+    return total + largest
 
 
 def _of_blocks(machine: Machine, program: BlockProgram) -> float:

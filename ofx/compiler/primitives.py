@@ -90,6 +90,7 @@ class GeneratedProduct(Primitive):
 
     With several `splits`, the result has a first axis more, for the sum over each part of the depth.
     One that `is_gate` gives a run of the columns of a wider product, and one that `is_alone` shares no kernel.
+    Its tiling is chosen for a launch with so many `peers`. One that `is_triangular` gives nothing above its diagonal.
     """
 
     is_contraction = True
@@ -116,6 +117,25 @@ class PartialSums(Primitive):
 
     def infer(self, x: ArrayType, *, rows: int, splits: int) -> ArrayType:
         return x.with_shape((splits, x.size // rows))
+
+
+class Place(Primitive):
+    """A *part* of an array of `type`: only the operand's runs of `length`, which start `stride` apart from `start`."""
+
+    def infer(self, x: ArrayType, *, type: ArrayType, **_: int) -> ArrayType:
+        return type
+
+    def offset(self, element: Index, *, start: int, length: int, stride: int, **_: object) -> Index:
+        return element // length * stride + element % length + start
+
+
+class Join(Primitive):
+    """The array that its operands are the parts of. They are all made in its memory, so this takes no step."""
+
+    is_opaque = True
+
+    def infer(self, *parts: ArrayType) -> ArrayType:
+        return parts[0]
 
 
 class Repeat(Primitive):
@@ -156,5 +176,7 @@ coded_dot_p = CodedDot("coded_dot")
 contraction_p = GeneratedProduct("contraction")
 indexed_product_p = IndexedProduct("indexed_product")
 partial_sums_p = PartialSums("partial_sums")
+place_p = Place("place")
+join_p = Join("join")
 repeat_p = Repeat("repeat")
 switch_p = Switch("switch")

@@ -218,8 +218,8 @@ def _work(machine: Machine, problem: Problem, staging: Staging, rates: Rates) ->
 
 def seconds(machine: Machine, problem: Problem, staging: Staging, rates: Rates | None = None) -> float:
     rates = rates or (SPECIALIZED_RATES if staging.helpers else RATES)
-    (batch, m, n, k), (height, width), work = problem[:4], staging.shape, _work(machine, problem, staging, rates)
-    rounds = ceil_div(batch * ceil_div(m, height) * ceil_div(n, width), machine.processors)
+    (batch, m, n, k), work = problem[:4], _work(machine, problem, staging, rates)
+    rounds = ceil_div(batch * staging.tiles(m, n, is_triangular=problem.is_triangular), machine.processors)
     slices, in_cycles = ceil_div(k, staging.depth), _in_roles if staging.helpers else _in_turns
     cycles = max(
         in_cycles(machine, problem, staging, rates, work, rounds, slices), rounds * slices * work.matrix_cycles

@@ -55,9 +55,10 @@ def tiled(
     *,
     staged: bool = False,
     may_specialize: bool = True,
+    peers: int = 1,
 ) -> Contraction:
     """`nest` with its best tiling. As a stage of a block program, it is given the slots that are `tiles`."""
-    problem = describe(nest, tiles or ())
+    problem = describe(nest, tiles or ())._replace(peers=peers)
     tiling = (staged and best_staging(machine, problem, may_specialize)[1]) or best_tiling(
         machine, problem, tiles is not None
     )[1]
@@ -92,7 +93,9 @@ def describe(nest: Contraction, tiles: Container[int] = ()) -> Problem:
     taps = (1, nest.tap.extent) if nest.has_result_for_each_tap else (nest.tap.extent, 1)
     details = len(dots), nbytes, cost.arithmetic(nest.epilogue), *taps
     problem = Problem(*sizes, dots[0].factor_dtypes[1], nest.exact, lefts, rights, *details)
-    return problem._replace(kept_bytes=nest.kept.dtype.itemsize, has_totals=bool(nest.totals))
+    return problem._replace(
+        kept_bytes=nest.kept.dtype.itemsize, has_totals=bool(nest.totals), is_triangular=nest.is_triangular
+    )
 
 
 def describe_operand(value: Scalar, batch: Axis, line: Axis, depth: Axis, tiles: Container[int] = ()) -> Operand:

@@ -12,7 +12,7 @@ from typing import Any, cast
 from ofx.core.ir.dtypes import NARROW_FLOATS, DType
 from ofx.core.ir.index import ZERO, Axis
 from ofx.core.ir.interning import Node, in_order
-from ofx.core.ir.scalar import Apply, Load, Scalar
+from ofx.core.ir.scalar import Apply, Load, Scalar, in_range
 from ofx.kernel.loop_ir import Kernel, Nest, Store, Total
 from ofx.kernel.sizes import ceil_div
 from ofx.kernel.tiling import TEAM_ROWS, Staging, Tiling
@@ -96,6 +96,17 @@ class Contraction(Nest):
     @property
     def has_result_for_each_tap(self) -> bool:
         return any(self.tap in store.offset.axes for store in self.stores)
+
+    @property
+    def below_diagonal(self) -> Scalar:
+        """Whether a point of a square result is on the diagonal or below it."""
+        return in_range(self.row.as_index() - self.column.as_index(), self.row.extent)
+
+    @property
+    def is_triangular(self) -> bool:
+        """Whether it stores nothing else, so that a schedule may leave out the tiles above."""
+        is_square = self.row.extent == self.column.extent and not self.totals
+        return is_square and all(store.guard is self.below_diagonal for store in self.stores)
 
     @cached_property
     def dots(self) -> list[Dot]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ofx.core.ir.dtypes import DType
+from ofx.kernel.sizes import ceil_div
 
 # The rows of a staged tile come in runs of this many, one for each instruction of a team.
 TEAM_ROWS = 64
@@ -159,6 +160,12 @@ class Staging:
     @property
     def shape(self) -> tuple[int, int]:
         return TEAM_ROWS * self.squares * self.teams, self.columns
+
+    def tiles(self, m: int, n: int, *, is_triangular: bool) -> int:
+        """How many cover a result, or its diagonal and what lies below that."""
+        height, width = self.shape
+        reaches = (min(top + height, n) for top in range(0, m, height))
+        return sum(ceil_div(x, width) for x in reaches) if is_triangular else ceil_div(m, height) * ceil_div(n, width)
 
     def __str__(self) -> str:
         roles = f", with {self.teams} + {self.helpers} teams" * bool(self.helpers)

@@ -16,7 +16,7 @@ CARDS = {
     "sm_90": Hardware("sm_90", 32, 132, 48 * 1024, 227 * 1024, blas_bytes=("int8", "float8_e4m3fn", "float8_e5m2")),
     "gfx942": Hardware("gfx942", 64, 304, 64 * 1024, 64 * 1024),
     # With few processors, small arrays are cut as large ones are. Without a library, every product is generated.
-    "small": Hardware("sm_80", 32, 6, 48 * 1024, 48 * 1024, has_blas=False),
+    "small": Hardware("sm_80", 32, 6, 48 * 1024, 48 * 1024, has_blas=False, runs_branches=True),
 }
 
 

@@ -17,6 +17,7 @@ from ofx.core.ir.program import Var
 from ofx.core.ir.scalar import ON_BOOLEANS, TRUE, Load, Scalar, select, zero
 from ofx.kernel.loop_ir import Kernel, Nest, Pass, Reduce, Store, Total, position
 from ofx.kernel.rewriting import only_where
+from ofx.kernel.sizes import ceil_div
 from ofx.kernel.tile_ir import ONCE, Contraction, Dot, dots_in
 
 
@@ -70,7 +71,9 @@ def _assembled(
     write = partial(_write_contraction, product) if product else partial(_write, task)
     kernel, variables = with_dense_slots(lambda slots: write(roots, storage, needed, slots, applied))
     if product and isinstance(kernel, Contraction) and storage.target.machine and not storage.target.is_block:
-        kernel = tiled(kernel, storage.target.machine, staged=product.equation.params["staged"])
+        params = product.equation.params
+        peers = ceil_div(params.get("peers", 1), len(kernel.dots))
+        kernel = tiled(kernel, storage.target.machine, staged=params["staged"], peers=peers)
     return kernel, variables, applied
 
 

@@ -19,6 +19,8 @@ _MAX_ARRAYS = 64
 _MAX_REDUCTIONS = 12
 _MAX_TOTALS = 4
 MAX_PRODUCTS = 4
+# Running a kernel early or late, to share a launch, is harmless if it holds no more memory than this meanwhile.
+PACKED_BYTES = 2**21
 # How many of an array's latest readers a new reader tries to join.
 _SIBLINGS = 3
 

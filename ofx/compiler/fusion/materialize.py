@@ -10,7 +10,7 @@ from ofx.compiler import cost
 from ofx.compiler.fusion.outlines import Outlines
 from ofx.compiler.passes import matrices
 from ofx.compiler.passes.reductions import UNROLLED_EXTENT
-from ofx.compiler.primitives import contraction_p, indexed_product_p, keep_p, matmul_p, partial_sums_p
+from ofx.compiler.primitives import contraction_p, indexed_product_p, keep_p, matmul_p, partial_sums_p, place_p
 from ofx.compiler.target import Target
 from ofx.core.ir.program import Equation, Program, Value, Var
 from ofx.core.tracing.basics import transpose_p
@@ -44,6 +44,7 @@ class Storage:
         self.views: dict[Value, matrices.View] = {}
         self.required = set(map(self.holder, program.outputs))
         self._overwritten: set[Var] = set()
+        self._recipes: dict[Value, _Recipe] = {}
         self.users: dict[Value, list[Equation]] = defaultdict(list)
         for equation in program.equations:
             for x in equation.inputs:
@@ -64,7 +65,11 @@ class Storage:
             length = equation.inputs[0].type.size // equation.outputs[0].type.size
             return length <= UNROLLED_EXTENT and not self.target.any_size
         is_sum = equation.primitive is partial_sums_p or equation.primitive.is_contraction
-        return not (is_opaque(equation) or updates_in_place(equation) or is_sum)
+        return not (is_opaque(equation) or updates_in_place(equation) or is_sum or equation.primitive is place_p)
+
+    def cost_of(self, value: Value) -> int:
+        """That of reading an element, in additions, with whatever is inlined."""
+        return self._recipes[value].cost if value in self._recipes else 1
 
     def _require_operands(self, equation: Equation) -> None:
         if equation.primitive is matmul_p:
@@ -83,7 +88,7 @@ class Storage:
 
     def _choose(self, program: Program) -> None:
         demands = self._demands(program)
-        recipes: dict[Value, _Recipe] = {}
+        recipes = self._recipes
         # Gates that lie side by side are soon sliced apart again, so no element of theirs is computed twice.
         gates: set[Value] = {equation.outputs[0] for equation in program.equations if equation.params.get("is_gate")}
         for equation in filter(self.is_fusible, program.equations):
@@ -110,9 +115,9 @@ class Storage:
             onward = demands[result] if moves and not is_stored else _Demand(1, 1)
             points = equation.inputs[1].type.size if updates_in_place(equation) else result.type.size
             primitive = equation.primitive
-            reduces = primitive.is_reduction or primitive.is_contraction or primitive is partial_sums_p
+            reads_once = primitive.is_reduction or primitive.is_contraction or primitive in (partial_sums_p, place_p)
             for operand in set(equation.inputs):
-                ratio = 1 if reduces else points / max(operand.type.size, 1)
+                ratio = 1 if reads_once else points / max(operand.type.size, 1)
                 reads, places, by_windows = demands[operand]
                 by_windows |= onward.by_windows or (equation.primitive is windows_p and ratio > 1)
                 places = places + ratio * onward.places if moves else max(places, ratio)

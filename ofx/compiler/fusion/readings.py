@@ -24,8 +24,11 @@ from ofx.kernel.tile_ir import VECTOR_BYTES
 from ofx.lax.primitives.movement import pad_p, slice_p
 
 LONGEST_PROLOGUE = 32
+# What may be kept for the whole of a loop, so that its steps need not make it again.
+HOISTED_BYTES = 2**28
 # How much slower a copy is if it reorders its elements.
 _REORDERING = 1.3
+_SOME_STEPS = 8
 _described = lru_cache(maxsize=256)(describe_operand)
 
 
@@ -46,14 +49,20 @@ class Reading(NamedTuple):
 
 
 class Readings:
-    """For the products of one program, in order. Those that are `generated` so far have epilogues."""
+    """For the products of one program, in order. Those that are `generated` so far have epilogues.
 
-    def __init__(self, graph: Graph, machine: Machine, *, has_prologues: bool) -> None:
+    A copy of what follows from the first inputs alone, a loop's `consts`, is made once for all its steps.
+    """
+
+    def __init__(self, graph: Graph, machine: Machine, consts: int, *, has_prologues: bool) -> None:
         self.graph, self.machine, self.has_prologues = graph, machine, has_prologues
         self.generated: set[Value] = set()
         # How many products could read each array, and so share the cost of storing it.
         products = [equation for equation in graph.program.equations if equation.primitive is matmul_p]
         self.sharers = Counter(self._holder(x) for equation in products for x in equation.inputs)
+        varying = graph.ancestors_among(graph.program.inputs[consts:]) if consts else {}
+        steady = [x for equation in products for x in equation.inputs if consts and not varying[x]]
+        self.steady = set(steady) if sum(x.type.nbytes for x in steady) <= HOISTED_BYTES else set()
         # The copies along the depth that earlier products have made, by operand and side.
         self.copies: dict[tuple[Value, int], Reading] = {}
 
@@ -72,7 +81,7 @@ class Readings:
         yield view
         if (holder := self._holder(operand)) in moved:
             copying = view.seconds or cost.streaming(self.machine, view.operand.nbytes + operand.type.nbytes)
-            yield self._from_holder(operand, side, copying * _REORDERING / self.sharers[holder])
+            yield self._from_holder(operand, side, copying * self._share(operand) / self.sharers[holder])
 
     def for_library(self, operand: Value, side: int, readings: list[Reading]) -> Reading:
         found = next((reading for reading in readings if reading.stored == (self._holder(operand),)), None)
@@ -111,8 +120,12 @@ class Readings:
         if side:
             then(transpose_p, permutation=(0, 2, 1))
         reading = self._read(equations[-1].outputs[0], side, {x.outputs[0]: x for x in equations[count:]}, [copy])
-        seconds = cost.streaming(self.machine, 2 * _REORDERING * copy.type.nbytes)
+        seconds = cost.streaming(self.machine, 2 * copy.type.nbytes) * self._share(operand)
         return reading._replace(seconds=seconds, copying=tuple(equations))
+
+    def _share(self, operand: Value) -> float:
+        """How much of the time of a plain copy one product pays, to have `operand` in another order."""
+        return _REORDERING / (_SOME_STEPS if operand in self.steady else 1)
 
     def after_copies(self, equation: Equation, *readings: Reading) -> list[Equation]:
         """The copies that `readings` need and that are not made yet, and then the product of those."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ofx.compiler import cost
 from ofx.compiler.fusion.expressions import Expressions, Slots
 from ofx.compiler.fusion.materialize import Storage, updates_in_place
-from ofx.compiler.primitives import partial_sums_p
+from ofx.compiler.primitives import partial_sums_p, place_p
 from ofx.core.ir import dtypes, scalar
 from ofx.core.ir.index import ZERO, Axis, Digit, Index, Point, flatten, unflatten
 from ofx.core.ir.interning import Node, in_order
@@ -38,6 +38,7 @@ class Kind(Enum):
     REDUCE = "each row of points gives one element"
     TOTAL = "each column of points gives one element for each split"
     CONTRACT = "each point gives one element, which is a sum of products"
+    PLACE = "each point gives one element of a larger array"
     UPDATE = "each point overwrites its own element of an existing array"
     SCATTER = "points may meet in an element of an existing array"
 
@@ -103,6 +104,8 @@ class Root:
         elif equation.primitive.is_contraction:
             self.kind, self.points = Kind.CONTRACT, self.var.type.size
             self._holders = list(map(storage.holder, equation.inputs)) if "nest" in equation.params else []
+        elif equation.primitive is place_p:
+            self.kind, self.points = Kind.PLACE, equation.inputs[0].type.size
         elif updates_in_place(equation):
             self.kind = Kind.SCATTER if equation.primitive is scatter_p else Kind.UPDATE
             self.points, self.base = equation.inputs[1].type.size, storage.holder(equation.inputs[0])
@@ -176,6 +179,9 @@ class Root:
         expressions.applied[self.var] = None
         if self.kind is Kind.CONTRACT:
             return Contribution(self._product(expressions, position), position)
+        if self.kind is Kind.PLACE:
+            value = expressions.element(piece := self.equation.inputs[0], unflatten(position, piece.type.shape))
+            return Contribution(value, place_p.offset(position, **self.equation.params))
         if self.rows is not None:
             return self._reduced(expressions, position, self.points // self.rows)
         _, update, *indices = self.equation.inputs
@@ -221,7 +227,9 @@ class Root:
         *outer, m, n = self.var.type.shape
         axes = Axis("batch", math.prod(outer)), Axis("row", m), Axis("column", n)
         store = Store(0, loop_ir.position(axes), scalar.zero(self.var.type.dtype), None, None)
-        return Contraction(*axes, (store,), (), self.equation.params["exact"], None, ONCE, ONCE, 0)
+        frame = Contraction(*axes, (store,), (), self.equation.params["exact"], None, ONCE, ONCE, 0)
+        wanted = frame.below_diagonal if self.equation.params.get("is_triangular") else TRUE
+        return frame.replace(stores=(store.only_where(wanted),))
 
     def _indexed_product(self, expressions: Expressions) -> Scalar:
         def read(_: Node, node: Node) -> Node:

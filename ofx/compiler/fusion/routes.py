@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 from ofx.compiler import cost
 from ofx.compiler.cost import Problem
-from ofx.compiler.fusion.fuse import MAX_PRODUCTS
+from ofx.compiler.fusion.fuse import MAX_PRODUCTS, PACKED_BYTES
 from ofx.compiler.fusion.readings import LONGEST_PROLOGUE, Reading, Readings, only_moves
 from ofx.compiler.fusion.roots import SPLIT_DEPTH, split_depth
+from ofx.compiler.fusion.symmetry import is_symmetric, mirroring
 from ofx.compiler.graph import Graph, keeps_elements
 from ofx.compiler.primitives import contraction_p, indexed_product_p, matmul_p, partial_sums_p, ready_kernel_p
 from ofx.compiler.target import Machine, Target
@@ -42,10 +43,10 @@ _STAGED_SIDE = 32
 _DOUBT = 1.06
 
 
-def route_products(program: Program, target: Target) -> Program:
+def route_products(program: Program, target: Target, consts: int) -> Program:
     if target.machine is None or not any(map(_is_product, program.equations)):
         return program
-    router = _Router(Graph(program), target, target.machine)
+    router = _Router(Graph(program), target, target.machine, consts)
     return Program(program.inputs, [new for old in program.equations for new in router.rewrite(old)], program.outputs)
 
 
@@ -68,9 +69,9 @@ class _Epilogue(NamedTuple):
 
 
 class _Router:
-    def __init__(self, graph: Graph, target: Target, machine: Machine) -> None:
+    def __init__(self, graph: Graph, target: Target, machine: Machine, consts: int) -> None:
         self.graph, self.target, self.machine = graph, target, machine
-        self.readings = Readings(graph, machine, has_prologues=not target.is_block)
+        self.readings = Readings(graph, machine, consts, has_prologues=not target.is_block)
         products = [equation.outputs[0] for equation in graph.program.equations if _is_product(equation)]
         self.ancestors = graph.ancestors_among(products)
         self.bits = {var: 1 << number for number, var in enumerate(products)}
@@ -98,6 +99,7 @@ class _Router:
         if self.target.is_block:
             return self._generate(equation, readings[0][0], readings[1][0], 1, False)
         offers, epilogue = self._for_library(equation, readings), self._epilogue(result)
+        peers = self._peers(equation)
         if self._wants_depth(equation) and not any(reading.is_along_depth for reading in readings[1]):
             readings[1].append(turned := self.readings.along_depth(equation, 1))
             offers += [(left, turned) for left, _ in offers]
@@ -105,7 +107,7 @@ class _Router:
         def problem(left: Reading, right: Reading) -> Problem:
             details = (left.operand,), (right.operand,), 1, result.type.dtype.itemsize, epilogue.operations
             batch, m, n = result.type.shape
-            return Problem(batch, m, n, source.shape[2], dtype, equation.params["exact"], *details)
+            return Problem(batch, m, n, source.shape[2], dtype, equation.params["exact"], *details, peers=peers)
 
         def in_library(pair: tuple[Reading, Reading]) -> float:
             return cost.library_product(machine, problem(*pair)) + pair[0].seconds + pair[1].seconds + epilogue.saved
@@ -128,11 +130,18 @@ class _Router:
                     may_win = cost.least_seconds(machine, part, staged=staged) + extra < best
                     if may_win and (seconds := search(machine, part)[0] * _DOUBT + extra) < best:
                         best, choice = seconds, (left, right, splits, staged)
+        if can_stage and is_symmetric(equation, self.graph):
+            halves = [self._by_half(problem(*pair), *pair) for pair in itertools.product(*readings)]
+            seconds, left, right, splits = min(halves, key=lambda half: half[0])
+            if seconds + max(cost.streaming(machine, 3 * result.type.nbytes), epilogue.saved) < best:
+                return self._mirrored(equation, left, right, splits)
         if (gates := self._gates(result)) > 1:
             left, right = choice[:2] if choice and not choice[1].copying else (readings[0][0], readings[1][0])
             whole = problem(left, right)
             rights = (right.operand._replace(nbytes=right.operand.nbytes // gates),) * gates
-            gated = whole._replace(n=whole.n // gates, rights=rights, dots=gates, operations=gates * cost.MATH_COST)
+            gated = whole._replace(
+                n=whole.n // gates, rights=rights, dots=gates, peers=1, operations=gates * cost.MATH_COST
+            )
             best += cost.streaming(machine, result.type.nbytes) - left.seconds - right.seconds
             if cost.least_seconds(machine, gated, staged=False) < best and best_tiling(machine, gated)[0] < best:
                 return self._in_gates(equation, left, right, gates)
@@ -141,7 +150,18 @@ class _Router:
         if choice[2:] == (1, True):
             self._take_totals(totals, (ceil_div(result.type.shape[1], TEAM_ROWS), result.type.shape[2]))
         *copying, equation = self.readings.after_copies(equation, *choice[:2])
-        return [*copying, *self._generate(equation, *choice)]
+        return [*copying, *self._generate(equation._replace(params=equation.params | {"peers": peers}), *choice)]
+
+    def _by_half(self, whole: Problem, left: Reading, right: Reading) -> tuple[float, Reading, Reading, int]:
+        """The seconds for a triangle of a product, with these readings and its best number of splits."""
+        options = self._splits(whole._replace(is_triangular=True, operations=0))
+        seconds, splits = min((best_staging(self.machine, part)[0] * _DOUBT + more, n) for n, part, more in options)
+        return seconds + left.seconds + right.seconds, left, right, splits
+
+    def _mirrored(self, equation: Equation, left: Reading, right: Reading, splits: int) -> list[Equation]:
+        (result,), (*copying, equation) = equation.outputs, self.readings.after_copies(equation, left, right)
+        half = equation._replace(params=equation.params | {"is_triangular": True}, outputs=(lower := Var(result.type),))
+        return [*copying, *self._generate(half, left, right, splits, True), *mirroring(lower, result, equation.line)]
 
     def _route_indexed(self, equation: Equation) -> list[Equation]:
         """A product with an index map, such as a convolution, has no library. What is left to choose is its split."""
@@ -184,6 +204,14 @@ class _Router:
         is_rounded = equation.inputs[0].type.dtype == dtypes.float32 and not equation.params["exact"]
         return is_rounded and self.machine.is_asynchronous
 
+    def _peers(self, product: Equation) -> int:
+        """How many products like this one read its smaller operand and could share its launch, as attention's do."""
+        shared, types = min(product.inputs, key=lambda x: x.type.size), [x.type for x in product.inputs]
+        users = [self.graph.program.equations[place] for place in self.graph.users[shared]]
+        alike = [x for x in users if x.primitive is matmul_p and [y.type for y in x.inputs] == types]
+        before = {self.ancestors[x.outputs[0]] & ~self.bits[x.outputs[0]] for x in alike}
+        return len(alike) if len(before) == 1 and product.outputs[0].type.nbytes <= PACKED_BYTES else 1
+
     def _gates(self, result: Var) -> int:
         """Into how many equal runs of columns a result is sliced, as a recurrent cell's is, if that is its only use."""
         n, pending, seen, runs = result.type.shape[2], [result], {result}, set()
@@ -222,6 +250,7 @@ class _Router:
 
         def filling(height: int, width: int, residents: int) -> int:
             blocks = whole.batch * ceil_div(whole.m, height) * ceil_div(whole.n, width)
+            blocks = blocks * (whole.m + width) // (2 * whole.m) + 1 if whole.is_triangular else blocks
             return min(residents * self.machine.processors // blocks, whole.k // SPLIT_DEPTH)
 
         most = filling(_BLOCK_SIDE, _BLOCK_SIDE, 4)

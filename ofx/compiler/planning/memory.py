@@ -27,8 +27,8 @@ from ofx.compiler.planning.plan import (
     Transfer,
     While,
 )
-from ofx.compiler.planning.schedule import Opaque, Region, RegionStep, reads
-from ofx.compiler.primitives import matmul_p, repeat_p, switch_p, uninitialized_p
+from ofx.compiler.planning.schedule import Opaque, Region, bases, reads
+from ofx.compiler.primitives import join_p, matmul_p, repeat_p, switch_p, uninitialized_p
 from ofx.core.ir import scalar
 from ofx.core.ir.interning import Node
 from ofx.core.ir.program import Var
@@ -112,6 +112,8 @@ class _Frame:
         self.kernels: dict[tuple[int, Block], list[Fused]] = defaultdict(list)
         self.last_read = {var: time for time, step in enumerate(region.steps) for var in reads(step)}
         self.last_read |= dict.fromkeys(region.outputs, len(region.steps))
+        joins = [step for step in region.steps if isinstance(step, Opaque) and step.equation.primitive is join_p]
+        self.parts = {part: join.operands for join in joins for part in join.operands}
         for var, block in zip(region.inputs, inputs):
             self._bind(var, block, -1)
         for time, step in enumerate(region.steps):
@@ -135,7 +137,9 @@ class _Frame:
     def _define(self, var: Var, base: Var | None = None) -> Any:
         """Gives `var` a block that starts with the contents of `base`: its very block, if nothing else needs that."""
         block: Any = self.blocks.get(base)  # type: ignore[arg-type]
-        if not self._may_overwrite(block):
+        if sibling := next((part for part in self.parts.get(var, ()) if part in self.blocks), None):
+            block = self.blocks[sibling]
+        elif not self._may_overwrite(block):
             source, block = block, Block(var.type.nbytes, None, var.type, self.line)
             self.writable.add(block)
             self.born[block] = self.time
@@ -207,16 +211,16 @@ class _Frame:
             self.steps.append(Routine(equation.primitive.name, equation.params, given, made, lines))
         elif equation.primitive is uninitialized_p:
             self._define(equation.outputs[0])
-        else:  # A barrier has done its work once the steps are in order.
+        else:  # A barrier, or a join, has done its work once the steps are in order.
             for var, block in zip(equation.outputs, operands):
                 self._bind(var, block, self.time)
 
     def _branch(self, step: Opaque, operands: list[Block]) -> None:
         """A result that some branch makes by updating an operand takes that operand's block, if it is free."""
-        bases, results = _bases(step), []
+        updated, results = bases(step), []
         for var in step.equation.outputs:
-            is_in_place = var in bases and self._may_overwrite(self.blocks[bases[var]])
-            results.append(self._define(var, bases[var] if is_in_place else None))
+            is_in_place = var in updated and self._may_overwrite(self.blocks[updated[var]])
+            results.append(self._define(var, updated[var] if is_in_place else None))
         taken = [block for block in results if block in operands]
         branches = tuple(_Frame(region, operands[1:], taken, self.numbers).finish(results) for region in step.regions)
         self.steps.append(Branch(operands[0], branches, tuple(results)))  # type: ignore[arg-type]
@@ -320,27 +324,6 @@ def _renumbered(body: Region, counter: Var, first: int) -> Region:
         return fused._replace(kernel=Rewriter(then=doubled)(fused.kernel)) if counter in fused.variables else fused
 
     return body._replace(steps=[list(map(renumber, step)) if isinstance(step, list) else step for step in body.steps])
-
-
-def _bases(step: RegionStep) -> dict[Var, Var]:
-    """For some results of a step, the operand in whose memory they can be made. No operand is named twice."""
-    if isinstance(step, list):
-        return {var: base for fused in step for var, base in fused.written.items() if base}
-    if not isinstance(step, Opaque):
-        return {}
-    primitive, results = step.equation.primitive, step.equation.outputs
-    if primitive is not switch_p:
-        passes_on = primitive is repeat_p or primitive.is_barrier
-        return dict(zip(reversed(results), reversed(step.operands))) if passes_on else {}
-    bases: dict[Var, Var] = {}
-    for region in step.regions:
-        origins = dict(zip(region.inputs, step.operands[1:]))
-        for inner in region.steps:
-            origins.update({var: origins[base] for var, base in _bases(inner).items() if base in origins})
-        for var, output in zip(results, region.outputs):
-            if output in origins and origins[output] not in bases.values():
-                bases.setdefault(var, origins[output])
-    return bases
 
 
 def _same_element(load: Load, store: Store) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterator, Sequence
 
 from ofx.compiler.fusion.fuse import Task
-from ofx.compiler.primitives import matmul_p, repeat_p, uninitialized_p
+from ofx.compiler.primitives import join_p, matmul_p, place_p, repeat_p, uninitialized_p
 from ofx.core.ir.program import Equation, Var
 from ofx.core.runtime.backend import Note
 from ofx.core.runtime.memory import size_text
@@ -19,7 +19,7 @@ def of_loop(equation: Equation) -> list[Note]:
 def of_stored(tasks: Sequence[Task], needed: Container[Var], outputs: Container[Var]) -> Iterator[Note]:
     for task in tasks:
         for equation in [root.equation for root in task.roots.values() if not root.base] or [task.equation]:
-            if equation.primitive is uninitialized_p or equation.primitive.is_barrier:
+            if equation.primitive in (uninitialized_p, place_p) or equation.primitive.is_barrier:
                 continue
             for var in equation.outputs:
                 if var.type.nbytes >= _LARGE_BYTES and var in needed and var not in outputs:
@@ -29,7 +29,7 @@ def of_stored(tasks: Sequence[Task], needed: Container[Var], outputs: Container[
 
 
 def _reason(maker: Task, readers: list[Task]) -> str:
-    if not maker.roots:
+    if not maker.roots and maker.equation.primitive is not join_p:
         return f"{_name(maker.equation)} makes it"
     if opaque := [reader for reader in readers if not reader.roots]:
         return f"{_name(opaque[0].equation)} reads it from memory"

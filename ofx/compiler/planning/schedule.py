@@ -8,24 +8,24 @@ from collections.abc import Container
 from typing import NamedTuple
 
 from ofx.compiler.fusion.assemble import Fused, assemble
-from ofx.compiler.fusion.fuse import Task, fuse, opaque_operands
+from ofx.compiler.fusion.fuse import PACKED_BYTES, Task, fuse, opaque_operands
 from ofx.compiler.fusion.host_routes import route_host_products
 from ofx.compiler.fusion.materialize import Storage
 from ofx.compiler.fusion.outlines import Outlines
+from ofx.compiler.fusion.placement import with_pieces_placed
 from ofx.compiler.fusion.roots import Kind
 from ofx.compiler.fusion.routes import route_products
 from ofx.compiler.fusion.thread_loops import as_one_kernel
 from ofx.compiler.passes import collectives, matrices
 from ofx.compiler.passes.collectives import Access, Arrival, Exchange
 from ofx.compiler.planning import notes
-from ofx.compiler.primitives import matmul_p, ready_kernel_p, repeat_p
+from ofx.compiler.planning.hoisting import hoisted
+from ofx.compiler.primitives import join_p, matmul_p, ready_kernel_p, repeat_p, switch_p
 from ofx.compiler.target import Target
 from ofx.core.ir.program import Equation, Program, Var
 from ofx.core.runtime.backend import Note
 from ofx.lax.primitives.collectives import all_gather_p
 
-# Running a kernel early, or late, is harmless if it holds no more memory than this meanwhile.
-_SMALL_BYTES = 2**21
 _MAX_PACKED = 512
 
 
@@ -50,9 +50,12 @@ class Region(NamedTuple):
     notes: tuple[Note, ...]
 
 
-def schedule(program: Program, target: Target, outlines: Outlines | None = None) -> Region:
-    program = route_host_products(route_products(program, target), target)
+def schedule(program: Program, target: Target, outlines: Outlines | None = None, consts: int = 0) -> Region:
+    """The body of a loop has the same values at every step in its first inputs, its `consts`."""
+    program = route_host_products(route_products(program, target, consts), target)
     storage = Storage(program, target, outlines or Outlines())
+    if (placed := with_pieces_placed(program, storage)) is not program:
+        program, storage = placed, Storage(placed, target, storage.outlines)
     outputs = [storage.holder(output) for output in program.outputs]
     tasks, needed = _live(fuse(program, storage), outputs)
     steps: list[RegionStep] = []
@@ -63,7 +66,7 @@ def schedule(program: Program, target: Target, outlines: Outlines | None = None)
             equations = [task.equation for task in batch]
             steps.append(Exchange(equations, [storage.holder(equation.inputs[0]) for equation in equations]))
         else:
-            steps.append(_opaque_step(batch[0].equation, storage, target))
+            steps += _opaque_steps(batch[0].equation, storage, target)
     if target.overlaps_collectives and any(isinstance(step, Exchange) for step in steps):
         steps = collectives.overlapped(steps, [Access(reads(step), _writes(step)) for step in steps])
     found = list(notes.of_stored(sorted(tasks, key=lambda task: task.order), needed, set(outputs)))
@@ -83,6 +86,27 @@ def reads(step: RegionStep) -> list[Var]:
     return loaded + [base for fused in step for base in fused.written.values() if base]
 
 
+def bases(step: RegionStep) -> dict[Var, Var]:
+    """For some results of a step, the operand in whose memory they can be made. No operand is named twice."""
+    if isinstance(step, list):
+        return {var: base for fused in step for var, base in fused.written.items() if base}
+    if not isinstance(step, Opaque):
+        return {}
+    primitive, results = step.equation.primitive, step.equation.outputs
+    if primitive is not switch_p:
+        passes_on = primitive is repeat_p or primitive.is_barrier
+        return dict(zip(reversed(results), reversed(step.operands))) if passes_on else {}
+    found: dict[Var, Var] = {}
+    for region in step.regions:
+        origins = dict(zip(region.inputs, step.operands[1:]))
+        for inner in region.steps:
+            origins.update({var: origins[base] for var, base in bases(inner).items() if base in origins})
+        for var, output in zip(results, region.outputs):
+            if output in origins and origins[output] not in found.values():
+                found.setdefault(var, origins[output])
+    return found
+
+
 def _writes(step: RegionStep) -> list[Var]:
     if isinstance(step, list):
         return [var for fused in step for var in fused.written]
@@ -93,16 +117,32 @@ def _is_collective(task: Task) -> bool:
     return task.equation.primitive.is_collective
 
 
-def _opaque_step(equation: Equation, storage: Storage, target: Target) -> list[Fused] | Opaque:
+def _opaque_steps(equation: Equation, storage: Storage, target: Target) -> list[RegionStep]:
     if equation.primitive is ready_kernel_p:
         variables = (*opaque_operands(equation, storage), *equation.outputs)
-        return [Fused(equation.params["nest"], variables, dict.fromkeys(equation.outputs), equation.params["lines"])]
-    if equation.primitive is repeat_p and not target.is_block and (fused := as_one_kernel(equation, storage)):
-        return [fused]
+        return [[Fused(equation.params["nest"], variables, dict.fromkeys(equation.outputs), equation.params["lines"])]]
+    if equation.primitive is repeat_p and not target.is_block:
+        return [[fused]] if (fused := as_one_kernel(equation, storage)) else _loop_steps(equation, storage)
     views = [storage.views[operand] for operand in equation.inputs if equation.primitive is matmul_p]
     bodies = [] if equation.primitive.is_routine else equation.subprograms()
     regions = [schedule(body, target, storage.outlines) for body in bodies]
-    return Opaque(equation, opaque_operands(equation, storage), views, regions)
+    return [Opaque(equation, opaque_operands(equation, storage), views, regions)]
+
+
+def _loop_steps(loop: Equation, storage: Storage) -> list[RegionStep]:
+    operands, consts = opaque_operands(loop, storage), loop.params["num_consts"]
+    body = schedule(loop.params["body"], storage.target, storage.outlines, consts)
+    overwritten = {*body.outputs, *[base for step in body.steps for base in bases(step).values()]}
+    parts = {
+        x
+        for step in body.steps
+        if isinstance(step, Opaque) and step.equation.primitive is join_p
+        for x in step.operands
+    }
+    before, rest = hoisted(body, operands[:consts], overwritten | parts)
+    made = rest.inputs[: len(rest.inputs) - len(body.inputs)]
+    loop = loop._replace(params=loop.params | {"num_consts": len(made) + consts})
+    return [*before, Opaque(loop, [*made, *operands], [], [rest])]
 
 
 def _live(tasks: list[Task], outputs: list[Var]) -> tuple[list[Task], set[Var]]:
@@ -137,7 +177,7 @@ def _in_order(tasks: list[Task], needed: Container[Var], outputs: Container[Var]
 
     def release(task: Task) -> None:
         # Small kernels that only give results wait until the end, where they share a launch.
-        is_small = sum(var.type.nbytes for var in task.reads) <= _SMALL_BYTES
+        is_small = sum(var.type.nbytes for var in task.reads) <= PACKED_BYTES
         can_wait = is_small and families[task] is not task and not task.consumers
         unsent[families[task]] += _bytes_to_send(task)
         is_overdue = _bytes_to_send(task) and unsent[families[task]] >= collectives.MERGED_BYTES
@@ -203,7 +243,7 @@ def _family(task: Task, needed: Container[Var], outputs: Container[Var]) -> obje
     if not roots or any(root.kind in (Kind.SCATTER, Kind.TOTAL) for root in roots):
         return task
     new = [root.var for root in roots if root.base is None and root.var in needed and root.var not in outputs]
-    if sum(var.type.nbytes for var in new) > _SMALL_BYTES:
+    if sum(var.type.nbytes for var in new) > PACKED_BYTES:
         return task
     if products := [root for root in roots if root.kind is Kind.CONTRACT]:
         return task if products[0].equation.params["staged"] else "products"

@@ -7,7 +7,16 @@ from collections.abc import Callable, Sequence
 
 from ofx.compiler.graph import Graph
 from ofx.compiler.passes.simplify import simplify
-from ofx.compiler.spellings import batches, convolutions, narrowing, regular_indices, selections, shifts, sorts
+from ofx.compiler.spellings import (
+    batches,
+    convolutions,
+    few_outputs,
+    narrowing,
+    regular_indices,
+    selections,
+    shifts,
+    sorts,
+)
 from ofx.compiler.target import Target
 from ofx.core.ir.program import Program
 from ofx.core.tracing.primitive import Primitive
@@ -26,6 +35,7 @@ _ON_PRODUCTS: Sequence[Rule] = (
     convolutions.join_side_by_side,
     convolutions.join_shifted_results,
     convolutions.put_channels_innermost,
+    few_outputs.multiply_before_shifting,
     batches.multiply_before_widening,
     batches.contract_summed_batches,
     batches.multiply_repeats_once,

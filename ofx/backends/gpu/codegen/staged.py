@@ -51,7 +51,8 @@ class _StagedWriter:
         self.product, self.tiling, (self.dot,) = product, tiling, product.dots
         self.writer = TileWriter(product, hardware, cores, product.row, tiling.squares, tiling.teams)
         self.across = ceil_div(product.column.extent, tiling.columns)
-        self.tiles = product.split.extent * product.batch.extent * self.writer.own_tiles * self.across
+        self.each_matrix = tiling.tiles(product.row.extent, product.column.extent, is_triangular=product.is_triangular)
+        self.tiles = product.split.extent * product.batch.extent * self.each_matrix
         self.slices = ceil_div(self.dot.depth.extent, tiling.depth)
         self.side, self.ahead = counter("side", self.across), counter("ahead", self.slices)
         self.columns = Span(product.column, self.side.as_index() * tiling.columns, tiling.columns)
@@ -87,19 +88,31 @@ class _StagedWriter:
         return Epilogue(self.writer, self.product, stores, sums, self.columns)
 
     def _take_tile(self, tile: str) -> None:
-        writer, product, down = self.writer, self.product, self.writer.own_tiles
+        writer, product = self.writer, self.product
         splits, each_split = product.split.extent, self.tiles // product.split.extent
         writer.bind_axis(product.split, "split", f"{tile} / {each_split}")
-        writer.bind_axis(product.batch, "batch", f"{tile} % {each_split} / {down * self.across}")
-        # Blocks that run together take a band of rows, column by column, so that the cache holds what they share.
-        band = min(_BAND, down) if self.across > _BAND else 1
-        writer.line(f"const u32 number = {tile} % {down * self.across}, within = number % {band * self.across};")
-        writer.line(f"const u32 band = number / {band * self.across} * {band};")
-        height = f"least({down} - band, {band})" if down % band else band
-        writer.take_own_tile(f"band + within % {height}")
-        writer.bind_axis(self.side, "side", f"within / {height}")
+        writer.bind_axis(product.batch, "batch", f"{tile} % {each_split} / {self.each_matrix}")
+        writer.line(f"u32 number = {tile} % {self.each_matrix};")
+        down, side = self._in_triangle() if product.is_triangular else self._in_bands()
+        writer.take_own_tile(down)
+        writer.bind_axis(self.side, "side", side)
         writer.line(f"const int first = (i64)split * {self.slices} / {splits};")
         writer.line(f"const int stop = (i64)(split + 1) * {self.slices} / {splits};")
+
+    def _in_bands(self) -> tuple[str, str]:
+        """Blocks that run together take a band of rows, column by column, so that the cache holds what they share."""
+        writer, down = self.writer, self.writer.own_tiles
+        band = min(_BAND, down) if self.across > _BAND else 1
+        writer.line(f"const u32 within = number % {band * self.across}, band = number / {band * self.across} * {band};")
+        height = f"least({down} - band, {band})" if down % band else band
+        return f"band + within % {height}", f"within / {height}"
+
+    def _in_triangle(self) -> tuple[str, str]:
+        """Row by row, each as far as the diagonal."""
+        height, width = self.tiling.shape
+        count = f"least(((level + 1) * {height} + {width - 1}) / {width}, {self.across})"
+        self.writer.line(f"u32 level = 0; for (; number >= {count}; level++) number -= {count};")
+        return "level", "number"
 
     def _pipeline(self, kind: type[P]) -> P:
         writer, spacing = self.writer, self.product.spacing

@@ -1,0 +1,38 @@
+"""Running before a loop those of its kernels that give the same at every step, such as the copy of a weight."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from ofx.compiler.fusion.assemble import Fused
+from ofx.compiler.fusion.readings import HOISTED_BYTES
+from ofx.core.ir.program import Var
+
+if TYPE_CHECKING:
+    from ofx.compiler.planning.schedule import Region, RegionStep
+
+
+def hoisted(body: "Region", consts: Sequence[Var], overwritten: set[Var]) -> tuple[list[list[Fused]], "Region"]:
+    """The launches to make on the loop's operands `consts`, and the rest of `body`, which takes their results first.
+
+    What is `overwritten` in the body is made anew for each step, which is no slower than copying it.
+    """
+    outside, made, room = dict(zip(body.inputs, consts)), list[Var](), HOISTED_BYTES
+    before: list[list[Fused]] = []
+    steps: list[RegionStep] = []
+    for step in body.steps:
+        moved, kept = [], []
+        for fused in step if isinstance(step, list) else ():
+            nbytes = sum(var.type.nbytes for var in fused.written)
+            if nbytes <= room and _is_invariant(fused, outside) and overwritten.isdisjoint(fused.written):
+                room, made = room - nbytes, [*made, *fused.written]
+                outside |= {var: var for var in fused.written}
+                moved.append(fused._replace(variables=tuple(outside[var] for var in fused.variables)))
+            else:
+                kept.append(fused)
+        before += [moved] * bool(moved)
+        steps += [kept] * bool(kept) if moved else [step]
+    return before, body._replace(inputs=(*made, *body.inputs), steps=steps)
+
+
+def _is_invariant(fused: Fused, outside: Mapping[Var, Var]) -> bool:
+    return not any(fused.written.values()) and all(var in outside or var in fused.written for var in fused.variables)
