@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ofx.core.ir import dtypes, scalar
 from ofx.core.ir.dtypes import DType
-from ofx.core.ir.index import Index, Point
+from ofx.core.ir.index import Axis, Index, Point
 from ofx.core.ir.program import Program
 from ofx.core.ir.scalar import Operand, Scalar
 from ofx.core.ir.types import ArrayType
@@ -120,13 +120,10 @@ class PartialSums(Primitive):
 
 
 class Place(Primitive):
-    """A *part* of an array of `type`: only the operand's runs of `length`, which start `stride` apart from `start`."""
+    """A *part* of an array of `type`, which has only the operand's elements, each at the `offset` of its `element`."""
 
-    def infer(self, x: ArrayType, *, type: ArrayType, **_: int) -> ArrayType:
+    def infer(self, x: ArrayType, *, type: ArrayType, element: Axis, offset: Index) -> ArrayType:
         return type
-
-    def offset(self, element: Index, *, start: int, length: int, stride: int, **_: object) -> Index:
-        return element // length * stride + element % length + start
 
 
 class Join(Primitive):

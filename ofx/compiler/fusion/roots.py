@@ -180,8 +180,9 @@ class Root:
         if self.kind is Kind.CONTRACT:
             return Contribution(self._product(expressions, position), position)
         if self.kind is Kind.PLACE:
-            value = expressions.element(piece := self.equation.inputs[0], unflatten(position, piece.type.shape))
-            return Contribution(value, place_p.offset(position, **self.equation.params))
+            (piece,), params = self.equation.inputs, self.equation.params
+            value = expressions.element(piece, unflatten(position, piece.type.shape))
+            return Contribution(value, Rewriter({params["element"]: position})(params["offset"]))
         if self.rows is not None:
             return self._reduced(expressions, position, self.points // self.rows)
         _, update, *indices = self.equation.inputs

@@ -101,7 +101,9 @@ class _Layouts:
             neighbours = self._readers(var, at) if self._is_computed(var) else self._source(var, at)
             wanted = {other: _order(offset, axes) or plain for other, offset in neighbours}
             views += [(other, var, order) for other, order in wanted.items() if self._is_computed(var)]
-            votes.update(dict.fromkeys(wanted.values(), var.type.nbytes))
+            # A tie goes to the order of a product, whose epilogue can then do the work.
+            is_product = any(self._is_product(other) for other in wanted)
+            votes.update(dict.fromkeys(wanted.values(), var.type.nbytes + is_product))
         best = max(votes, key=votes.__getitem__, default=plain)
         line = best[-2:] if best[-2] + 1 == best[-1] else best[-1:]  # Channels may be cut into groups.
         is_long = all(math.prod(var.type.shape[axis] for axis in line) >= _SHORTEST_LINE for var in computed)
@@ -110,6 +112,9 @@ class _Layouts:
         if is_better:
             self.orders |= dict.fromkeys(computed, best)
             self.reshaped |= {view: var for view, var, order in views if order == best and view not in self.chosen}
+
+    def _is_product(self, var: Value) -> bool:
+        return var in self.graph.definitions and self.graph.definitions[var].primitive.is_contraction
 
     def _is_computed(self, var: Value) -> bool:
         return var in self.graph.definitions and _suits_any_order(self.graph.definitions[var])

@@ -16,6 +16,7 @@ from ofx.compiler.fusion.placement import with_pieces_placed
 from ofx.compiler.fusion.roots import Kind
 from ofx.compiler.fusion.routes import route_products
 from ofx.compiler.fusion.thread_loops import as_one_kernel
+from ofx.compiler.fusion.turning import with_turned_operands
 from ofx.compiler.passes import collectives, matrices
 from ofx.compiler.passes.collectives import Access, Arrival, Exchange
 from ofx.compiler.planning import notes
@@ -61,7 +62,7 @@ def schedule(program: Program, target: Target, outlines: Outlines | None = None,
     steps: list[RegionStep] = []
     for batch in _in_order(tasks, needed, set(outputs)):
         if batch[0].roots:
-            steps.append([assemble(task, storage, needed) for task in batch])
+            steps += _launches([assemble(task, storage, needed) for task in batch], target)
         elif _is_collective(batch[0]):
             equations = [task.equation for task in batch]
             steps.append(Exchange(equations, [storage.holder(equation.inputs[0]) for equation in equations]))
@@ -115,6 +116,14 @@ def _writes(step: RegionStep) -> list[Var]:
 
 def _is_collective(task: Task) -> bool:
     return task.equation.primitive.is_collective
+
+
+def _launches(kernels: list[Fused], target: Target) -> list[list[Fused]]:
+    """One launch of `kernels`, after any copies that they gain by."""
+    if not target.machine or target.is_block or target.any_size:
+        return [kernels]
+    pairs = [with_turned_operands(fused, target.machine) for fused in kernels]
+    return [*[[copy] for copies, _ in pairs for copy in copies], [fused for _, fused in pairs]]
 
 
 def _opaque_steps(equation: Equation, storage: Storage, target: Target) -> list[RegionStep]:

@@ -20,7 +20,11 @@ SUITES = {
         "",
         0.05,
     ),
-    "tile_programs": ("compiler/test_tile_programs.py compiler/blocks/test_stencils.py", "", 0.12),
+    "tile_programs": (
+        "compiler/test_tile_programs.py compiler/blocks/test_stencils.py compiler/planning/test_placement.py",
+        "",
+        0.12,
+    ),
     "large_schedules": ("backends/gpu/test_large_schedules.py", "exact", 0.12),
     "schedules": (
         "backends/gpu/test_schedules.py",

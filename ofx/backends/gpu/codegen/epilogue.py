@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ofx.backends.gpu.codegen import syntax
-from ofx.backends.gpu.codegen.access import alignment
+from ofx.backends.gpu.codegen.access import alignment, usual_stride
 from ofx.backends.gpu.codegen.substitution import Substitution, within
 from ofx.backends.gpu.codegen.tiles import SIDE, Span, Tile, TileWriter, Variable
 from ofx.compiler import cost
@@ -40,6 +40,12 @@ class Epilogue:
         self.tile = Tile(self.kept.dtype, writer.own_lines, span.length, 0)
         self.work = len(nodes) + cost.arithmetic(nodes)
         self.large_loads = [x for x in nodes if isinstance(x, Load) and x.axes >= {writer.own, span.axis}]
+
+    @property
+    def _stores_down_rows(self) -> bool:
+        """Whether its results are all transposed, so that neighbouring threads should take neighbouring lines."""
+        strides = [usual_stride(store.offset, self.span.axis) for store in self.stores]
+        return not self.totals and min(strides) >= cost.SECTOR_BYTES
 
     def prefetch(self) -> None:
         """Asks the cache for the lines of the large arrays that it will read."""
@@ -102,9 +108,14 @@ class Epilogue:
         down, thread = min(writer.threads // across, tile.lines), writer.thread.as_index()
         rounds = Axis("round", ceil_div(tile.lines, down))
         line, start = rounds.as_index() * down + thread // across % down, thread % across * lane.extent
+        is_busy = scalar.all_of(scalar.in_range(thread, down * across), scalar.in_range(line, tile.lines))
+        if self._stores_down_rows:
+            rounds = Axis("round", ceil_div(tile.lines * across, writer.threads))
+            vector = rounds.as_index() * writer.threads + thread
+            line, start = vector % tile.lines, vector // tile.lines % across * lane.extent
+            is_busy = scalar.in_range(vector, tile.lines * across)
         indices = self._indices(line, start + lane.as_index())
         inside = scalar.all_of(*[within(index, axis.extent, lane) for axis, index in indices.items()])
-        is_busy = scalar.all_of(scalar.in_range(thread, down * across), scalar.in_range(line, tile.lines))
         with writer.lanes_along(lane):
             early = _EarlyLoads(writer, self.large_loads, Substitution(indices, lane, inside, indices), spare_words)
             unroll = min(max(_UNROLLED_WORK // self.work, 1 + bool(early.loads)), early.most_rounds, 8)
