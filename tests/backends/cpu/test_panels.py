@@ -1,5 +1,7 @@
 """Generated products of any size. The numbers are small integers, so that every sum is exact."""
 
+import operator
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from numpy.testing import assert_array_equal
 import ofx
 import ofx.numpy as jnp
 from ofx import lax
-from ofx.backends.cpu.codegen import panel_blocking, steps
+from ofx.backends.cpu.codegen import denormals, panel_blocking, steps
 from tests.backends.cpu.test_contraction import integers, run
 
 SIZES = [
@@ -175,6 +177,21 @@ def test_an_infinity_stays_in_its_own_row_and_column():
     x, w = integers(45, 101, low=1), integers(67, 101, low=1)
     x[44, -1] = w[3, -1] = w[-1, 0] = np.inf
     assert_array_equal(run(lambda x, w: x @ w.T, x, w)[0], (x[:, None] * w).sum(-1))
+
+
+@pytest.mark.skipif(not denormals.are_slow(), reason="this processor multiplies them as they are")
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("m, k, n", [(101, 801, 331), (5204, 60, 7), (2602, 62, 17), (909, 130, 80)])
+def test_blocks_of_denormal_factors_are_summed_in_float64(m, k, n, layout, monkeypatch):
+    monkeypatch.setattr(panel_blocking, "_WORTH_MINDING", 0)
+    x, w = operands(layout, m=m, k=k, n=n)
+    exact = np.einsum(f"{layout}->mn", x, w, optimize=True)
+    tiny, finish = x * np.float32(2.0**-140), abs if layout.startswith("k") else operator.pos
+    # In float32, each term would be rounded to zero.
+    result, _ = run(lambda x, w: finish(jnp.einsum(f"{layout}->mn", x, w)), tiny, w * np.float32(2.0**-16))
+    assert result.any() and np.abs(result.astype(float) * 2.0**149 - finish(exact) / 128).max() <= 4
+    result, _ = run(lambda x, w: finish(jnp.einsum(f"{layout}->mn", x, w)), tiny, w * np.float32(2.0**100))
+    assert_array_equal(result, finish(exact) * np.float32(2.0**-40))
 
 
 @pytest.mark.parametrize("left, right", [(-140, 100), (100, -140), (-70, -70)])

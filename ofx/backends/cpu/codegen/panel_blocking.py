@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ofx.backends.cpu.codegen import llvm
+from ofx.backends.cpu.codegen import denormals, llvm
 from ofx.backends.cpu.codegen.contraction import Vectors, cheapest_reading, factors
 from ofx.backends.cpu.codegen.gemm import Tile
 from ofx.backends.cpu.codegen.lanes import register_lanes
 from ofx.backends.cpu.codegen.steps import fewest_tasks
+from ofx.core.ir import dtypes
 from ofx.core.ir.index import Axis
 from ofx.core.ir.scalar import Load, Scalar
 from ofx.kernel.factors import is_separable, line_pitch, neighbours, part_along
@@ -28,6 +29,8 @@ _FEW_ROWS, _COMPACT_BYTES = 24, 2**15
 _WORTH_FITTING = 2**20
 # From this many elements of the left operand on, a few columns take it in groups, of up to this many bytes.
 _WORTH_GROUPING, _GROUP_BYTES = 2**17, 16
+# From this many instructions on, a product is worth the code that deals with denormal factors.
+_WORTH_MINDING = 2**19
 # Terms this many bytes apart are not prefetched, and may share a few cache sets.
 _FAR_STRIDE = 1024
 
@@ -36,7 +39,8 @@ class Blocking(NamedTuple):
     """A unit of work is `rows` rows of `panels` panels, each a `tile` wide, and takes `depth` terms at a time.
 
     The `rest` of the columns are a narrower panel, which goes with the last block. `left` and `right` say how each
-    factor is read to be packed, unless it is used where it lies.
+    factor is read to be packed, unless it is used where it lies. One chunk in `sampling_period`, if any, is
+    searched for denormal factors.
     """
 
     tile: Tile
@@ -49,6 +53,7 @@ class Blocking(NamedTuple):
     left: Vectors | None
     right: Vectors | None
     has_epilogue: bool
+    sampling_period: int
     units: int
     cost: float
 
@@ -100,7 +105,11 @@ def choose_blocking(product: Contraction, runs: int) -> Blocking:
     is_dense = tile.group == 1 and _is_dense(right, product.column, dot.depth, rows, min(depth, k), rest % lanes)
     chunk = rows if rows <= (2 * _CHUNK if lefts or has_epilogue else _LONGEST_TABLE) else math.lcm(_CHUNK, height)
     packed = lefts, None if is_dense else rights
-    return Blocking(tile, rest, rest_tile, rows, chunk, panels, depth, *packed, has_epilogue, units, cost)
+    minds = dot.dtype == dtypes.float32 and denormals.are_slow() and depth <= denormals.MOST_TERMS
+    each_row = min(n, panels * width + rest) * min(depth, k)
+    minds &= rows * each_row >= denormals.FEWEST_MULTIPLICATIONS and runs * cost >= _WORTH_MINDING
+    period = ceil_div(min(denormals.PERIOD // each_row, rows), chunk) if minds else 0
+    return Blocking(tile, rest, rest_tile, rows, chunk, panels, depth, *packed, has_epilogue, period, units, cost)
 
 
 def _even_part(size: int, parts: int, multiple: int) -> int:

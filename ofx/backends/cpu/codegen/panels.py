@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
-from ofx.backends.cpu.codegen import gemm
+from ofx.backends.cpu.codegen import denormals, gemm
 from ofx.backends.cpu.codegen.builder import Function, Looping, Value
 from ofx.backends.cpu.codegen.contraction import ContractionRenderer, Vectors, interleaved
 from ofx.backends.cpu.codegen.evaluation import Evaluator
@@ -121,7 +121,9 @@ class _Renderer(ContractionRenderer):
                 first = turn.equals(0).resized("i64")
                 operands = sums, left, self.row_offsets, self.term_offsets, right
                 numbers = [code.constant(each, "i64") for each in (pitch, panel_pitch, right_pitch, self.lanes)]
-                self.multiply(gemm.Block(*operands, chunk.size, panels, terms.size, first, *numbers), is_last)
+                block = gemm.Block(*operands, chunk.size, panels, terms.size, first, *numbers)
+                with self.unless_denormal(block, columns, number):
+                    self.multiply(block, is_last)
                 if blocking.has_epilogue:
                     is_done = turn.equals((k - 1) // blocking.depth) if blocking.depth < k else None
                     lanes = min(self.lanes, product.column.extent)
@@ -130,6 +132,20 @@ class _Renderer(ContractionRenderer):
                         self.axes[product.row] = chunk.start + down.counter
                         own = sums.advanced(down.counter * pitch, self.element)
                         self.finish_row(own, columns.start, columns.size, lanes, lanes, new)
+
+    @contextmanager
+    def unless_denormal(self, block: gemm.Block, columns: _Span, chunk: Value) -> Iterator[None]:
+        code, tile, is_usual = self.code, self.blocking.tile, None
+        if period := self.blocking.sampling_period:
+            arguments, verdict = (*block, columns.size, self.width), code.stack(8)
+            with code.when((chunk % period).equals(0)):
+                work = block.rows * block.depth * columns.size * period
+                call(code, denormals.Sampling(tile.terms, tile.band), *arguments, work, verdict)
+            is_usual = code.load(verdict, "i64", hoist=False).equals(0)
+            with code.when(~is_usual, rarely=True):
+                call(code, denormals.Widened(tile.terms, tile.band), *arguments)
+        with code.when(is_usual):
+            yield
 
     def multiply(self, block: gemm.Block, is_last: Value | None) -> None:
         blocking, last_lanes = self.blocking, self.blocking.rest % self.lanes
