@@ -1,6 +1,5 @@
 """Discrete Fourier transforms. `norm` says which direction is scaled: "backward", "forward", or both for "ortho"."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -38,15 +37,15 @@ def _transform(kind: FftType, a: ArrayLike, s: Any, axes: Any, norm: str | None,
     axes = canonical_axes(range(-(x.ndim if s is None else len(s)), 0) if axes is None else axes, x.ndim)
     lengths = [x.shape[axis] for axis in axes] if s is None else list(integers(s))
     if not axes:
-        return x if kind.is_real else scaled(x, kind, 1)
+        return x if kind.is_real else scaled(x, kind)
     if kind == FftType.IRFFT and s is None:
         lengths[-1] = 2 * (lengths[-1] - 1)
     if s is None and 0 in lengths and kind in (FftType.FFT, FftType.IFFT):
-        return scaled(x, kind, 1)
+        return scaled(x, kind)
     if len(lengths) != len(axes) or any(n < 1 for n in lengths):
         raise ShapeError(f"A Fourier transform needs a positive length for each of the axes {axes}, not {lengths}.")
     power = 1 - _FORWARD_POWERS[norm] if is_inverse else _FORWARD_POWERS[norm]
-    x = scaled(x, kind, math.prod(lengths) ** -power)
+    x = scaled(x, kind, lengths, power)
     sizes = dict(zip(axes, lengths)) | ({axes[-1]: lengths[-1] // 2 + 1} if kind == FftType.IRFFT else {})
     margins = [(0, sizes.get(axis, size) - size, 0) for axis, size in enumerate(x.shape)]
     if any(high != 0 for _, high, _ in margins):

@@ -140,15 +140,15 @@ def is_own_mirror(length: int) -> Array:
 fft_p = Fft("fft")
 
 
-def scaled(x: Array, kind: FftType, factor: float) -> Array:
-    """The operand of a transform, times `factor`. Scaled afterwards, sums would overflow where the result fits."""
+def scaled(x: Array, kind: FftType, lengths: Sequence[int] = (), power: float = 0) -> Array:
+    """A transform's operand, over that power of its length. Scaled later, sums would overflow where results fit."""
     if kind != FftType.RFFT:
         x = basics.convert(x, complex_dtype(dtypes.to_inexact(x.dtype)))
     elif x.dtype in dtypes.COMPLEX:
         raise ValueError(f"A real transform takes real numbers, not {x.type}.")
     else:
         x = basics.convert(x, dtypes.accumulator(dtypes.to_inexact(x.dtype)))
-    return x if factor == 1 else x * factor
+    return x * math.prod(lengths) ** -power if power and 0 not in lengths else x
 
 
 def fft(x: ArrayLike, fft_type: FftType | str, fft_lengths: Sequence[int]) -> Array:
@@ -156,5 +156,5 @@ def fft(x: ArrayLike, fft_type: FftType | str, fft_lengths: Sequence[int]) -> Ar
     if isinstance(fft_type, str) and fft_type.upper() not in FftType.__members__:
         raise ValueError(f"fft_type is one of {list(FftType.__members__)}, not {fft_type!r}.")
     kind, lengths = FftType[fft_type.upper()] if isinstance(fft_type, str) else FftType(fft_type), integers(fft_lengths)
-    x = scaled(as_array(x), kind, 1 / max(math.prod(lengths), 1) if kind.is_inverse else 1)
+    x = scaled(as_array(x), kind, lengths, int(kind.is_inverse))
     return fft_p.bind(x, kind=kind, lengths=lengths) if lengths else x
