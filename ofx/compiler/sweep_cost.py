@@ -60,7 +60,8 @@ def _multiplying(machine: Machine, sweep: Sweep, dot: Dot) -> float:
     """The cycles for each point."""
     dtype, width = dot.right.dtype, feature_of(dot.right).extent
     if sweep.factors == "rounded" and dtype == dtypes.float32:
-        return width / dict(machine.staged_rates)[dtype] / _ROUNDED_SHARE
+        # Past two squares of width, the tiles leave shared memory for one block only.
+        return width / dict(machine.staged_rates)[dtype] / _ROUNDED_SHARE * max(width / (2 * SQUARE), 1) ** 0.8
     share = _ROUNDING_SHARE if dtype == dtypes.float32 and machine.is_asynchronous else 1
     if machine.instruction(dtype, False).rounds:
         # Wide lines of float32 leave registers for only short tiles.

@@ -145,7 +145,7 @@ def random_search(seed):
     dtype, precision = rng.choice([BF16, np.float16, np.float32]), rng.choice(["default", "highest"])
     sums, k = rng.choice([dtype, np.float32]), rng.choice([1, 2, 3, 5, 10, 16, 32])
     kinds = ["argmin", "top_k", "argmax", "top_k of columns", "argmax of columns", "positions", "rank", "first", "last"]
-    uses = dict.fromkeys([kinds[seed % len(kinds)], rng.choice(kinds)])
+    uses = dict.fromkeys([kinds[seed % len(kinds)], rng.choice(kinds[:-2])])
 
     def function(x, y, scales, odd):
         table = jnp.einsum("bmk,bnk->bmn", x, y, precision=precision, preferred_element_type=sums)

@@ -20,7 +20,7 @@ from tests.backends.gpu.matrix_programs import BF16, CASES, F32, attend, causall
 from tests.compiler import interpreted
 from tests.compiler.interpreted import NoDriver
 from tests.compiler.random_programs import seeds
-from tests.compiler.tile_programs import sweep_every_chain
+from tests.compiler.tile_programs import split_every_sweep, sweep_every_chain
 
 on_a_gpu = pytest.mark.skipif(ofx.default_backend() != "gpu", reason="needs a GPU backend")
 
@@ -170,6 +170,7 @@ def test_results_and_gradients_equal_the_interpreters(name):
 @pytest.mark.parametrize("seed", seeds(24))
 def test_random_programs_equal_the_interpreter(seed, monkeypatch):
     sweep_every_chain(monkeypatch.setattr)
+    split_every_sweep(monkeypatch.setattr, 1 + seed % 3)
     programs.check(programs.random_case(seed))
 
 
