@@ -32,7 +32,10 @@ MATH_COST = 12
 _SPREAD, _MANY_POINTS = 32, 2**23
 
 REGISTERS, _SPARE_REGISTERS, _MOST_REGISTERS = 2**16, 32, 200
-BARRIER_CYCLES = 40.0
+# A processor's cycles for a barrier, and for an element that has a line of the cache to itself.
+BARRIER_CYCLES, STREWN_CYCLES = 40.0, 2.3
+# How much slower a copy is if it reorders its elements.
+REORDERING = 1.3
 # The wait for memory that even the smallest kernel has, in seconds.
 FIRST_LOAD = 0.6e-6
 
@@ -126,10 +129,14 @@ def soft_maximum(*times: float, power: float = 3) -> float:
     return sum([time**power for time in times]) ** (1 / power)
 
 
+def computing(machine: Machine, operations: float) -> float:
+    """That many additions' worth of arithmetic, spread over the card."""
+    return operations * RATES.issue / (32 * machine.processors * machine.clock)
+
+
 def streaming(machine: Machine, nbytes: float, operations: float = 0) -> float:
     """A kernel that moves `nbytes` in order, and does that many additions' worth of arithmetic."""
-    computing = operations * RATES.issue / (32 * machine.processors * machine.clock)
-    return machine.launch + FIRST_LOAD + soft_maximum(nbytes / machine.bandwidth, computing)
+    return machine.launch + FIRST_LOAD + soft_maximum(nbytes / machine.bandwidth, computing(machine, operations))
 
 
 class Operand(NamedTuple):

@@ -12,7 +12,7 @@ from ofx.compiler.planning import plan
 from ofx.compiler.target import Machine
 from ofx.compiler.tile_search import describe
 from ofx.core.ir import dtypes
-from ofx.core.ir.index import Index
+from ofx.core.ir.index import Axis, Index
 from ofx.core.ir.interning import Node, in_order
 from ofx.core.ir.scalar import Load
 from ofx.kernel.loop_ir import Kernel, Loop, Nest, Reduce, Store
@@ -146,6 +146,14 @@ def _elements_at(offsets: Sequence[Index]) -> int:
     return total + largest
 
 
+def _strewn(access: Load | Store, axes: Sequence[Axis]) -> int:
+    """Its elements along `axes`, if each has a sector to itself."""
+    own = [axis for axis in axes if axis in access.offset.axes]
+    itemsize = (access.value if isinstance(access, Store) else access).dtype.itemsize
+    is_apart = own and all(abs(access.offset.stride(axis) or 0) * itemsize >= cost.SECTOR_BYTES for axis in own)
+    return math.prod(axis.extent for axis in own) if is_apart else 0
+
+
 def _of_blocks(machine: Machine, program: BlockProgram) -> float:
     tiles = {tile.slot for tile in program.tiles}
 
@@ -164,7 +172,9 @@ def _of_blocks(machine: Machine, program: BlockProgram) -> float:
         assert isinstance(statement, Kernel)
         each = statement.row_count * statement.column_count / BLOCK_THREADS
         work = _work(statement.nodes) * soft_maximum(_SERIAL_CYCLES, each * BLOCK_THREADS / 64)
-        return _STAGE_CYCLES + _FOLD_CYCLES * len(statement.passes) + work
+        outside = [x for x in statement.nodes if isinstance(x, Load | Store) and x.slot not in tiles]
+        strewn = sum(_strewn(x, (*statement.rows, *statement.columns)) for x in outside) * cost.STREWN_CYCLES
+        return _STAGE_CYCLES + _FOLD_CYCLES * len(statement.passes) + work + strewn
 
     # A second block on a processor fills many of the first one's waits.
     rounds = ceil_div(program.block.extent, machine.processors)

@@ -51,7 +51,8 @@ class Store(Node):
 
     With `combine` (add, mul, max, min, or set), many points may write one element. Each then folds its
     value into what is there, in any order; for set, any one of them wins. Unless it is set, the dtype is
-    32 or 64 bits wide. A kernel has at most one such store, and then no passes.
+    32 or 64 bits wide. A kernel with such a store has no passes, and no other unless a backend
+    has written it out.
     """
 
     slot: int

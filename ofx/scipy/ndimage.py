@@ -12,6 +12,8 @@ from ofx.core.debug.errors import ShapeError
 from ofx.core.ir import dtypes
 from ofx.core.tracing.array import Array, ArrayLike
 from ofx.numpy.promotion import inexact, widened
+from ofx.transforms.checkpoint import checkpoint
+from ofx.transforms.custom import custom_jvp
 from ofx.transforms.jit.jitted import jit
 
 __all__ = ["map_coordinates"]
@@ -39,20 +41,53 @@ def map_coordinates(
         raise NotImplementedError(f"order is 0 or 1, and mode is one of {', '.join(_FOLDS)}: got {order}, {mode!r}.")
 
     def neighbours(place: Array, size: int) -> list[tuple[Array, object]]:
-        place = lax.clamp(-1, place, size) if mode == "nearest" else place
+        place = _near(place, size) if mode == "nearest" else place
         below = lax.floor(place) if order else lax.round(place)
         weights = [1 - (place - below), place - below] if order else [1]
         return [(_FOLDS[mode](below.astype(int) + step, size), weight) for step, weight in enumerate(weights)]
 
-    terms = []
-    for corner in itertools.product(*map(neighbours, [widened(inexact(x)) for x in coordinates], input.shape)):
-        indices, weights = zip(*corner)
-        value = input[indices]
-        if mode == "constant":
-            is_inside = functools.reduce(operator.and_, [(i >= 0) & (i < n) for i, n in zip(indices, input.shape)])
-            value = jnp.where(is_inside, value, jnp.asarray(cval).astype(input.dtype))
-        # A neighbour of no weight may be NaN, as the filler often is.
-        weight = math.prod(weights)
-        terms.append(jnp.where((weight == 0) & ~jnp.isfinite(value), 0, value) * weight)
-    total = functools.reduce(operator.add, terms)
+    # The gradient finds the corners again, which is quicker than keeping them.
+    @functools.partial(checkpoint, prevent_cse=False)
+    def interpolated(input: Array, filler: Array, *places: Array) -> Array:
+        terms = []
+        for corner in itertools.product(*map(neighbours, places, input.shape)):
+            indices, weights = zip(*corner)
+            inside = [(i >= 0) & (i < n) for i, n in zip(indices, input.shape) if mode == "constant"]
+            is_inside = functools.reduce(operator.and_, inside, jnp.asarray(True))
+            value = input.at[indices].get(wrap_negative_indices=False)
+            terms.append(_weighted(value, filler, is_inside, jnp.asarray(math.prod(weights))))
+        return functools.reduce(operator.add, terms)
+
+    total = interpolated(input, jnp.asarray(cval).astype(input.dtype), *[widened(inexact(x)) for x in coordinates])
     return (lax.round(total) if order and dtypes.is_integer(input.dtype) else total).astype(input.dtype)
+
+
+@functools.partial(custom_jvp, nondiff_argnums=(1,))
+def _near(place: Array, size: int) -> Array:
+    """No further than this, both neighbours are the edge already, so the slope needs no mask."""
+    return lax.clamp(-1, place, size)
+
+
+_near.defjvp(lambda size, primals, tangents: (_near(*primals, size), *tangents))
+
+
+def _counted(value: Array, filler: Array, is_inside: Array, weight: Array) -> Array:
+    """A neighbour of no weight may be NaN, as the filler often is."""
+    value = jnp.where(is_inside, value, filler)
+    return jnp.where((weight == 0) & ~jnp.isfinite(value), 0, value)
+
+
+@custom_jvp
+def _weighted(value: Array, filler: Array, is_inside: Array, weight: Array) -> Array:
+    return _counted(value, filler, is_inside, weight) * weight
+
+
+def _weighted_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    """The choices are made among the weights. Among the tangents, each would send a mask back through a gather."""
+    *_, is_inside, weight = primals
+    slopes = jnp.where(is_inside, weight, 0), jnp.where(is_inside, 0, weight), None, _counted(*primals)
+    terms = [slope * x for slope, x in zip(slopes, tangents) if isinstance(x, Array) and slope is not None]
+    return _weighted(*primals), functools.reduce(operator.add, terms)
+
+
+_weighted.defjvp(_weighted_jvp, symbolic_zeros=True)

@@ -62,6 +62,26 @@ def test_reading_between_elements(order, mode):
     np.testing.assert_allclose(ndimage.map_coordinates(X, places, order, mode, 3), want, atol=1e-12)
 
 
+@pytest.mark.parametrize("mode", ["constant", "nearest", "mirror"])
+def test_interpolation_has_jaxs_derivatives(mode):
+    jax = pytest.importorskip("jax")
+    arguments = np.float32(X), RNG.uniform(-3, 9, (2, 30)).astype(np.float32), np.float32(2)
+
+    def derivatives(lib):
+        def loss(x, places, filler):
+            return (lib.scipy.ndimage.map_coordinates(x, list(places), 1, mode) * filler).sum() ** 2
+
+        return *lib.grad(loss, (0, 1, 2))(*arguments), lib.jacfwd(lib.grad(loss, 1))(*arguments)
+
+    for got, want in zip(derivatives(ofx), derivatives(jax), strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4 * np.abs(want).max())
+
+
+def test_a_point_outside_passes_nothing_back_to_the_edge():
+    gradient = ofx.grad(lambda x: (ndimage.map_coordinates(x, [np.float32([0.5, 7])], 1, cval=np.nan) ** 2).sum())
+    np.testing.assert_array_equal(gradient(np.float32([1, 3, 5])), [2, 2, 0])
+
+
 def test_minimum_of_rosenbrock():
     def rosenbrock(x, bend):
         return jnp.sum(bend * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)

@@ -3,6 +3,7 @@
 A named array is a root. Most roots end up in memory, but one whose readers all share its kernel does not.
 """
 
+import math
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -28,6 +29,9 @@ _ABOUT_ONCE = 1.125
 _MANY_CHOICES = 12
 # The bytes up to which a table stays in the nearest caches.
 _CACHED_TABLE = 2**24
+# A card writes out a stack of up to so many planes, if it has so many points.
+FEW_PLANES, MANY_POINTS = 8, 2**18
+STACKS, BUDGET = True, 0
 
 
 class Storage:
@@ -116,6 +120,7 @@ class Storage:
             points = equation.inputs[1].type.size if updates_in_place(equation) else result.type.size
             primitive = equation.primitive
             reads_once = primitive.is_reduction or primitive.is_contraction or primitive in (partial_sums_p, place_p)
+            reads_once |= STACKS and self._is_written_out(equation)
             for operand in set(equation.inputs):
                 ratio = 1 if reads_once else points / max(operand.type.size, 1)
                 reads, places, by_windows = demands[operand]
@@ -145,7 +150,18 @@ class Storage:
         if traffic > 1.25 * type.nbytes:
             return True
         each = recipe.cost
+        if BUDGET and (machine := self.target.machine) and not self.target.is_block:
+            again = cost.computing(machine, each * max(demand.places - 1, 1))
+            return each > _TRIVIAL_COST and again > BUDGET * type.dtype.itemsize / machine.bandwidth
         return each > _TRIVIAL_COST and each * max(demand.places - 1, 1) > self.target.recompute_budget
+
+    def _is_written_out(self, equation: Equation) -> bool:
+        """Whether it is a stack of a few planes, of which a card's thread takes the same point of each."""
+        if equation.primitive is not concatenate_p or not self.target.machine:
+            return False
+        (stack,), axis = equation.outputs, equation.params["axis"]
+        is_few = stack.type.shape[axis] == len(equation.inputs) <= FEW_PLANES
+        return is_few and math.prod(stack.type.shape[axis + 1 :]) > 1 and stack.type.size >= MANY_POINTS
 
     def _is_joined_for_windows(self, equation: Equation, demand: "_Demand") -> bool:
         """Whether it is a concatenation, such as a periodic padding, in which each tap of a filter would choose.

@@ -26,8 +26,7 @@ from ofx.lax.primitives.movement import pad_p, slice_p
 LONGEST_PROLOGUE = 32
 # What may be kept for the whole of a loop, so that its steps need not make it again.
 HOISTED_BYTES = 2**28
-# How much slower a copy is if it reorders its elements.
-_REORDERING = 1.3
+# The steps that a loop is taken to have.
 _SOME_STEPS = 8
 _described = lru_cache(maxsize=256)(describe_operand)
 
@@ -125,7 +124,7 @@ class Readings:
 
     def _share(self, operand: Value) -> float:
         """How much of the time of a plain copy one product pays, to have `operand` in another order."""
-        return _REORDERING / (_SOME_STEPS if operand in self.steady else 1)
+        return cost.REORDERING / (_SOME_STEPS if operand in self.steady else 1)
 
     def after_copies(self, equation: Equation, *readings: Reading) -> list[Equation]:
         """The copies that `readings` need and that are not made yet, and then the product of those."""

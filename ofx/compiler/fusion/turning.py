@@ -16,8 +16,6 @@ from ofx.core.ir.types import ArrayType
 from ofx.kernel.loop_ir import Kernel, Store, Total, extents, position
 from ofx.kernel.rewriting import Rewriter
 
-# A processor's cycles for an element that has a line of the cache to itself, and how much slower a transposing copy is.
-_CROSSING_CYCLES, _REORDERING = 2.3, 1.3
 # Threads run along no shorter axis. Without passes, tiles serve an operand that is read fewer times than this.
 _SHORTEST_AXIS, _MANY_READS = 32, 8
 
@@ -53,7 +51,7 @@ def with_turned_operands(fused: Fused, machine: Machine) -> tuple[list[Fused], F
 def _orders(kernel: Kernel, machine: Machine) -> dict[Load, tuple[Axis, ...]]:
     """The loads to copy, each with its axes in the order that most bytes have."""
     points, axes = kernel.counted_points, (*kernel.rows, *kernel.columns)
-    crossing = points * _CROSSING_CYCLES / (machine.processors * machine.clock)
+    crossing = points * cost.STREWN_CYCLES / (machine.processors * machine.clock)
     if crossing < cost.streaming(machine, 0):
         return {}
     accesses = [x for x in kernel.nodes if isinstance(x, Load | Store)]
@@ -70,7 +68,7 @@ def _orders(kernel: Kernel, machine: Machine) -> dict[Load, tuple[Axis, ...]]:
         size, step = math.prod(extents(own)), abs(load.offset.stride(along) or 0) * load.dtype.itemsize
         is_plain = size <= load.offset.high - load.offset.low + 1 and all(atom in own for atom, _ in load.offset.terms)
         is_busy = not load.axes.isdisjoint(kernel.columns) if kernel.passes else size * _MANY_READS <= points
-        copying = cost.streaming(machine, 2 * _REORDERING * size * load.dtype.itemsize)
+        copying = cost.streaming(machine, 2 * cost.REORDERING * size * load.dtype.itemsize)
         if is_plain and is_busy and step >= cost.LINE_BYTES and copying < crossing:
             found[load] = own
     return found

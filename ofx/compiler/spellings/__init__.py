@@ -13,6 +13,7 @@ from ofx.compiler.spellings import (
     few_outputs,
     narrowing,
     regular_indices,
+    scatter_sums,
     selections,
     shifts,
     sorts,
@@ -45,7 +46,8 @@ _ON_PRODUCTS: Sequence[Rule] = (
 _RULES: dict[Primitive, Sequence[Rule]] = {
     sort_p: (sorts.select_ends, sorts.expand_top_k, sorts.invert_permutations),
     top_k_p: (sorts.expand_top_k,),
-    **dict.fromkeys([gather_p, scatter_p], (regular_indices.slice_at_regular_indices,)),
+    gather_p: (regular_indices.slice_at_regular_indices,),
+    scatter_p: (regular_indices.slice_at_regular_indices, scatter_sums.chain_summed, scatter_sums.stack_chained),
     dot_general_p: _ON_PRODUCTS,
     concatenate_p: (shifts.cut_stacks_as_windows,),
 }

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ofx.compiler.graph import Graph
 from ofx.compiler.passes.movement import reshape
-from ofx.compiler.spellings.rules import Labelled, Labels, contract, extent, is_large_product, labels_of, replace
+from ofx.compiler.spellings.rules import Labelled, Labels, contract, extent, is_large_product, labels_of, replace, sums
 from ofx.compiler.spellings.shifts import Grid, as_grid, as_shifted, grid_of_stack
 from ofx.compiler.target import Target
 from ofx.core.ir import dtypes
@@ -58,7 +58,7 @@ class _Joined(NamedTuple):
 
 def join_summed(graph: Graph, target: Target) -> None:
     """`sum(shift @ w for shift, w in taps)`."""
-    for total, terms in _sums(graph):
+    for total, terms in sums(graph):
         makers = [graph.definitions[term] for term in terms if term in graph.definitions and graph.only_user(term)]
         joined = []
         for grid, side, group in _grids(graph, _products(makers, target), is_other_shared=False):
@@ -85,7 +85,7 @@ def join_side_by_side(graph: Graph, target: Target) -> None:
 
 def join_shifted_results(graph: Graph, target: Target) -> None:
     """`sum(shift(cotangent @ w.T) for shift, w in taps)`, the gradient of the input, then reads the cotangent once."""
-    for _, terms in _sums(graph):
+    for _, terms in sums(graph):
         groups, padded = defaultdict(list), set[Var]()
         for term in terms:
             if steps := _steps_from_product(graph, term, target):
@@ -166,27 +166,6 @@ def _is_wide(product: Equation, side: int) -> bool:
 
 def _suits(grid: Grid, product: Equation, side: int, channels: Axes) -> bool:
     return _is_wide(product, side) and set(grid.axes).isdisjoint(channels + product.params["batch"][side])
-
-
-def _sums(graph: Graph) -> Iterator[tuple[Equation, list[Value]]]:
-    """The last addition of each sum, with its terms. Nothing else uses its partial sums."""
-
-    def is_partial(x: Value) -> bool:
-        maker, user = graph.definitions.get(x), graph.only_user(x)
-        if not (maker and user and maker.primitive is user.primitive is basics.add_p):
-            return False
-        return user.inputs[0] is not user.inputs[1] and x.type.shape == user.outputs[0].type.shape
-
-    for equation in graph.program.equations:
-        if equation.primitive is basics.add_p and not is_partial(equation.outputs[0]):
-            terms, pending = [], [*reversed(equation.inputs)]
-            while pending:
-                if is_partial(x := pending.pop()):
-                    pending += reversed(graph.definitions[x].inputs)
-                else:
-                    terms.append(x)
-            if len(set(terms)) == len(terms):
-                yield equation, terms
 
 
 def _grids(

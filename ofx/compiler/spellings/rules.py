@@ -1,7 +1,7 @@
 """What the rules share."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from ofx.compiler.graph import Graph
@@ -45,6 +45,27 @@ def is_zero(graph: Graph, x: Value) -> bool:
     if (maker := graph.definitions.get(x)) and maker.primitive is basics.broadcast_in_dim_p:
         x = maker.inputs[0]
     return isinstance(x, Literal) and not any(x.value.tobytes())
+
+
+def sums(graph: Graph) -> Iterator[tuple[Equation, list[Value]]]:
+    """The last addition of each sum, with its terms. Nothing else uses its partial sums."""
+
+    def is_partial(x: Value) -> bool:
+        maker, user = graph.definitions.get(x), graph.only_user(x)
+        if not (maker and user and maker.primitive is user.primitive is basics.add_p):
+            return False
+        return user.inputs[0] is not user.inputs[1] and x.type.shape == user.outputs[0].type.shape
+
+    for equation in graph.program.equations:
+        if equation.primitive is basics.add_p and not is_partial(equation.outputs[0]):
+            terms, pending = [], [*reversed(equation.inputs)]
+            while pending:
+                if is_partial(x := pending.pop()):
+                    pending += reversed(graph.definitions[x].inputs)
+                else:
+                    terms.append(x)
+            if len(set(terms)) == len(terms):
+                yield equation, terms
 
 
 class Labelled(NamedTuple):

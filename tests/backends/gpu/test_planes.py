@@ -28,7 +28,7 @@ def test_planes_that_are_written_out_keep_their_values(function, card, monkeypat
         changed.append((written := write_out(kernel)) is not kernel)
         return written
 
-    monkeypatch.setattr(planes, "_MANY_POINTS", 0)
+    monkeypatch.setattr(planes, "MANY_POINTS", 0)
     monkeypatch.setattr(entry, "with_planes_written_out", noting)
     monkeypatch.setattr(interpreter, "run", lambda nest, buffers: run(noting(nest), buffers))
     check(function, [np.random.default_rng(0).integers(-9, 9, (3, 5, 7, 13)).astype(np.float32)], card)

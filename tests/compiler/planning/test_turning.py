@@ -7,7 +7,7 @@ import pytest
 
 import ofx
 import ofx.numpy as jnp
-from ofx.compiler.fusion import turning
+from ofx.compiler import cost
 from tests.compiler.interpreted import check, plan_of
 from tests.compiler.tile_programs import small
 
@@ -25,7 +25,7 @@ def test_turned_operands_are_exact(function, monkeypatch):
     rng = random.Random(0)
     arguments = [small(rng, shape, np.float32) for shape in ((9, 37, 41), (9, 41, 37))]
     plain = len(plan_of(function, *arguments).steps)
-    monkeypatch.setattr(turning, "_CROSSING_CYCLES", 1e6)
+    monkeypatch.setattr(cost, "STREWN_CYCLES", 1e6)
     assert len(plan_of(function, *arguments).steps) > plain
     check(function, arguments, None if ofx.default_backend() == "gpu" else "sm_90")
 

@@ -125,7 +125,7 @@ def _schedule(kernel: Nest, hardware: Hardware, threads: int | None, any_size: b
     assert isinstance(kernel, Kernel)
     if not any_size:
         if threads is None and gains_from_a_cache(kernel):
-            return schedule_scatter(kernel, hardware)
+            return schedule_scatter(with_planes_written_out(kernel), hardware)
         if patch := choose_patch(kernel, hardware):
             return schedule_patches(kernel, hardware, patch)
         # A line's tile would take shared memory from all the other kernels of a pack.

@@ -22,6 +22,8 @@ from ofx.kernel.loop_ir import Kernel, Loop, Store, identity
 from ofx.kernel.rewriting import Rewriter
 from ofx.kernel.sizes import ceil_div, round_up
 
+from ofx.backends.gpu.codegen.planes import with_planes_written_out
+CACHED = True
 _THREADS, _RESIDENTS, _RUN = 256, 4, 4
 # A cache's bytes: if it can hold the whole array, and otherwise. Then blocks are more, and share the work out evenly.
 _WHOLE_BYTES, _PARTIAL_BYTES, _ROUNDS = 40 * 1024, 20 * 1024, 4
@@ -40,25 +42,25 @@ class _Update(NamedTuple):
 def gains_from_a_cache(kernel: Kernel) -> bool:
     combines = any(store.combine not in (None, "set") for store in kernel.stores)
     is_plain = not kernel.needs_wide_indices and not any(isinstance(node, Loop) for node in in_order(kernel.stores))
-    return combines and is_plain and kernel.row_count >= _MANY_UPDATES
+    return combines and is_plain and (CACHED or len(with_planes_written_out(kernel).stores) < 2) and kernel.row_count >= _MANY_UPDATES
 
 
 def schedule_scatter(kernel: Kernel, hardware: Hardware) -> Procedure:
     (unit, count, rewrite, period), _ = choose_layout(kernel, hardware, False)
     writer = Writer(kernel, rewrite.lane, hardware, False)
-    [update] = map(rewrite, kernel.stores)
+    update, *_ = stores = list(map(rewrite, kernel.stores))
     assert update.combine
     dtype, lanes, type = update.value.dtype, rewrite.lane.extent, syntax.type_name(update.value.dtype)
-    is_vector = alignment(update.offset, rewrite.lane, dtype.itemsize) == (lanes, 0)
-    width = lanes if is_vector and not (update.guard and rewrite.lane in update.guard.axes) else 1
+    is_vector = all(alignment(x.offset, rewrite.lane, dtype.itemsize) == (lanes, 0) for x in stores)
+    width = lanes if is_vector and not any(x.guard and rewrite.lane in x.guard.axes for x in stores) else 1
     across = period or _units_across(kernel, lanes)
-    run = max(_RUN * width // lanes, 1)
+    run = max(_RUN * width // lanes // len(stores), 1)
     runs = ceil_div(count, across * run) * across
-    vectors, entry_bytes = kernel.stores[0].offset.high // width + 1, width * dtype.itemsize + 4
+    vectors, entry_bytes = max(x.offset.high for x in kernel.stores) // width + 1, width * dtype.itemsize + 4
     holds_all = vectors * entry_bytes <= _WHOLE_BYTES
     blocks = min((1 if holds_all else _ROUNDS) * _RESIDENTS * hardware.processors, ceil_div(runs, _THREADS))
     each = round_up(ceil_div(runs, blocks), period or 1)
-    room = min(_PARTIAL_BYTES // entry_bytes, max(each * run * lanes // width // _UPDATES_PER_ENTRY, 1))
+    room = min(_PARTIAL_BYTES // entry_bytes, max(each * run * len(stores) * lanes // width // _UPDATES_PER_ENTRY, 1))
     entries = vectors if holds_all else 1 << room.bit_length() - 1
 
     # Adding -0.0 changes nothing, where adding 0.0 would change -0.0.
@@ -76,7 +78,8 @@ def schedule_scatter(kernel: Kernel, hardware: Hardware) -> Procedure:
     with writer.loop(f"i32 run = block * {each} + threadIdx.x; run < stop; run += {_THREADS}", 1):
         writer.line(f"const i32 first = (u32)run / {across} * {across * run} + (u32)run % {across};")
         # Loads do not move above an atomic instruction, so those of the whole run come first.
-        updates = [x for step in range(run) for x in _load(writer, update, unit, step * across, count, width)]
+        steps = [_load(writer, stores, unit, step * across, count, width) for step in range(run)]
+        updates = [x for each_store in zip(*steps) for loaded in each_store for x in loaded]
         for earlier, later in zip(updates, updates[1 if across == 1 else lanes // width :]):
             with writer.block(f"if ({earlier.wanted} && {later.wanted} && {earlier.key} == {later.key})"):
                 writer.line(f"{earlier.wanted} = false;")
@@ -106,19 +109,23 @@ def _units_across(kernel: Kernel, lanes: int) -> int:
     return points // math.gcd(points, lanes)
 
 
-def _load(writer: Writer, update: Store, unit: Axis, step: int, count: int, width: int) -> list[_Update]:
-    """The updates of the unit that is `step` after the first."""
+def _load(writer: Writer, stores: list[Store], unit: Axis, step: int, count: int, width: int) -> list[list[_Update]]:
+    """For each of `stores`, the updates of the unit that is `step` after the first."""
     own, inside = Axis(f"unit{step}", unit.extent), f"first + {step} < {count}"
     writer.bind_axis(own, own.name, f"{inside} ? first + {step} : 0")
-    moved, updates = Rewriter({unit: own.as_index()})(update), []
-    offsets, values, guards = map(writer.lanes, (moved.offset, moved.value, moved.guard or scalar.TRUE))
+    return [_updates(writer, store, inside, width) for store in map(Rewriter({unit: own.as_index()}), stores)]
+
+
+def _updates(writer: Writer, store: Store, inside: str, width: int) -> list[_Update]:
+    offsets, values, guards = map(writer.lanes, (store.offset, store.value, store.guard or scalar.TRUE))
+    updates = []
     for first in range(0, len(values), width):
-        name = f"{step}_{first}"
+        name = writer.name("")
         updates.append(_Update(f"wanted{name}", f"key{name}", [f"value{name}_{at}" for at in range(width)]))
         writer.line(f"bool wanted{name} = {inside} && {guards[first]};")
         writer.line(f"const u32 key{name} = (u32){offsets[first]} / {width};")
         for variable, value in zip(updates[-1].values, values[first:]):
-            writer.line(f"{syntax.type_name(update.value.dtype)} {variable} = {value};")
+            writer.line(f"{syntax.type_name(store.value.dtype)} {variable} = {value};")
     return updates
 
 
