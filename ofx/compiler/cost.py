@@ -38,6 +38,7 @@ BARRIER_CYCLES, STREWN_CYCLES = 40.0, 2.3
 REORDERING = 1.3
 # The wait for memory that even the smallest kernel has, in seconds.
 FIRST_LOAD = 0.6e-6
+_TRIPS_OF_A_STORED_WORD = 2.4
 
 
 class Rates(NamedTuple):
@@ -57,9 +58,13 @@ class Rates(NamedTuple):
     refetch: float = 0.01
     # Waits: for memory, for memory with the load started a step early, for a tile, and for a chained instruction.
     latency: float = 990.0
-    prefetched_latency: float = 630.0
+    prefetched_latency: float = 520.0
     tile_latency: float = 40.0
     chain: float = 23.0
+    # Compilers start some of those early loads late, so this share of the lesser of wait and work still shows.
+    exposed: float = 0.25
+    # How much slower a block is if it has a processor to itself.
+    solitude: float = 1.2
     # To start a block, and to fetch an instruction for the first time.
     block: float = 50.0
     code: float = 1.6
@@ -132,6 +137,11 @@ def soft_maximum(*times: float, power: float = 3) -> float:
 def computing(machine: Machine, operations: float) -> float:
     """That many additions' worth of arithmetic, spread over the card."""
     return operations * RATES.issue / (32 * machine.processors * machine.clock)
+
+
+def recompute_budget(machine: Machine) -> int:
+    """The additions that take as long as storing a word and reading it again, once or twice."""
+    return int(_TRIPS_OF_A_STORED_WORD * 4 / machine.bandwidth / computing(machine, 1))
 
 
 def streaming(machine: Machine, nbytes: float, operations: float = 0) -> float:
@@ -290,9 +300,8 @@ def contraction(
 
     latency = rates.tile_latency if all(operand.is_tile for operand in operands) else rates.latency
     working = max(rates.lone_issue * issued, rates.chain * tiling.depth_count, 4 * matrix_cycles)
-    alone = (
-        latency + steps * max(rates.prefetched_latency, working) if tiling.prefetches else steps * (latency + working)
-    )
+    overlapped = max(rates.prefetched_latency, working) + rates.exposed * min(rates.prefetched_latency, working)
+    alone = latency + steps * overlapped if tiling.prefetches else steps * (latency + working)
     alone += rates.lone_issue * ending + (2 * BARRIER_CYCLES + rates.tile_latency if parts > 1 else 0)
     if in_block:
         outside = sum(operand.nbytes for operand in operands if not operand.is_tile)
@@ -313,17 +322,19 @@ def contraction(
     rounds = ceil_div(blocks * problem.peers, machine.processors)
     waiting = max(rounds / tiling.residents, 1) * (alone + rates.block)
     cycles = soft_maximum(rounds * busy, rounds * fetching, waiting, power=rates.overlap)
+    cycles *= rates.solitude if min(rounds, tiling.residents) == 1 else 1
     cycles += rates.code * (issued * (1 + tiling.prefetches + (k % (tiling.step * parts) > 0)) + ending)
+    # A block's tiles lie side by side, but its wavefronts do not keep in step.
     moved = batch * m * n * problem.result_bytes + sum(
         x.nbytes * (1 + rates.run / _run_bytes(x, lines, tiling.step * parts))
-        for lines, side in ((height * rows, problem.lefts), (width * columns, problem.rights))
+        for lines, side in ((height * rows**0.5, problem.lefts), (width * columns**0.5, problem.rights))
         for x in side
     )
     moving = moved * problem.peers / machine.bandwidth / rates.bandwidth_share
     return (machine.launch + soft_maximum(cycles / machine.clock, moving)) / problem.peers
 
 
-def _run_bytes(operand: Operand, lines: int, depth: int) -> float:
+def _run_bytes(operand: Operand, lines: float, depth: int) -> float:
     """The neighbouring bytes that the wavefronts of a block ask memory for in one step."""
     if operand.runs_along_lines:
         return (

@@ -18,7 +18,7 @@ from ofx.backends.gpu.gating import GatedBranch, GatedCopy, GatedWhile, Gating, 
 from ofx.backends.gpu.machines import machine_of
 from ofx.backends.gpu.occupancy import occupancy
 from ofx.backends.host import usable_cores
-from ofx.compiler import estimates
+from ofx.compiler import cost, estimates
 from ofx.compiler.cache import cached
 from ofx.compiler.planning.plan import (
     Branch,
@@ -78,7 +78,7 @@ class Toolchain:
 
     def target(self, *, any_size: bool = False, plain: bool = False) -> Target:
         """A `plain` target leaves the matrix cores to BLAS."""
-        cores = None if plain else self.cores
+        cores, machine = None if plain else self.cores, machine_of(self.hardware, matrix_cores=not plain)
         return Target(
             name=self._name,
             product_dtypes=frozenset(dtypes.FLOATS if self.hardware.has_blas else ()),
@@ -88,7 +88,7 @@ class Toolchain:
             short_row=16384,
             max_splits=4 * self.hardware.processors,
             max_total_columns=8192,
-            recompute_budget=48,
+            recompute_budget=cost.recompute_budget(machine),
             any_size=any_size,
             overlaps_collectives=True,
             overlaps_launches=self.hardware.runs_branches and not any_size,
@@ -97,7 +97,7 @@ class Toolchain:
             product_alignment=16 if self.hardware.has_blas else 1,
             tile_dtypes=cores.dtypes if cores else (),
             tile_line_bytes=cores.line_bytes if cores else 0,
-            machine=machine_of(self.hardware, matrix_cores=not plain),
+            machine=machine,
         )
 
     def assemble(self, plan: Plan, *, any_size: bool = False) -> CompiledModule:

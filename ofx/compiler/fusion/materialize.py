@@ -31,7 +31,6 @@ _MANY_CHOICES = 12
 _CACHED_TABLE = 2**24
 # A card writes out a stack of up to so many planes, if it has so many points.
 FEW_PLANES, MANY_POINTS = 8, 2**18
-STACKS, BUDGET = True, 0
 
 
 class Storage:
@@ -120,7 +119,7 @@ class Storage:
             points = equation.inputs[1].type.size if updates_in_place(equation) else result.type.size
             primitive = equation.primitive
             reads_once = primitive.is_reduction or primitive.is_contraction or primitive in (partial_sums_p, place_p)
-            reads_once |= STACKS and self._is_written_out(equation)
+            reads_once |= self._is_written_out(equation)
             for operand in set(equation.inputs):
                 ratio = 1 if reads_once else points / max(operand.type.size, 1)
                 reads, places, by_windows = demands[operand]
@@ -150,9 +149,6 @@ class Storage:
         if traffic > 1.25 * type.nbytes:
             return True
         each = recipe.cost
-        if BUDGET and (machine := self.target.machine) and not self.target.is_block:
-            again = cost.computing(machine, each * max(demand.places - 1, 1))
-            return each > _TRIVIAL_COST and again > BUDGET * type.dtype.itemsize / machine.bandwidth
         return each > _TRIVIAL_COST and each * max(demand.places - 1, 1) > self.target.recompute_budget
 
     def _is_written_out(self, equation: Equation) -> bool:

@@ -46,7 +46,9 @@ def widened(*values: Scalar) -> Widened | None:
         sources = operands_if(value, "convert")
         if sources and sources[0].dtype == dtypes.float32:
             sources = operands_if(sources[0], "convert")
-        if not sources or not (field := _field_of(sources[0])) or field.width > min(_UNITS[dtype][1], 8):
+        field = _field_of(sources[0]) if sources else None
+        # A sign that does not fit is taken away afterwards.
+        if not field or field.width > min(_UNITS[dtype][1] + field.is_signed, 8):
             return None
         found.append(field)
     is_regular = all(x[2:] == found[0][2:] for x in found)

@@ -81,7 +81,7 @@ def layouts(kernel: Kernel, hardware: Hardware, any_size: bool) -> Iterator[_Lay
     atomic = next((store for store in kernel.stores if store.combine not in (None, "set")), None)
     vector_add = atomic and atomic.combine == "add" and atomic.value.dtype == dtypes.float32
     # With several updates for each point, lanes that are no vector would only crowd the registers.
-    vector_add = vector_add and (len(kernel.stores) == 1 or (axes and kernel.stores[0].offset.stride(axes[-1]) == 1))
+    vector_add = vector_add and (len(kernel.stores) == 1 or 1 in map(kernel.stores[0].offset.stride, axes[-1:]))
     if (
         not axes
         or lane.extent == 1

@@ -22,8 +22,6 @@ from ofx.kernel.loop_ir import Kernel, Loop, Store, identity
 from ofx.kernel.rewriting import Rewriter
 from ofx.kernel.sizes import ceil_div, round_up
 
-from ofx.backends.gpu.codegen.planes import with_planes_written_out
-CACHED = True
 _THREADS, _RESIDENTS, _RUN = 256, 4, 4
 # A cache's bytes: if it can hold the whole array, and otherwise. Then blocks are more, and share the work out evenly.
 _WHOLE_BYTES, _PARTIAL_BYTES, _ROUNDS = 40 * 1024, 20 * 1024, 4
@@ -42,7 +40,7 @@ class _Update(NamedTuple):
 def gains_from_a_cache(kernel: Kernel) -> bool:
     combines = any(store.combine not in (None, "set") for store in kernel.stores)
     is_plain = not kernel.needs_wide_indices and not any(isinstance(node, Loop) for node in in_order(kernel.stores))
-    return combines and is_plain and (CACHED or len(with_planes_written_out(kernel).stores) < 2) and kernel.row_count >= _MANY_UPDATES
+    return combines and is_plain and kernel.row_count >= _MANY_UPDATES
 
 
 def schedule_scatter(kernel: Kernel, hardware: Hardware) -> Procedure:

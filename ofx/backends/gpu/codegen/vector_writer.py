@@ -125,8 +125,11 @@ class VectorWriter(Writer):
             bits = bits if mask == 255 else f"{words[0]} >> {8 * picks[0]} & {mask} ^ {node.zero:#x}"
             return [self.define("float", f"bitcast<float>({bits}) - bitcast<float>({node.zero:#x})")]
         both = f"permute({', '.join(words)}, {0x400 + (picks[1] << 8) + picks[0]:#x})"
-        raised = f"bitcast<Pair>(masked({both}, {mask * 0x10001:#x}, {node.zero * 0x10001:#x}))"
-        pair = self.define("Pair", f"sub_{syntax.type_name(node.dtype)}({raised}, {syntax.pack([hex(node.zero)] * 2)})")
+        raised, taken = _masked(both, mask, node.zero), syntax.pack([hex(node.zero)] * 2)
+        if node.dtype == dtypes.bfloat16 and mask == 255:
+            # 128 and the low seven bits, less 128, which the sign doubles as the last bit of its exponent.
+            raised, taken = (_masked(both, bits, node.zero - 128) for bits in (127, 128))
+        pair = self.define("Pair", f"sub_{syntax.type_name(node.dtype)}({raised}, {taken})")
         return [f"{pair}.at[0]", f"{pair}.at[1]"]
 
     def word(self, elements: Sequence[Scalar]) -> str:
@@ -168,3 +171,8 @@ class VectorWriter(Writer):
         for (first, values), (offset, guard) in zip(runs, places):
             statement = f"store<{len(values)}>(b{first.slot} + {offset}, {syntax.pack(values)});"
             self.line(f"if ({guard}) {statement}" if guard else statement)
+
+
+def _masked(word: str, mask: int, bits: int) -> str:
+    """Each half of `word`, masked and joined to `bits`."""
+    return f"bitcast<Pair>(masked({word}, {mask * 0x10001:#x}, {bits * 0x10001:#x}))"
