@@ -27,7 +27,7 @@ from ofx.compiler.planning.plan import (
     Transfer,
     While,
 )
-from ofx.compiler.planning.schedule import Opaque, Region, bases, reads
+from ofx.compiler.planning.schedule import Opaque, Region, bases, is_chain, reads
 from ofx.compiler.primitives import join_p, matmul_p, repeat_p, switch_p, uninitialized_p
 from ofx.core.ir import scalar
 from ofx.core.ir.interning import Node
@@ -61,7 +61,9 @@ def assign_buffers(
         for place, type in enumerate(results)
     ]
     argument_bytes, result_bytes = (tuple(type.nbytes for type in types) for types in (arguments, results))
-    slack = min(sum(argument_bytes + result_bytes) // _SLACK_SHARE, _MOST_SLACK) if rests else None
+    slack = (
+        min(sum(argument_bytes + result_bytes) // _SLACK_SHARE, _MOST_SLACK) if rests and not is_chain(region) else None
+    )
     steps, arena_bytes, at_peak = place_blocks(frame.finish(destinations), slack)
     pairs = tuple(sorted(donations.items()))
     return Plan(argument_bytes, result_bytes, arena_bytes, pairs, steps, region.notes, at_peak)

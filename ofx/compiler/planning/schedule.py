@@ -108,6 +108,13 @@ def bases(step: RegionStep) -> dict[Var, Var]:
     return found
 
 
+def is_chain(region: Region) -> bool:
+    """Whether each step needs the one before, so that no two could run side by side."""
+    bodies = [body for step in region.steps if isinstance(step, Opaque) for body in step.regions]
+    pairs = itertools.pairwise(region.steps)
+    return all(not set(_writes(a)).isdisjoint(reads(b)) for a, b in pairs) and all(map(is_chain, bodies))
+
+
 def _writes(step: RegionStep) -> list[Var]:
     if isinstance(step, list):
         return [var for fused in step for var in fused.written]

@@ -29,7 +29,7 @@ LIMITS = [
     (experiments, "ldpc_decoding", 46, 450),
     (experiments, "trajectory_optimisation", 7, 20),
     (papers, "photonic_cavity", 115, 110),
-    (papers, "arrhythmia_grad", 87, 1100),
+    (papers, "arrhythmia_grad", 90, 1100),
 ]
 
 

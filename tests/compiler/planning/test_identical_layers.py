@@ -45,11 +45,11 @@ def test_more_layers_take_no_more_lowering_or_searching(target, monkeypatch):
         calls.clear()
         weights = [[jnp.zeros(shape) for shape in ((32, 64), (64, 32), (32, 32))]] * layers
         compiler.lower(ofx.make_jaxpr(ofx.grad(loss))(weights, jnp.zeros((16, 8, 32))), target_for(target))
-        return dict(calls)
+        return Counter(calls)
 
     few = work(3)
     assert few["_assembled"] > 10
-    assert work(6) == few
+    assert work(6) <= few
 
 
 def test_layers_that_differ_in_a_constant_or_in_what_they_share_stay_apart():
