@@ -1,6 +1,6 @@
 """Running elementwise work in the order of the reductions that it follows, so that the two can share a kernel.
 
-On a card, a normalisation over a leading axis then reads its array once, as one over the last axis does.
+A normalisation over a leading axis then reads its array once, as one over the last axis does.
 """
 
 from ofx.compiler.fusion.materialize import Storage
@@ -8,8 +8,10 @@ from ofx.compiler.fusion.roots import Kind, Root, Traversal
 from ofx.compiler.primitives import partial_sums_p
 from ofx.core.ir.program import Equation, Value, Var
 
-# A block keeps this many neighbouring lines in its registers, if they are no longer than this.
+# A block keeps this many neighbouring lines in its registers, or a CPU in its cache, if they are no longer than this.
 _NEIGHBOURS, _LONGEST_LINE = 16, 2048
+# Elements a multiple of this far apart crowd into a few sets of that cache, which hold so many.
+_SETS_APART, _LONGEST_CROWDED = 256, 512
 _LONGEST_SEARCH = 64
 
 
@@ -47,10 +49,11 @@ class Traversals:
 
     def _of_reduction(self, root: Root) -> Traversal | None:
         target, shape, axes = self.storage.target, root.equation.inputs[0].type.shape, root.equation.params["axes"]
-        if not target.machine or target.is_block or target.any_size:
+        if target.is_block or target.any_size:
             return None
         traversal = Traversal(shape, axes)
-        is_short = traversal.size <= _LONGEST_LINE * traversal.lines
+        is_crowded = target.vector_bytes and traversal.neighbours % _SETS_APART == 0
+        is_short = traversal.size <= (_LONGEST_CROWDED if is_crowded else _LONGEST_LINE) * traversal.lines
         fills = traversal.neighbours >= _NEIGHBOURS and traversal.lines >= _NEIGHBOURS * target.busy_rows // 2
         return traversal if is_short and fills else None
 

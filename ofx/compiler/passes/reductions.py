@@ -32,6 +32,8 @@ _MAX_SPLIT_OPERATIONS = 32
 # Sums of windows share a kernel with nothing else, so they may have this many times the columns.
 _WINDOWED_COLUMNS = 16
 _COLUMNS_IN_A_BLOCK = 8
+# The longest columns that a CPU keeps in its cache from one pass to the next.
+_LONGEST_WALK = 512
 
 
 def lower_reduction(trace: "Legalizer", primitive: Reduction, x: Array, *, axes: Axes) -> Array:
@@ -64,7 +66,12 @@ def lower_reduction(trace: "Legalizer", primitive: Reduction, x: Array, *, axes:
     is_hidden = inner not in axes and inner is not None and trailing == 1 and x.shape[inner] == type.size
     sums_columns = is_float_sum and inner not in axes and (is_hidden or trailing == type.size)
     # Where a peak has taken a pass over each column, its sum is made in that same pass.
-    sums_columns &= not (target.machine and type.size >= target.busy_rows and _follows_peak(trace, x, axes))
+    walks = (
+        type.size >= target.busy_rows
+        if target.machine
+        else length <= _LONGEST_WALK and trailing >= 16 * target.busy_rows
+    )
+    sums_columns &= not (walks and _follows_peak(trace, x, axes))
     if sums_columns and UNROLLED_EXTENT < type.size <= most_columns and length >= 2 * _ROWS_PER_SPLIT:
         x, trailing = basics.move_axis(x, inner, x.ndim - 1) if is_hidden and inner is not None else x, type.size
         splits = min(

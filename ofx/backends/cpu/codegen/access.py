@@ -5,6 +5,7 @@ from functools import cached_property
 
 from ofx.backends.cpu.codegen import operations
 from ofx.backends.cpu.codegen.builder import Function, Value, type_name
+from ofx.backends.cpu.codegen.helpers import masks_freely
 from ofx.backends.cpu.codegen.lanes import MAX_SHUFFLED_STRIDE, Lanes
 from ofx.core.ir.index import Digit, Index
 from ofx.core.ir.interning import Node
@@ -59,9 +60,17 @@ class Access:
         return sum(varying, total)
 
     def digit(self, node: Digit) -> Value:
+        if self.lanes.stride(node) is None and self.lanes.is_periodic(node):
+            return self._first_digit(node).resized(self.index_element) + self.code.vector(
+                self.lanes.digits(node), self.index_element
+            )
         number = self.each(node.number) if self.lanes.stride(node) is None else self.first(node.number)
         quotient = number // node.divisor
         return quotient % node.modulus if node.modulus else quotient
+
+    def _first_digit(self, node: Digit) -> Value:
+        """That of the first lane, for one that is periodic."""
+        return self.code.constant(0, "i64") if node.modulus else self.first(node.number) // node.divisor
 
     def pointer(self, slot: int, offset: Index, element: str) -> Value:
         """The address of the first lane."""
@@ -108,7 +117,9 @@ class Access:
         code, width, element = self.code, self.lanes.width, operations.stored_element_of(node.dtype)
         stride = self.lanes.stride(node.offset)
         guard = self.values[node.guard] if node.guard else None
-        if stride is None or (guard and stride not in (0, 1)):
+        if picks := self.lanes.picks(node):
+            value = self._load_picks(node, element, picks)
+        elif stride is None or (guard and stride not in (0, 1)):
             value = self._gather(node, element, guard)
         else:
             pointer = self.pointer(node.slot, node.offset, element)
@@ -134,6 +145,23 @@ class Access:
             one = code.load(pointer.advanced(position, element), element, hoist=self.hoists)
             vector = code.pure(element, width, f"insertelement {vector}, {one}, i32 {lane}", vector, one)
         return vector
+
+    def _load_picks(self, node: Load, element: str, picks: Mapping[int, int]) -> Value:
+        low, pointer = min(picks.values()), self.pointer(node.slot, node.offset, element)
+        for atom, weight in node.offset.terms:
+            if isinstance(atom, Digit) and self.lanes.stride(atom) is None:
+                pointer = pointer.advanced(self._first_digit(atom) * weight, element)
+        count = max(picks.values()) - low + 1
+        whole, mask = self._in_registers(count)
+        span = self.code.load(pointer.advanced(low, element), element, whole, mask, hoist=self.hoists)
+        return span.shuffled([picks.get(lane, low) - low for lane in range(self.lanes.width)]) if count > 1 else span
+
+    def _in_registers(self, count: int) -> tuple[int, Value | None]:
+        """The lanes and the mask with which to move `count` elements. Without a mask, an odd count goes in parts."""
+        whole = 1 << (count - 1).bit_length()
+        if whole == count or not masks_freely():
+            return count, None
+        return whole, self.code.vector([int(lane < count) for lane in range(whole)], "i1")
 
     def _gather(self, node: Load, element: str, guard: Value | None) -> Value:
         code, width = self.code, self.lanes.width
@@ -183,6 +211,10 @@ class Access:
         code, line = self.code, LINE_BYTES // node.value.dtype.itemsize
         if node.slot in self.streamed and not mask and self.lanes.starts_aligned(node.offset, line):
             code.stream(pointer, value, LINE_BYTES)
+            return
+        whole, lanes = self._in_registers(value.lanes)
+        if lanes and not (mask or node.combine) and value.lanes.bit_count() > 2:
+            code.store(pointer, value.shuffled([*range(value.lanes), *[0] * (whole - value.lanes)]), lanes)
             return
         # A masked store is slow on some processors, and most masks are full.
         full = mask and code.all(mask)

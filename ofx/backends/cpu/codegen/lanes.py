@@ -16,6 +16,8 @@ from ofx.kernel.sizes import ceil_div, round_up
 
 # Up to this stride, lanes are shuffled from and to whole vectors.
 MAX_SHUFFLED_STRIDE = 5
+# The most lanes that a vector takes so as to hold a whole row.
+LONGEST_PERIOD = 64
 # The most stack that a kernel uses for one purpose.
 SCRATCH_BYTES = 2**18
 # Rough costs, in vector additions.
@@ -92,6 +94,52 @@ class Lanes:
                 return 0 if all(self.stride(operand) == 0 for operand in node.inputs) else None
         return None
 
+    def pattern(self, index: Index) -> list[int] | None:
+        """What `index` has in each lane more than in the first, if that is the same in every vector.
+
+        It is where a vector holds whole periods of the digits of its axis, as it does several short rows.
+        """
+        pattern = [0] * self.width
+        for atom, weight in index.terms:
+            if (stride := self.stride(atom)) is not None:
+                pattern = [x + weight * stride * lane for lane, x in enumerate(pattern)]
+            elif isinstance(atom, Digit) and self.is_periodic(atom):
+                pattern = [x + weight * digit for x, digit in zip(pattern, self.digits(atom))]
+            else:
+                return None
+        return pattern
+
+    def is_periodic(self, node: Digit) -> bool:
+        period = _period(node, self.axis) if self.axis else None
+        return bool(self.axis and period and self.width % period == self.axis.extent % period == 0)
+
+    def digits(self, node: Digit) -> list[int]:
+        return [lane // node.divisor % (node.modulus or self.width) for lane in range(self.width)]
+
+    def fixed(self, guard: Scalar | None) -> list[bool] | None:
+        """The lanes in which `guard` holds, if they are the same in every vector."""
+        match guard:
+            case None:
+                return [True] * self.width
+            case InRange(index=index, size=size):
+                repeats = all(isinstance(x, Digit) and x.modulus and self.is_periodic(x) for x, _ in index.terms)
+                pattern = self.pattern(index) if repeats else None
+                return pattern and [0 <= index.offset + x < size for x in pattern]  # type: ignore[return-value]
+            case Apply(operation="and" | "not" as operation, operands=operands):
+                parts = list(filter(None, map(self.fixed, operands)))
+                if len(parts) == len(operands):
+                    return [all(lane) == (operation == "and") for lane in zip(*parts)]
+        return None
+
+    def picks(self, node: Load) -> dict[int, int] | None:
+        """For a load that is shuffled from a short stretch of memory, the `pattern` of the lanes that it reads."""
+        stride = self.stride(node.offset)
+        is_gathered = stride is None or (node.guard and stride not in (0, 1))
+        if not is_gathered or not (pattern := self.pattern(node.offset)):
+            return None
+        picks = {lane: x for lane, (x, holds) in enumerate(zip(pattern, self.fixed(node.guard) or ())) if holds}
+        return picks if picks and max(picks.values()) - min(picks.values()) < 2 * self.width else None
+
     def starts_aligned(self, index: Index, multiple: int) -> bool:
         """Whether `index` counts up by one across the lanes, from a `multiple` to just before another."""
         if self.axis is None or index.stride(self.axis) != 1:
@@ -112,6 +160,8 @@ class Lanes:
                 return _COSTS.get(operation, 1)
             case Load():
                 stride = self.stride(node.offset)
+                if self.picks(node):
+                    return 2
                 if stride in (0, 1):
                     return 1
                 if stride is not None and node.guard is None and abs(stride) <= MAX_SHUFFLED_STRIDE:
@@ -122,6 +172,10 @@ class Lanes:
             case Store():
                 is_whole = self.width == 1 or self.stride(node.offset) == 1
                 return (3 if node.combine else 1) * (1 if is_whole else 3 * min(self.width, register_lanes(4)))
+            case Digit() if self.is_periodic(node):
+                return 0
+            case InRange() if self.fixed(node):
+                return 0
             case Digit():
                 return 3 if self.stride(node) is not None else 8
         return isinstance(node, Reduce | Total | Position | InRange)
@@ -145,6 +199,11 @@ class Lanes:
 
 def register_lanes(itemsize: int) -> int:
     return llvm.host().vector_bytes // itemsize
+
+
+def _period(node: Digit, axis: Axis) -> int | None:
+    """The steps along `axis` after which a digit of it repeats, or else has grown by one."""
+    return node.divisor * (node.modulus or 1) if node.number is axis.as_index() else None
 
 
 def meeting_axes(kernel: Kernel) -> list[Axis]:
@@ -180,9 +239,18 @@ def choose_lanes(kernel: Kernel) -> tuple[Lanes, float]:
         totals_bytes = kernel.column_count * width * 8 if kernel.has_totals and axis in kernel.rows else 0
         if totals_bytes <= SCRATCH_BYTES // 16:
             options.append(Lanes(kernel, axis, width))
+        period = math.lcm(*filter(None, [_period(x, axis) for x in kernel.nodes if isinstance(x, Digit)]))
+        if width % period and period <= LONGEST_PERIOD and axis.extent % period == 0 and not kernel.passes:
+            options.append(Lanes(kernel, axis, max(width // period, 1) * period))
     options.append(Lanes(kernel, None, 1))
-    cost, _, best = min((lanes.total_cost(), order, lanes) for order, lanes in enumerate(options))
+    cost, _, best = min((lanes.total_cost() * _registers(lanes), order, lanes) for order, lanes in enumerate(options))
     return _widened(best, cost), cost
+
+
+def _registers(lanes: Lanes) -> int:
+    """How many a value takes."""
+    sizes = [x.dtype.itemsize for x in lanes.kernel.nodes if isinstance(x, Scalar) and lanes.axis in x.axes]
+    return ceil_div(lanes.width, register_lanes(max(sizes, default=4)))
 
 
 def _widened(lanes: Lanes, cost: float) -> Lanes:

@@ -1,13 +1,14 @@
 """Rewriting a kernel where vectors fit it badly.
 
 A concatenation computes every operand at every point, unless it is cut into a kernel for each. A last axis of
-two or three wastes most of a vector, unless it is written out and the lanes take the axis before it. A reduction
-over a concatenation chooses an operand at every step, unless it takes a term from each.
+two or three wastes most of a vector, unless it is written out and the lanes take the axis before it, or a vector holds
+several rows. A reduction over a concatenation chooses an operand at every step, unless it takes a term from
+each.
 """
 
 from functools import partial, reduce
 
-from ofx.backends.cpu.codegen.lanes import choose_lanes
+from ofx.backends.cpu.codegen.lanes import LONGEST_PERIOD, choose_lanes
 from ofx.backends.cpu.codegen.substitution import substituted, substituting
 from ofx.core.ir import scalar
 from ofx.core.ir.index import ZERO, Axis
@@ -37,12 +38,29 @@ def pieces(kernel: Kernel, runs: int) -> list[Kernel]:
     )
     if last.extent < _SHORTEST_PIECE * (len(edges.get(last, ())) + 1):
         edges.pop(last, None)
-    if not (edges or can_unroll) or (cost := choose_lanes(kernel)[1]) * runs < 2 * _SAVING:
+    if not (edges or can_unroll or _has_short_rows(kernel)) or (cost := choose_lanes(kernel)[1]) * runs < 2 * _SAVING:
         return [kernel]
     options = [_cut(kernel, axis, sorted(cuts)) or [kernel] for axis, cuts in edges.items()]
     options += [[_unrolled(kernel)]] if can_unroll else []
-    costs = [sum(choose_lanes(piece)[1] + _SAVING / runs for piece in option) for option in options]
-    return options[costs.index(min(costs))] if min(costs) < 0.6 * cost else [kernel]
+    options += [[kernel]] if _has_short_rows(kernel) else []
+    priced = [[_cheapest(piece) for piece in option] for option in options]
+    costs = [sum(each + _SAVING / runs for each, _ in option) for option in priced]
+    return [piece for _, piece in priced[costs.index(min(costs))]] if min(costs) < 0.6 * cost else [kernel]
+
+
+def _has_short_rows(kernel: Kernel) -> bool:
+    return len(kernel.rows) > 1 and kernel.rows[-1].extent <= LONGEST_PERIOD
+
+
+def _cheapest(kernel: Kernel) -> tuple[float, Kernel]:
+    """`kernel` as it is, or with its short rows end to end."""
+    options = [kernel]
+    if _has_short_rows(kernel):
+        *outer, row, last = kernel.rows
+        place = (both := Axis(row.name, row.extent * last.extent)).as_index()
+        stores = substituted(kernel, {row: place // last.extent, last: place % last.extent})
+        options.append(Kernel((*outer, both), (), (), (), stores, 1))
+    return min(((choose_lanes(option)[1], option) for option in options), key=lambda option: option[0])
 
 
 def _edges(kernel: Kernel) -> dict[Axis, set[int]]:

@@ -147,7 +147,8 @@ class _Renderer(Evaluator):
                 inner.updated = [self.accumulate(node, total, across) for node, total in zip(reductions, inner.carries)]
                 if column_pass is self.schedule.longest_pass:
                     for load, distance in self.schedule.prefetches:
-                        self.access.prefetch(load, distance)
+                        if load.slot not in self.access.streamed:
+                            self.access.prefetch(load, distance)
                 for load in self.schedule.long_reads:
                     self.access.prefetch_pages(load)
                 for node in kept:

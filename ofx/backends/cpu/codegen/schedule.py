@@ -27,7 +27,7 @@ _UNIT_COST = 4096
 _KEEPING_COST = 8
 _FEWEST_INTERIOR_STEPS = 6
 _UNCACHED_POINTS = 2**19
-_LONGEST_PREFETCHED_ROW = 2**16
+_LONGEST_PREFETCHED_ROW = 2**17
 _LONG_READ_BYTES = 2**20
 _CACHED_ELEMENTS = 2**16
 
@@ -165,13 +165,22 @@ def _longest_pass(lanes: Lanes) -> Pass | None:
 def _prefetches(lanes: Lanes, rows: list[Axis]) -> tuple[tuple[Load, int], ...]:
     """With several passes, memory would otherwise stand idle in all but the first to read a row."""
     kernel = lanes.kernel
-    if len(kernel.passes) < 2 or not rows or lanes.axis not in kernel.columns:
+    if len(kernel.passes) < 2 or not rows or lanes.axis not in (*kernel.columns, rows[-1]):
         return ()
-    if kernel.row_count * kernel.column_count < _UNCACHED_POINTS or kernel.column_count > _LONGEST_PREFETCHED_ROW:
+    walks_down = lanes.axis is rows[-1]
+    step = lanes.width if walks_down else 1
+    if (
+        kernel.row_count * kernel.column_count < _UNCACHED_POINTS
+        or kernel.column_count * step > _LONGEST_PREFETCHED_ROW
+    ):
         return ()
-    loads = [node for node in kernel.nodes if isinstance(node, Load) and lanes.stride(node.offset) == 1]
+    loads = [node for node in kernel.nodes if isinstance(node, Load)]
+    if walks_down:  # Through more pages than the processor's own prefetcher follows, so stores would wait too.
+        loads += [Load(x.value.dtype, x.slot, x.offset, None) for each in kernel.passes for x in each.stores]
+        loads = [node for node in loads if not node.axes.isdisjoint(kernel.columns)]
     plain = [node for node in loads if all(atom in kernel.rows + kernel.columns for atom, _ in node.offset.terms)]
-    return tuple((node, distance) for node in plain if (distance := node.offset.stride(rows[-1])))
+    distances = [(node, node.offset.stride(rows[-1])) for node in plain if lanes.stride(node.offset) == 1]
+    return tuple((node, distance * step) for node, distance in distances if distance)
 
 
 def _long_reads(lanes: Lanes) -> tuple[Load, ...]:
