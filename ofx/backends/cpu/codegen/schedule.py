@@ -25,6 +25,8 @@ SHORT_SUM = 256
 _UNIT_COST = 4096
 # A value that costs more than this to compute again is kept for the next pass.
 _KEEPING_COST = 8
+# The fewest bytes of each row that a thread takes in a scatter. With fewer, threads fight over the lines of a hot row.
+_SHORTEST_SHARE = 1024
 _FEWEST_INTERIOR_STEPS = 6
 _UNCACHED_POINTS = 2**19
 _LONGEST_PREFETCHED_ROW = 2**17
@@ -89,6 +91,9 @@ def schedule(kernel: Kernel) -> Schedule:
     serial = [axis for axis in (meeting if overwrites(kernel) else rows) if axis in rows and axis not in shared]
     serial_first = bool(serial) and shared == rows[-1:]
     chunk = 1 if serial else int(_UNIT_COST * lanes.steps_over(rows) / cost)
+    if serial_first:
+        step = min(abs(x.offset.stride(shared[0]) or 1) * x.value.dtype.itemsize for x in kernel.stores)
+        chunk = ceil_div(lanes.steps(shared[0]), max(step * shared[0].extent // _SHORTEST_SHARE, 1))
     if kernel.has_totals:
         chunk = min(chunk, lanes.steps_over(rows) // (8 * kernel.splits))
     return Schedule(

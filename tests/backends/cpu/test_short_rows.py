@@ -1,0 +1,65 @@
+"""Arrays whose rows are much shorter than a vector, and reductions that have neighbouring columns in its lanes."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import ofx.numpy as jnp
+from ofx import nn
+from ofx.backends.cpu import compiled_module
+from ofx.backends.cpu.codegen import pieces
+from ofx.backends.cpu.codegen.lanes import choose_lanes
+from ofx.backends.cpu.codegen.schedule import schedule
+from tests.backends.cpu.harness import normal
+from tests.backends.cpu.test_contraction import integers, run
+
+MOVES = [
+    lambda xp, x: xp.concatenate([x, -x, xp.flip(x, -2)], -2),
+    lambda xp, x: xp.concatenate([x, -x, xp.flip(x, -1)], -1),
+    lambda xp, x: xp.flip(x, (-1, -2)),
+    lambda xp, x: xp.roll(x, 1, -1) - x,
+    lambda xp, x: xp.pad(x, [(0, 0)] * (x.ndim - 1) + [(1, 2)]),
+    lambda xp, x: xp.pad(x, 1),
+    lambda xp, x: xp.concatenate([x[..., 1:], x[..., :1] > 0], -1),
+    lambda xp, x: x * x[..., :1] + x[..., :1, :],
+    lambda xp, x: xp.repeat(x, 2, -1)[..., 1:, :],
+    lambda xp, x: x[..., ::2] + xp.arange(x.shape[-2]).astype(x.dtype)[:, None],
+]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_short_rows_are_moved_as_numpy_moves_them(seed, monkeypatch):
+    monkeypatch.setattr(pieces, "_SAVING", 0)
+    draw = random.Random(seed)
+    shape = *draw.choice([(), (3,)]), draw.choice([5, 64, 211]), draw.choice([2, 3, 4, 5, 7, 12])
+    x = integers(*shape, dtype=draw.choice([np.int8, np.int8, np.int16, np.float32]), low=-99, high=99)
+    first, second = MOVES[seed % len(MOVES)], draw.choice([*MOVES, *[lambda xp, x: x] * 8])
+    assert_array_equal(run(lambda x: second(jnp, first(jnp, x)), x)[0], second(np, first(np, x)))
+
+
+@pytest.mark.parametrize("move", MOVES[:3])
+def test_short_rows_of_bytes_take_less_than_an_instruction_for_each(move):
+    result, plan = run(lambda x: move(jnp, x), integers(100_003, 3, dtype=np.int8))
+    parts = [part for step in plan.steps for call in step.calls for part in pieces.pieces(call.kernel, 1)]
+    assert sum(choose_lanes(part)[1] for part in parts) < result.size
+
+
+@pytest.mark.parametrize("shape, axis", [((5, 62, 33, 7), 1), ((130, 4099), 0)])
+def test_a_softmax_over_a_leading_axis_is_one_kernel(shape, axis, monkeypatch):
+    target = replace(compiled_module.target(), busy_rows=8)
+    monkeypatch.setattr(compiled_module, "target", lambda: target)
+    x = normal(*shape)
+    result, plan = run(lambda x: nn.softmax(x, axis), x)
+    assert_allclose(result, np.exp(x) / np.exp(x).sum(axis, keepdims=True), 1e-5)
+    assert len(plan.steps) == 1
+
+
+@pytest.mark.parametrize("width, units", [(100, 1), (1024, 4)])
+def test_threads_take_long_parts_of_a_scatters_rows(width, units):
+    table, rows, x = integers(3, width), integers(500, dtype=np.int32, low=0, high=3), integers(500, width)
+    result, plan = run(lambda table, rows, x: table.at[rows].add(x), table, rows, x)
+    assert_array_equal(result, table + np.eye(3)[rows].T @ x)
+    assert schedule(plan.steps[-1].calls[0].kernel).units == units
