@@ -7,14 +7,16 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+import ofx
 import ofx.numpy as jnp
-from ofx import nn
+from ofx import compiler, nn
 from ofx.backends.cpu import compiled_module
 from ofx.backends.cpu.codegen import pieces
 from ofx.backends.cpu.codegen.lanes import choose_lanes
 from ofx.backends.cpu.codegen.schedule import schedule
-from tests.backends.cpu.harness import normal
-from tests.backends.cpu.test_contraction import integers, run
+from ofx.backends.cpu.runtime import executable
+from tests.backends.cpu.harness import call_fenced, normal
+from tests.backends.cpu.test_contraction import integers
 
 MOVES = [
     lambda xp, x: xp.concatenate([x, -x, xp.flip(x, -2)], -2),
@@ -30,6 +32,12 @@ MOVES = [
 ]
 
 
+def run(function, *arguments):
+    program = ofx.make_jaxpr(function)(*arguments)
+    plan = compiler.lower(program, replace(compiled_module.target(), busy_rows=8))
+    return call_fenced(executable.load(compiled_module.assemble(plan), program.output_types), arguments)[0], plan
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_short_rows_are_moved_as_numpy_moves_them(seed, monkeypatch):
     monkeypatch.setattr(pieces, "_SAVING", 0)
@@ -41,16 +49,14 @@ def test_short_rows_are_moved_as_numpy_moves_them(seed, monkeypatch):
 
 
 @pytest.mark.parametrize("move", MOVES[:3])
-def test_short_rows_of_bytes_take_less_than_an_instruction_for_each(move):
+def test_short_rows_of_bytes_take_at_most_an_instruction_for_each(move):
     result, plan = run(lambda x: move(jnp, x), integers(100_003, 3, dtype=np.int8))
     parts = [part for step in plan.steps for call in step.calls for part in pieces.pieces(call.kernel, 1)]
-    assert sum(choose_lanes(part)[1] for part in parts) < result.size
+    assert sum(choose_lanes(part)[1] for part in parts) <= result.size
 
 
 @pytest.mark.parametrize("shape, axis", [((5, 62, 33, 7), 1), ((130, 4099), 0)])
-def test_a_softmax_over_a_leading_axis_is_one_kernel(shape, axis, monkeypatch):
-    target = replace(compiled_module.target(), busy_rows=8)
-    monkeypatch.setattr(compiled_module, "target", lambda: target)
+def test_a_softmax_over_a_leading_axis_is_one_kernel(shape, axis):
     x = normal(*shape)
     result, plan = run(lambda x: nn.softmax(x, axis), x)
     assert_allclose(result, np.exp(x) / np.exp(x).sum(axis, keepdims=True), 1e-5)

@@ -227,12 +227,12 @@ def _separates(offset: Index, axis: Axis) -> bool:
 
 
 @lru_cache(maxsize=64)
-def choose_lanes(kernel: Kernel) -> tuple[Lanes, float]:
-    """The cheapest way to fill vectors, and about how many instructions the whole kernel then runs."""
+def choose_lanes(kernel: Kernel, axes: tuple[Axis, ...] = ()) -> tuple[Lanes, float]:
+    """The cheapest way to fill vectors, along one of `axes` if given, and about how many instructions that runs."""
     scalars = [node for node in kernel.nodes if isinstance(node, Scalar)]
     options = []
     outer = meeting_axes(kernel)[:-1] if overwrites(kernel) else []
-    for axis in [axis for axis in reversed(kernel.rows + kernel.columns) if axis not in outer]:
+    for axis in [axis for axis in axes or reversed(kernel.rows + kernel.columns) if axis not in outer]:
         widest = max([node.dtype.itemsize for node in scalars if axis in node.axes], default=4)
         width = min(register_lanes(widest), axis.extent)
         # With rows in the lanes, each lane keeps a total of its own for every column.

@@ -54,13 +54,14 @@ def _has_short_rows(kernel: Kernel) -> bool:
 
 def _cheapest(kernel: Kernel) -> tuple[float, Kernel]:
     """`kernel` as it is, or with its short rows end to end."""
-    options = [kernel]
-    if _has_short_rows(kernel):
-        *outer, row, last = kernel.rows
-        place = (both := Axis(row.name, row.extent * last.extent)).as_index()
-        stores = substituted(kernel, {row: place // last.extent, last: place % last.extent})
-        options.append(Kernel((*outer, both), (), (), (), stores, 1))
-    return min(((choose_lanes(option)[1], option) for option in options), key=lambda option: option[0])
+    plain = choose_lanes(kernel)[1], kernel
+    if not _has_short_rows(kernel):
+        return plain
+    *outer, row, last = kernel.rows
+    place = (both := Axis(row.name, row.extent * last.extent)).as_index()
+    stores = substituted(kernel, {row: place // last.extent, last: place % last.extent})
+    joined = Kernel((*outer, both), (), (), (), stores, 1)
+    return min(plain, (choose_lanes(joined, (both,))[1], joined), key=lambda option: option[0])
 
 
 def _edges(kernel: Kernel) -> dict[Axis, set[int]]:
