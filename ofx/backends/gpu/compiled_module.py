@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from ofx.backends.gpu.codegen.algorithms import RENDERERS
-from ofx.backends.gpu.codegen.entry import Entry, estimate, module_source, render_launch
+from ofx.backends.gpu.codegen.entry import Entry, KernelLaunch, estimate, module_source, render_launch
 from ofx.backends.gpu.codegen.gates import render_control, with_gate
 from ofx.backends.gpu.codegen.matrix_cores import MatrixCores, matrix_cores
 from ofx.backends.gpu.codegen.row_layout import THREADS
@@ -48,7 +48,8 @@ from ofx.kernel.tile_ir import Contraction, DotOfCodes, dots_in, is_staged
 from ofx.kernel.tiling import Staging
 
 _MOST_BINARIES = 2048
-# A kernel that starts early crowds its blocks onto the processors that fall free first. Only a short one gains by it.
+# A kernel that starts early crowds its blocks onto the processors that fall free first. Only a short one gains by it,
+# or one with a block for each processor.
 _SHORT_SECONDS = 12e-6
 
 
@@ -106,10 +107,15 @@ class Toolchain:
         for step in (step for step in walk(plan.steps) if id(step) in entries):
             (launch, source), seconds = entries[id(step)], 0.0 if any_size else estimates.of_step(machine, step)
             written = buffers_written(step) if isinstance(step, Launch | Routine) else None
-            early = launch.starts_early or seconds < _SHORT_SECONDS
+            early = launch.starts_early or seconds < _SHORT_SECONDS or self._room(launch, binaries) == 1
             entries[id(step)] = Entry(launch._replace(starts_early=early, written=written, seconds=seconds), source)
         steps = _replace_kernels(plan.steps, entries, machine)
         return CompiledModule(dataclasses.replace(plan, steps=steps), binaries, matrix_paths(plan))
+
+    def _room(self, launch: KernelLaunch, binaries: dict[str, Binary]) -> int:
+        """The blocks that fit a processor."""
+        registers, _, declared = binaries[launch.name].kernels[launch.name]
+        return occupancy(self.hardware, launch.threads, registers, declared + launch.dynamic_shared_bytes)
 
     def describe(self, plan: Plan) -> Compilation:
         entries, binaries = self._build(plan, False)
