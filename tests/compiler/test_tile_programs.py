@@ -8,7 +8,6 @@ import pytest
 
 import ofx
 import ofx.numpy as jnp
-from ofx.compiler.fusion import routes
 from ofx.compiler.planning.plan import Launch, Product, Repeat, walk
 from ofx.kernel.printer import show
 from ofx.kernel.sweep_ir import Sweep
@@ -23,6 +22,7 @@ from tests.compiler.tile_programs import (
     random_coded_product,
     random_convolution,
     random_decoding,
+    random_gram_matrix,
     random_loop,
     random_product,
     random_search,
@@ -47,13 +47,9 @@ def test_products_with_prologues_and_epilogues_are_exact(seed, monkeypatch):
 
 @pytest.mark.parametrize("seed", seeds(8))
 def test_a_product_with_its_own_transpose_is_half_computed_and_exact(seed, monkeypatch):
-    rng = random.Random(seed)
-    shape = rng.choice([1, 2]), rng.choice([256, 270, 391]), rng.choice([40, 530])
-    x = small(rng, shape, rng.choice([np.float32, np.float16]), 1)
-    function = rng.choice([lambda x: x @ x.mT, lambda x: (y := x.reshape(-1, shape[1])).T @ y + 1])
-    monkeypatch.setattr(routes._Router, "_by_half", lambda *args: (-1, *args[2:], 1 + seed % 2 * (shape[2] > 512)))
-    assert [nest.is_triangular for nest in nests(plan_of(function, x), Contraction)] == [True]
-    check(function, [x], card_for(seed))
+    function, arguments = random_gram_matrix(seed, monkeypatch.setattr)
+    assert [nest.is_triangular for nest in nests(plan_of(function, *arguments), Contraction)] == [True]
+    check(function, arguments, card_for(seed))
 
 
 @pytest.mark.parametrize(("function", "is_half"), [(lambda x: x @ x.T, True), (lambda x: x @ x[::-1].T, False)])

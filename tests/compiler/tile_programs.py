@@ -126,6 +126,31 @@ def random_coded_product(seed, kinds):
     return function, [*codes, *(laid_out(lines, 1, axis, np.float32) for lines, axis in zip((m, n), axes))]
 
 
+def random_gram_matrix(seed, setattr):
+    """A product with its own transpose, which is made to be half computed."""
+    rng = random.Random(seed)
+    shape = rng.choice([1, 2]), rng.choice([256, 270, 391]), rng.choice([40, 530])
+    x = small(rng, shape, rng.choice([np.float32, np.float16]), 1)
+    setattr(routes._Router, "_by_half", lambda *args: (-1, *args[2:], 1 + seed % 2 * (shape[2] > 512)))
+    return rng.choice([lambda x: x @ x.mT, lambda x: (y := x.reshape(-1, shape[1])).T @ y + 1]), [x]
+
+
+def random_transposed_result(seed, setattr):
+    """A product that is made to be staged whole, and whose result is wanted in another order."""
+    rng = random.Random(seed)
+    dtype, channels, side = rng.choice([np.float32, np.float16]), rng.choice([32, 40]), rng.choice([33, 38])
+    function, shapes = rng.choice(
+        [
+            (lambda x, w: nn.relu(lax.conv(x, w, (1, 1), "SAME")), [(4, 8, 9, side), (channels, 8, 3, 3)]),
+            (lambda x, w: (x @ w + w[0]).reshape(3, side, 2, -1).swapaxes(1, 2), [(3, side, 48), (48, 2 * channels)]),
+            (lambda x, w: nn.relu(x @ w).mT, [(3, side, 48), (48, channels)]),
+        ]
+    )
+    generate_products(setattr, staged=True)
+    setattr(routes._Router, "_splits", lambda _, whole: [(1, whole, 0.0)])
+    return function, [small(rng, shape, dtype) for shape in shapes]
+
+
 def split_every_sweep(setattr, parts):
     """Deals the lines of each sweep into up to so many `parts`, and lets any have few queries."""
 

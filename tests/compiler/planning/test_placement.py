@@ -8,14 +8,21 @@ import pytest
 import ofx
 import ofx.numpy as jnp
 from ofx import lax, nn
-from ofx.compiler.fusion import placement, routes
+from ofx.compiler.fusion import placement
 from ofx.compiler.planning.plan import Launch, Repeat, launch_sites, walk
 from ofx.kernel.loop_ir import Kernel
 from ofx.kernel.sweep_ir import Sweep
 from ofx.kernel.tile_ir import is_staged
 from tests.compiler.interpreted import CARDS, check, nests, plan_of
 from tests.compiler.random_programs import seeds
-from tests.compiler.tile_programs import BF16, bounded, generate_products, small, sweep_every_chain
+from tests.compiler.tile_programs import (
+    BF16,
+    bounded,
+    generate_products,
+    random_transposed_result,
+    small,
+    sweep_every_chain,
+)
 
 ON_A_GPU = ofx.default_backend() == "gpu"
 
@@ -59,18 +66,7 @@ def test_pieces_that_are_placed_are_exact(seed, monkeypatch):
 
 @pytest.mark.parametrize("seed", seeds(8))
 def test_an_epilogue_stores_a_transpose(seed, monkeypatch):
-    rng = random.Random(seed)
-    dtype, channels, side = rng.choice([np.float32, np.float16]), rng.choice([32, 40]), rng.choice([33, 38])
-    function, shapes = rng.choice(
-        [
-            (lambda x, w: nn.relu(lax.conv(x, w, (1, 1), "SAME")), [(4, 8, 9, side), (channels, 8, 3, 3)]),
-            (lambda x, w: (x @ w + w[0]).reshape(3, side, 2, -1).swapaxes(1, 2), [(3, side, 48), (48, 2 * channels)]),
-            (lambda x, w: nn.relu(x @ w).mT, [(3, side, 48), (48, channels)]),
-        ]
-    )
-    arguments = [small(rng, shape, dtype) for shape in shapes]
-    generate_products(monkeypatch.setattr, staged=True)
-    monkeypatch.setattr(routes._Router, "_splits", lambda _, whole: [(1, whole, 0.0)])
+    function, arguments = random_transposed_result(seed, monkeypatch.setattr)
     assert is_staged(plan_of(function, *arguments).steps[-1].calls[0].kernel)
     check(function, arguments, None if ON_A_GPU else list(CARDS)[seed % len(CARDS)])
 

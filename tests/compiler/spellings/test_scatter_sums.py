@@ -13,7 +13,11 @@ from tests.compiler.random_programs import seeds
 from tests.compiler.tile_programs import small
 
 
-def random_deposit(seed):
+def random_deposit(seed, setattr):
+    """Several scatters into one grid, which are made to count as large."""
+    setattr(scatter_sums, "_MANY_UPDATES", 1)
+    setattr(planes, "MANY_POINTS", 1)
+    setattr(scatter, "_MANY_UPDATES", 1 if seed % 2 else 2**17)
     rng = random.Random(seed)
     window, dtype = rng.choice([(), (), (2,), (4,)]), rng.choice([np.float32, np.int32])
     shifts = rng.sample([(a, b) for a in range(3) for b in range(-1, 3)], rng.randint(2, 10))
@@ -34,10 +38,7 @@ def random_deposit(seed):
 
 @pytest.mark.parametrize("seed", seeds(12))
 def test_scatters_that_become_one_are_exact(seed, monkeypatch):
-    monkeypatch.setattr(scatter_sums, "_MANY_UPDATES", 1)
-    monkeypatch.setattr(planes, "MANY_POINTS", 1)
-    monkeypatch.setattr(scatter, "_MANY_UPDATES", 1 if seed % 2 else 2**17)
-    function, arguments = random_deposit(seed)
+    function, arguments = random_deposit(seed, monkeypatch.setattr)
     assert sum(bool(x.stores[0].combine) for x in nests(plan_of(function, *arguments), Kernel)) <= 2
     check(function, arguments, None if ofx.default_backend() == "gpu" else "sm_90")
 
