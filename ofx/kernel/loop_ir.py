@@ -195,6 +195,11 @@ class Nest(Node):
         return frozenset()
 
     @property
+    def may_never_end(self) -> bool:
+        """Whether it has a loop that runs until its data says so, and so must not be run unless it is asked for."""
+        return False
+
+    @property
     def counted_points(self) -> int:
         """How far a schedule may count, besides the indices."""
         return 0

@@ -233,5 +233,9 @@ class BlockProgram(Nest):
         return self.aliased
 
     @property
+    def may_never_end(self) -> bool:
+        return any(isinstance(node, While) for node in self.nodes)
+
+    @property
     def shared_bytes(self) -> int:
         return max((tile.end for tile in self.tiles), default=0)

@@ -71,23 +71,20 @@ def _near(place: Array, size: int) -> Array:
 _near.defjvp(lambda size, primals, tangents: (_near(*primals, size), *tangents))
 
 
-def _counted(value: Array, filler: Array, is_inside: Array, weight: Array) -> Array:
-    """A neighbour of no weight may be NaN, as the filler often is."""
-    value = jnp.where(is_inside, value, filler)
-    return jnp.where((weight == 0) & ~jnp.isfinite(value), 0, value)
-
-
 @custom_jvp
 def _weighted(value: Array, filler: Array, is_inside: Array, weight: Array) -> Array:
-    return _counted(value, filler, is_inside, weight) * weight
+    """A neighbour of no weight may be NaN, as the filler often is."""
+    return jnp.where(weight == 0, 0, jnp.where(is_inside, value, filler)) * weight
 
 
 def _weighted_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     """The choices are made among the weights. Among the tangents, each would send a mask back through a gather."""
-    *_, is_inside, weight = primals
-    slopes = jnp.where(is_inside, weight, 0), jnp.where(is_inside, 0, weight), None, _counted(*primals)
+    (value, filler, is_inside, weight), result = primals, _weighted(*primals)
+    value = jnp.where(is_inside, value, filler)
+    value = jnp.where((weight == 0) & ~jnp.isfinite(value), 0, value)
+    slopes = jnp.where(is_inside, weight, 0), jnp.where(is_inside, 0, weight), None, value
     terms = [slope * x for slope, x in zip(slopes, tangents) if isinstance(x, Array) and slope is not None]
-    return _weighted(*primals), functools.reduce(operator.add, terms)
+    return result, jnp.broadcast_to(functools.reduce(operator.add, terms), result.shape)
 
 
 _weighted.defjvp(_weighted_jvp, symbolic_zeros=True)

@@ -82,6 +82,16 @@ def test_a_point_outside_passes_nothing_back_to_the_edge():
     np.testing.assert_array_equal(gradient(np.float32([1, 3, 5])), [2, 2, 0])
 
 
+@pytest.mark.parametrize(("order", "mode"), [(0, "nearest"), (1, "constant")])
+def test_interpolation_has_a_transpose_and_a_slope_for_its_filler(order, mode):
+    def read(x, filler=0.0):
+        return ndimage.map_coordinates(x, [np.float64([0.25, 2, 7])], order, mode, filler)
+
+    matrix = np.stack([read(x) for x in np.eye(3)])
+    np.testing.assert_allclose(ofx.linear_transpose(read, Y[0])(Y[1])[0], matrix @ Y[1])
+    np.testing.assert_array_equal(ofx.jacrev(read, 1)(Y[0], 1.0), [0, 0, mode == "constant"])
+
+
 def test_minimum_of_rosenbrock():
     def rosenbrock(x, bend):
         return jnp.sum(bend * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)

@@ -86,6 +86,7 @@ def test_backward_equations_keep_the_line_of_their_forward_operation():
         (lambda: ofx.jvp(jnp.sin, (X,), (M,)), ValueError, "shapes"),
         (lambda: ofx.vjp(jnp.sin, X)[1]((X,)), ValueError, "tree structure"),
         (lambda: ofx.linear_transpose(jnp.sin, X)(X), TypeError, "not linear"),
+        (lambda: ofx.linear_transpose(lambda x: jnp.where(x > 0, x, 0), X)(X), TypeError, "not linear"),
         (lambda: ofx.vmap(jnp.add)(X, M), ValueError, r"args\[0\].*has 3.*args\[1\].*has 2"),
         (lambda: ofx.vmap(jnp.sin)(1.0), ValueError, "cannot map"),
         (lambda: ofx.vmap(jnp.sin, (0, 0))(X), ValueError, "prefix"),

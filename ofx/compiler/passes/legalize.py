@@ -17,7 +17,7 @@ from ofx.compiler.passes.scan_motion import move_work
 from ofx.compiler.passes.simplify import Simplifier
 from ofx.compiler.passes.small_types import widened_dot
 from ofx.compiler.passes.stack_margins import with_margins_in_stacks
-from ofx.compiler.primitives import coded_dot_p, spill_p, uninitialized_p
+from ofx.compiler.primitives import coded_dot_p, ready_kernel_p, spill_p, uninitialized_p
 from ofx.compiler.target import Target
 from ofx.core.ir import dtypes
 from ofx.core.ir.program import Literal, Program
@@ -91,7 +91,7 @@ class Legalizer(Simplifier):
         return x if filler is x else self.record(broadcast_in_dim_p, [filler], {"shape": x.shape, "axes": ()})
 
     def rewrite(self, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
-        if self.in_loop and self._is_invariant(primitive, operands):
+        if self.in_loop and self._is_invariant(primitive, operands, params):
             with under(self.parent):
                 return primitive.bind(*operands, **params)
         if self.in_loop and self._is_worth_a_table(primitive, operands):
@@ -176,11 +176,12 @@ class Legalizer(Simplifier):
             return x
         return equation.primitive.bind(*map(self._before_loop, self.operands_of(equation)), **equation.params)
 
-    def _is_invariant(self, primitive: Primitive, operands: Sequence[Array]) -> bool:
+    def _is_invariant(self, primitive: Primitive, operands: Sequence[Array], params: Params) -> bool:
         """Whether to compute this once before the loop. Movement stays, since it is free where it is read."""
         if primitive.role is Role.MOVEMENT or primitive.holds_programs or primitive.is_barrier:
             return False
-        if primitive.has_effects or primitive.is_foreign:  # The loop may run no times.
+        may_never_end = primitive is ready_kernel_p and params["nest"].may_never_end
+        if primitive.has_effects or primitive.is_foreign or may_never_end:  # The loop may run no times.
             return False
         if primitive.is_collective:  # The partitioner put it here, to save memory.
             return False

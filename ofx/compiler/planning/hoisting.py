@@ -11,10 +11,13 @@ if TYPE_CHECKING:
     from ofx.compiler.planning.schedule import Region, RegionStep
 
 
-def hoisted(body: "Region", consts: Sequence[Var], overwritten: set[Var]) -> tuple[list[list[Fused]], "Region"]:
+def hoisted(
+    body: "Region", consts: Sequence[Var], overwritten: set[Var], count: int | None
+) -> tuple[list[list[Fused]], "Region"]:
     """The launches to make on the loop's operands `consts`, and the rest of `body`, which takes their results first.
 
     What is `overwritten` in the body is made anew for each step, which is no slower than copying it.
+    Without a `count` the loop may take no step, so a kernel that may never end stays in it.
     """
     outside, made, room = dict(zip(body.inputs, consts)), list[Var](), HOISTED_BYTES
     before: list[list[Fused]] = []
@@ -23,7 +26,8 @@ def hoisted(body: "Region", consts: Sequence[Var], overwritten: set[Var]) -> tup
         moved, kept = [], []
         for fused in step if isinstance(step, list) else ():
             nbytes = sum(var.type.nbytes for var in fused.written)
-            if nbytes <= room and _is_invariant(fused, outside) and overwritten.isdisjoint(fused.written):
+            may_move = nbytes <= room and _is_invariant(fused, outside) and overwritten.isdisjoint(fused.written)
+            if may_move and (count or not fused.kernel.may_never_end):
                 room, made = room - nbytes, [*made, *fused.written]
                 outside |= {var: var for var in fused.written}
                 moved.append(fused._replace(variables=tuple(outside[var] for var in fused.variables)))

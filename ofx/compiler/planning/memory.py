@@ -27,8 +27,8 @@ from ofx.compiler.planning.plan import (
     Transfer,
     While,
 )
-from ofx.compiler.planning.schedule import Opaque, Region, bases, is_chain, reads
-from ofx.compiler.primitives import join_p, matmul_p, repeat_p, switch_p, uninitialized_p
+from ofx.compiler.planning.schedule import Opaque, Region, bases, is_chain, parts_in, reads
+from ofx.compiler.primitives import matmul_p, repeat_p, switch_p, uninitialized_p
 from ofx.core.ir import scalar
 from ofx.core.ir.interning import Node
 from ofx.core.ir.program import Var
@@ -61,10 +61,9 @@ def assign_buffers(
         for place, type in enumerate(results)
     ]
     argument_bytes, result_bytes = (tuple(type.nbytes for type in types) for types in (arguments, results))
-    slack = (
-        min(sum(argument_bytes + result_bytes) // _SLACK_SHARE, _MOST_SLACK) if rests and not is_chain(region) else None
-    )
-    steps, arena_bytes, at_peak = place_blocks(frame.finish(destinations), slack)
+    slack = min(sum(argument_bytes + result_bytes) // _SLACK_SHARE, _MOST_SLACK)
+    gains = rests and not is_chain(region)
+    steps, arena_bytes, at_peak = place_blocks(frame.finish(destinations), slack if gains else None)
     pairs = tuple(sorted(donations.items()))
     return Plan(argument_bytes, result_bytes, arena_bytes, pairs, steps, region.notes, at_peak)
 
@@ -114,8 +113,7 @@ class _Frame:
         self.kernels: dict[tuple[int, Block], list[Fused]] = defaultdict(list)
         self.last_read = {var: time for time, step in enumerate(region.steps) for var in reads(step)}
         self.last_read |= dict.fromkeys(region.outputs, len(region.steps))
-        joins = [step for step in region.steps if isinstance(step, Opaque) and step.equation.primitive is join_p]
-        self.parts = {part: join.operands for join in joins for part in join.operands}
+        self.parts = parts_in(region)
         for var, block in zip(region.inputs, inputs):
             self._bind(var, block, -1)
         for time, step in enumerate(region.steps):

@@ -108,6 +108,12 @@ def bases(step: RegionStep) -> dict[Var, Var]:
     return found
 
 
+def parts_in(region: Region) -> dict[Var, list[Var]]:
+    """For each part of an array that is made in place, all the parts, which share its memory."""
+    joins = [step for step in region.steps if isinstance(step, Opaque) and step.equation.primitive is join_p]
+    return {part: join.operands for join in joins for part in join.operands}
+
+
 def is_chain(region: Region) -> bool:
     """Whether each step needs the one before, so that no two could run side by side."""
     bodies = [body for step in region.steps if isinstance(step, Opaque) for body in step.regions]
@@ -149,13 +155,7 @@ def _loop_steps(loop: Equation, storage: Storage) -> list[RegionStep]:
     operands, consts = opaque_operands(loop, storage), loop.params["num_consts"]
     body = schedule(loop.params["body"], storage.target, storage.outlines, consts)
     overwritten = {*body.outputs, *[base for step in body.steps for base in bases(step).values()]}
-    parts = {
-        x
-        for step in body.steps
-        if isinstance(step, Opaque) and step.equation.primitive is join_p
-        for x in step.operands
-    }
-    before, rest = hoisted(body, operands[:consts], overwritten | parts)
+    before, rest = hoisted(body, operands[:consts], overwritten.union(parts_in(body)), loop.params["count"])
     made = rest.inputs[: len(rest.inputs) - len(body.inputs)]
     loop = loop._replace(params=loop.params | {"num_consts": len(made) + consts})
     return [*before, Opaque(loop, [*made, *operands], [], [rest])]

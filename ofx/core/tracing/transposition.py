@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from ofx.core.debug.errors import DTypeError
 from ofx.core.debug.source import at_line
+from ofx.core.ir import dtypes
 from ofx.core.ir.program import Equation, Literal, Program, Value, Var
 from ofx.core.tracing import access, masks
 from ofx.core.tracing.array import Array
@@ -94,10 +96,12 @@ class _Transposer:
 
     def transpose(self, equation: Equation, operands: list[Any]) -> Sequence[Cotangent]:
         primitive, params = equation.primitive, equation.params
+        if not primitive.multiple_results and any(map(_is_a_choice, operands)):
+            raise DTypeError(f"{primitive.name} chooses by a linear value, which is not linear and has no transpose.")
         cotangents: list[Any] = [self.cotangents.pop(var, None) for var in equation.outputs]
         if not self.need_use.isdisjoint(equation.outputs):
             cotangents = list(map(masks.with_mask, cotangents))
-        if primitive in (select_p, where_p) and type(operands[0]) is not Linear:
+        if primitive in (select_p, where_p):
             return masks.through_select(cotangents[0], *operands, **params)
         if not primitive.holds_programs and type(operands[0]) is Linear and operands[0].total is not None:
             return masks.onto_total(primitive, cotangents[0], operands, params)
@@ -116,6 +120,11 @@ class _Transposer:
         if not value.type.shape:
             cotangent = masks.sum_to_scalar(cotangent)
         self.cotangents[value] = masks.add_cotangents(self.cotangents.get(value), cotangent)
+
+
+def _is_a_choice(operand: Array | Linear) -> bool:
+    """Whether it is a mask or an index that is computed from linear values."""
+    return type(operand) is Linear and not dtypes.is_inexact(operand.type.dtype)
 
 
 def _parts_read(equation: Equation) -> list[int]:

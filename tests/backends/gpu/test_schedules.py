@@ -122,6 +122,17 @@ def body(kernel):
     return kernel.source.partition("__global__")[2]
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.bool_])
+def test_teams_go_at_their_own_pace_only_if_their_folds_cannot_overlap(dtype):
+    def function(x, y):
+        z = jnp.where((x > 0).astype(dtype).max(1, keepdims=True), x - y, 0)
+        return (z / (z * z).sum(1, keepdims=True)).sum(0)
+
+    pytest.importorskip("cuda.bindings.nvrtc")
+    x = ofx.ShapeDtypeStruct((16384, 1024), np.float32)
+    assert ("meet()" in body(ofx.explain(function, target="sm_90")(x, x).kernels[0])) == (dtype is np.float32)
+
+
 @on_a_gpu
 @pytest.mark.parametrize("name", CASES)
 def test_schedule_agrees_with_the_cpu(name):

@@ -10,7 +10,7 @@ import ofx.numpy as jnp
 from ofx import lax, nn
 from ofx.compiler.fusion import placement
 from ofx.compiler.planning.plan import Launch, Repeat, launch_sites, walk
-from ofx.kernel.loop_ir import Kernel
+from ofx.kernel.loop_ir import Kernel, Nest
 from ofx.kernel.sweep_ir import Sweep
 from ofx.kernel.tile_ir import is_staged
 from tests.compiler.interpreted import CARDS, check, nests, plan_of
@@ -98,6 +98,20 @@ def test_a_copy_of_weights_is_made_once_for_a_loop():
 
     assert reading_weights(plan.steps)
     assert not reading_weights([step for step in plan.steps if isinstance(step, Repeat)])
+
+
+@pytest.mark.parametrize("is_counted", [False, True])
+def test_a_loop_that_may_never_end_leaves_only_one_that_is_sure_to_run(is_counted):
+    def function(n, w):
+        def step(_, h):
+            return jnp.tanh(h @ w) + lax.while_loop(lambda m: m != 1, lambda m: m // 2, n)
+
+        return lax.fori_loop(0, 5 if is_counted else n, step, w)
+
+    plan = plan_of(function, np.int32(0), ofx.ShapeDtypeStruct((3000, 3000), np.float32))
+    before = [call.kernel for step in plan.steps if isinstance(step, Launch) for call in step.calls]
+    assert any(nest.may_never_end for nest in nests(plan, Nest))
+    assert any(nest.may_never_end for nest in before) == is_counted
 
 
 @pytest.mark.parametrize("seed", seeds(6))

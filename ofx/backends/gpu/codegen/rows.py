@@ -272,10 +272,8 @@ class _RowWriter:
     def _prefetch(self) -> None:
         """A block that loops over rows leaves memory idle at its barriers and branches, so it asks for a later row."""
         layout, writer = self.layout, self.writer
-        ahead, loads = (
-            self.kernel.splits * layout.row_threads,
-            [x for x in in_order(layout.kept) if layout.column in x.axes],
-        )
+        ahead = self.kernel.splits * layout.row_threads
+        loads = [node for node in in_order(layout.kept) if layout.column in node.axes]
         if not loads and any(operands_if(node, "div") and layout.row in node.axes for node in in_order(layout.passes)):
             ahead, loads = 2 * ahead, [node for node in in_order(layout.passes) if layout.column in node.axes]
         for load in loads:
@@ -312,9 +310,8 @@ class _RowWriter:
                 writer.line(f"{name} = {team}::in_wavefront({name}, {syntax.fold(operation, dtype)});")
         if stride * count <= wavefront:
             return
-        # The teams of a block that loops over rows go at their own pace, so that one computes while another waits.
-        is_apart = self.totals and not wanted and stride == 1 and count < self.layout.threads == _LARGE_BLOCK
-        barrier = f"{team}::meet();" if is_apart and self.in_registers else "__syncthreads();"
+        is_apart = not wanted and stride == 1 and self._teams_go_apart
+        barrier = f"{team}::meet();" if is_apart else "__syncthreads();"
         room = self.layout.threads // max(stride, wavefront) * stride * 8
         for first in range(0, len(partials), FOLD_BYTES // room):
             batch = partials[first : first + FOLD_BYTES // room]
@@ -330,6 +327,17 @@ class _RowWriter:
                 for (name, operation, dtype), place in zip(batch, places):
                     writer.line(f"{name} = {team}::collect({place}, {syntax.fold(operation, dtype)});")
             writer.line(barrier)
+
+    @property
+    def _teams_go_apart(self) -> bool:
+        """Whether a block's teams take their rows at their own pace, so that one computes while another waits.
+
+        They may then be at different folds, whose parts keep out of each other's way only if they are of one size.
+        """
+        layout = self.layout
+        sizes = {reduce.dtype.itemsize for each in layout.passes for reduce in each.reductions}
+        has_teams = layout.column_threads < layout.threads == _LARGE_BLOCK
+        return bool(self.totals) and self.in_registers and has_teams and len(sizes) == 1
 
     def _split_offset(self, total: Total) -> Index:
         return total.offset + self.split.as_index() * total.stride
