@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from ofx.core.ir import dtypes, scalar
 from ofx.core.ir.dtypes import DType
 from ofx.core.ir.index import Axis, Index, Point
@@ -10,6 +12,7 @@ from ofx.core.ir.scalar import Operand, Scalar
 from ofx.core.ir.types import ArrayType
 from ofx.core.tracing.primitive import Primitive, Role
 from ofx.kernel.loop_ir import Nest
+from ofx.lax.primitives.operation import Operation
 from ofx.lax.primitives.products import DotGeneral
 
 
@@ -166,6 +169,7 @@ class Switch(Primitive):
 uninitialized_p = Uninitialized("uninitialized")
 spill_p = Spill("spill")
 keep_p = Keep("keep")
+quick_exp_p = Operation("quick_exp", "f", np.exp)
 block_number_p = BlockNumber("block_number")
 ready_kernel_p = ReadyKernel("ready_kernel")
 matmul_p = Matmul("matmul")

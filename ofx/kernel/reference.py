@@ -61,6 +61,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "le": np.less_equal,
     "select": np.where,
     "rsqrt": lambda x: 1 / np.sqrt(x),
+    "quick_exp": np.exp,
     "erf": scipy.special.erf,
     "erfc": scipy.special.erfc,
     "lgamma": scipy.special.gammaln,

@@ -9,7 +9,7 @@ from ofx.core.ir.scalar import Apply, Const, Position, Scalar
 from ofx.kernel.loop_ir import Kernel
 from ofx.kernel.rewriting import Rewriter, operands_if
 
-_COSTLY = scalar.MATH | {"div", "rem"}
+_COSTLY = scalar.MATH | {"div", "rem", "quick_exp"}
 
 
 def sum_as_pick(terms: Scalar, columns: Sequence[Axis]) -> Scalar | None:

@@ -13,11 +13,12 @@ from ofx.compiler.algorithms.selection import lower_order_statistics
 from ofx.compiler.algorithms.sorting import lower_sort
 from ofx.compiler.passes import collectives, control_flow, movement, products, reductions, scatters
 from ofx.compiler.passes.in_place import keep_in_place
+from ofx.compiler.passes.narrow_logits import is_shifted_logit
 from ofx.compiler.passes.scan_motion import move_work
 from ofx.compiler.passes.simplify import Simplifier
 from ofx.compiler.passes.small_types import widened_dot
 from ofx.compiler.passes.stack_margins import with_margins_in_stacks
-from ofx.compiler.primitives import coded_dot_p, ready_kernel_p, spill_p, uninitialized_p
+from ofx.compiler.primitives import coded_dot_p, quick_exp_p, ready_kernel_p, spill_p, uninitialized_p
 from ofx.compiler.target import Target
 from ofx.core.ir import dtypes
 from ofx.core.ir.program import Literal, Program
@@ -29,6 +30,7 @@ from ofx.core.tracing.staging import StagedTracer
 from ofx.lax.control.cond import cond_p
 from ofx.lax.control.loops import while_p
 from ofx.lax.control.scan import scan_p
+from ofx.lax.primitives.elementwise import exp_p
 from ofx.lax.primitives.fourier import fft_p
 from ofx.lax.primitives.indexing import dynamic_update_slice_p, scatter_p
 from ofx.lax.primitives.movement import concatenate_p
@@ -141,6 +143,8 @@ class Legalizer(Simplifier):
         if isinstance(primitive, Reduction):
             result = reductions.lower_reduction(self, primitive, *operands, **params)
             return self._from_zero(result, operands[0].size // result.size) if primitive is reduce_sum_p else result
+        if primitive is exp_p and self.target.machine and is_shifted_logit(self, *operands):
+            return quick_exp_p.bind(*operands)
         if primitive is scatter_p:
             return scatters.lower_scatter(self, *operands, **params)
         if primitive is concatenate_p and len(operands) > movement.MOST_JOINED:

@@ -4,7 +4,7 @@ import math
 from typing import TYPE_CHECKING
 
 from ofx.compiler.passes.movement import reshape, stack_last, unstack_last
-from ofx.compiler.primitives import partial_sums_p
+from ofx.compiler.primitives import partial_sums_p, quick_exp_p
 from ofx.compiler.target import Target
 from ofx.core.ir import dtypes
 from ofx.core.ir.types import Axes
@@ -132,10 +132,9 @@ def _long_sizes(x: Array) -> list[int]:
 
 def _follows_peak(trace: "Legalizer", x: Array, axes: Axes) -> bool:
     """Whether `x` is made of exponentials, whose arguments have had their maximum along `axes` taken away."""
-    equation = trace.producer(x)
-    if equation and equation.primitive is mul_p:
-        equation = next(filter(None, [trace.producer(y, exp_p) for y in trace.operands_of(equation)]), None)
-    if not equation or equation.primitive is not exp_p:
+    product = trace.producer(x, mul_p)
+    makers = map(trace.producer, trace.operands_of(product) if product else [x])
+    if not (equation := next((y for y in makers if y and y.primitive in (exp_p, quick_exp_p)), None)):
         return False
     difference = trace.producer(trace.operands_of(equation)[0], sub_p)
     pending = [trace.operands_of(difference)[1]] if difference else []

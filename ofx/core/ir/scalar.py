@@ -18,6 +18,7 @@ The operations of `Apply`, whose operands share one dtype unless stated:
 | convert | to nearest even; float to integer truncates and saturates, NaN giving 0; to bool is != 0 |
 | bitcast | to the node's dtype, of the same width |
 | those in `MATH` | as C's function of that name on float32 or float64; rsqrt is 1 / sqrt |
+| quick_exp | only for a GPU: exp on float32, which may err by one rounding of its argument |
 """
 
 import sys

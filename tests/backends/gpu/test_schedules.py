@@ -198,6 +198,18 @@ def test_a_small_while_loop_never_waits_to_read_its_flag(count, monkeypatch):
 
 
 @on_a_gpu
+def test_an_exponential_of_narrow_logits_has_the_same_bits_in_every_kernel():
+    def function(x):
+        logits = x.astype(np.float32) * 1.3
+        weights = jnp.exp(logits - 2)
+        top = weights.max(1, keepdims=True)
+        return logits, jnp.where(weights == top, top.sum(), 0)
+
+    x = np.random.default_rng(0).normal(size=(64, 300)).astype(ml_dtypes.bfloat16)
+    assert np.asarray(ofx.jit(function)(x)[1]).any(1).all()
+
+
+@on_a_gpu
 def test_division_is_correctly_rounded_over_the_whole_range():
     rng = np.random.default_rng(0)
     a, b = rng.integers(0, 2**32, (2, 2**17), np.uint32).view(np.float32)

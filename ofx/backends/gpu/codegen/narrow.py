@@ -19,8 +19,6 @@ def quickened(node: Node) -> Node:
     """`node`, or the form of it that prelude.h has."""
     if isinstance(node, Apply) and (x := _logistic_of(node)):
         return Apply(node.dtype, "logistic", (x,))
-    if (exponent := operands_if(node, "exp")) and _is_shifted_logit(exponent[0]):
-        return Apply(dtypes.float32, "quick_exp", exponent)
     if not (isinstance(node, Apply) and node.operation == "convert" and node.dtype in dtypes.NARROW_FLOATS):
         return node
     (wide,) = node.operands
@@ -39,21 +37,6 @@ def quickened(node: Node) -> Node:
         )
         rebuilt[each] = Apply(each.dtype, operation, tuple(rebuilt.get(x, x) for x in each.operands))
     return scalar.convert(rebuilt[wide], node.dtype)
-
-
-def _is_shifted_logit(value: Scalar) -> bool:
-    """Whether it is a narrow float, perhaps scaled or masked, less something else, as in a softmax.
-
-    The quick exponential errs by one rounding of its argument, which is far less than such a float has had.
-    """
-    if value.dtype != dtypes.float32 or not operands_if(value, "sub"):
-        return False
-    for _ in range(_DEEPEST):
-        if not isinstance(value, Apply) or value.operation not in ("sub", "mul", "div", "select", "convert"):
-            return False
-        if (value := value.operands[value.operation == "select"]).dtype in dtypes.NARROW_FLOATS:
-            return True
-    return False
 
 
 def _scaling_of_bytes(value: Scalar, dtype: DType) -> tuple[Scalar, ...]:
