@@ -9,7 +9,7 @@ from ofx.core.ir import dtypes
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array, ArrayLike
 from ofx.lax.operands import canonical_axes, integers
-from ofx.lax.primitives.fourier import MAX_RANK, FftType, fft_p, scaled
+from ofx.lax.primitives.fourier import MAX_RANK, FftType, promoted, scaled_fft_p
 from ofx.lax.primitives.operation import named
 from ofx.numpy.arithmetic import conjugate
 from ofx.numpy.creation import arange, asarray
@@ -25,9 +25,10 @@ __all__ = [
 _FORWARD_POWERS = {None: 0, "backward": 0, "ortho": 0.5, "forward": 1}
 
 
-def _along(x: Array, kind: FftType, axes: Sequence[int], lengths: Sequence[int]) -> Array:
+def _along(x: Array, kind: FftType, axes: Sequence[int], lengths: Sequence[int], power: float) -> Array:
     last = range(-len(axes), 0)
-    return moveaxis(fft_p.bind(moveaxis(x, axes, last), kind=kind, lengths=tuple(lengths)), last, axes)
+    y = scaled_fft_p.bind(moveaxis(x, axes, last), kind=kind, lengths=tuple(lengths), power=power)
+    return moveaxis(y, last, axes)
 
 
 def _transform(kind: FftType, a: ArrayLike, s: Any, axes: Any, norm: str | None, is_inverse: bool) -> Array:
@@ -37,15 +38,15 @@ def _transform(kind: FftType, a: ArrayLike, s: Any, axes: Any, norm: str | None,
     axes = canonical_axes(range(-(x.ndim if s is None else len(s)), 0) if axes is None else axes, x.ndim)
     lengths = [x.shape[axis] for axis in axes] if s is None else list(integers(s))
     if not axes:
-        return x if kind.is_real else scaled(x, kind)
+        return x if kind.is_real else promoted(x, kind)
     if kind == FftType.IRFFT and s is None:
         lengths[-1] = 2 * (lengths[-1] - 1)
     if s is None and 0 in lengths and kind in (FftType.FFT, FftType.IFFT):
-        return scaled(x, kind)
+        return promoted(x, kind)
     if len(lengths) != len(axes) or any(n < 1 for n in lengths):
         raise ShapeError(f"A Fourier transform needs a positive length for each of the axes {axes}, not {lengths}.")
     power = 1 - _FORWARD_POWERS[norm] if is_inverse else _FORWARD_POWERS[norm]
-    x = scaled(x, kind, lengths, power)
+    x = promoted(x, kind)
     sizes = dict(zip(axes, lengths)) | ({axes[-1]: lengths[-1] // 2 + 1} if kind == FftType.IRFFT else {})
     margins = [(0, sizes.get(axis, size) - size, 0) for axis, size in enumerate(x.shape)]
     if any(high != 0 for _, high, _ in margins):
@@ -53,7 +54,7 @@ def _transform(kind: FftType, a: ArrayLike, s: Any, axes: Any, norm: str | None,
     # A few axes at a time, of which only the last group can be real: it comes first forwards, and last backwards.
     groups = [slice(max(stop - MAX_RANK, 0), stop) for stop in range(len(axes), 0, -MAX_RANK)]
     for group in groups[:: -1 if kind == FftType.IRFFT else 1]:
-        x = _along(x, kind if group.stop == len(axes) else kind.complex, axes[group], lengths[group])
+        x = _along(x, kind if group.stop == len(axes) else kind.complex, axes[group], lengths[group], power)
     return x
 
 

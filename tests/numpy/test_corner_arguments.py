@@ -97,3 +97,14 @@ def test_a_scaled_fourier_transform_overflows_only_where_its_result_does(transfo
     for function in (transform, ofx.jit(transform)):
         result = np.asarray(function(jnp.full(1024, 1e36))) / np.float32(1e36)
         np.testing.assert_allclose(result, peak * (np.arange(len(result)) == 0), atol=1e-4)
+
+
+@pytest.mark.parametrize("transform", [jnp.fft.ifft, jnp.fft.irfft, lambda x: jnp.fft.rfft(x.real, norm="forward")])
+def test_the_gradient_of_a_scaled_fourier_transform_is_scaled_first_too(transform):
+    def gradient(x, size):
+        y, backward = ofx.vjp(transform, x)
+        return backward(jnp.full_like(y, size))[0]
+
+    x = jnp.ones(1024, np.complex64)
+    for function in (gradient, ofx.jit(gradient)):
+        np.testing.assert_allclose(np.asarray(function(x, 1e36)) / np.float32(1e36), gradient(x, 1.0), atol=1e-4)

@@ -13,7 +13,7 @@ from ofx.core.ir.types import ArrayType, Shape
 from ofx.core.sharding.factors import Factors, Shard
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array, ArrayLike, as_array
-from ofx.core.tracing.primitive import Linear, Tangent
+from ofx.core.tracing.primitive import EAGER, Linear, Tangent, current_trace
 from ofx.lax.across import fourier as across
 from ofx.lax.across.cyclic import Cyclic, along_rows
 from ofx.lax.operands import integers
@@ -84,14 +84,14 @@ class Fft(Routine):
     def jvp(self, primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Array, Tangent]:
         return self.bind(*primals, **params), self.bind(*tangents, **params)
 
-    def transpose(self, cotangent: Array, x: Linear, *, kind: FftType, lengths: Shape, **_: Any) -> list[Tangent]:
+    def transpose(self, cotangent: Array, x: Linear, *, kind: FftType, **params: Any) -> list[Tangent]:
         if kind in (FftType.FFT, FftType.IFFT):  # Their matrices are symmetric.
-            return [self.bind(cotangent, kind=kind, lengths=lengths)]
+            return [self.bind(cotangent, kind=kind, **params)]
         # Each frequency that is kept stands for its mirror image too, unless it is its own.
-        counts = basics.convert(2 - is_own_mirror(lengths[-1]), dtypes.real_part(cotangent.dtype))
+        counts = basics.convert(2 - is_own_mirror(params["lengths"][-1]), dtypes.real_part(cotangent.dtype))
         if kind == FftType.RFFT:
-            return [self.bind(lax.conj(cotangent) / counts, kind=FftType.IRFFT, lengths=lengths)]
-        return [lax.conj(self.bind(cotangent, kind=FftType.RFFT, lengths=lengths)) * counts]
+            return [self.bind(lax.conj(cotangent) / counts, kind=FftType.IRFFT, **params)]
+        return [lax.conj(self.bind(cotangent, kind=FftType.RFFT, **params)) * counts]
 
     def factors(self, x: ArrayType, *, lengths: Shape, **params: Any) -> Factors:  # type: ignore[override]
         if math.prod(lengths) < _FEWEST_SPLIT:
@@ -112,6 +112,22 @@ class Fft(Routine):
             )
             x = basics.move_axis(rows, 0, axis)
         return x
+
+
+class ScaledFft(Fft):
+    """A transform over a `power` of its length. It scales first, as its transpose does, lest only the sums overflow."""
+
+    is_routine = False
+
+    def bind(self, *operands: Array, **params: Any) -> Array:
+        is_plain = current_trace() is EAGER or not params["power"]
+        return self.expand(*operands, **params) if is_plain else super().bind(*operands, **params)
+
+    def evaluate(self, x: np.ndarray, *, lengths: Shape, **params: Any) -> np.ndarray:
+        return super().evaluate(x * math.prod(lengths) ** -params["power"], lengths=lengths, **params)
+
+    def expand(self, x: Array, *, kind: FftType, lengths: Shape, power: float) -> Array:
+        return fft_p.bind(x * math.prod(lengths) ** -power if power else x, kind=kind, lengths=lengths)
 
 
 def _of_rows(x: Array, kind: FftType, size: int) -> Array:
@@ -138,17 +154,16 @@ def is_own_mirror(length: int) -> Array:
 
 
 fft_p = Fft("fft")
+scaled_fft_p = ScaledFft("scaled_fft")
 
 
-def scaled(x: Array, kind: FftType, lengths: Sequence[int] = (), power: float = 0) -> Array:
-    """A transform's operand, over that power of its length. Scaled later, sums would overflow where results fit."""
+def promoted(x: Array, kind: FftType) -> Array:
+    """`x` in the dtype that a transform takes."""
     if kind != FftType.RFFT:
-        x = basics.convert(x, complex_dtype(dtypes.to_inexact(x.dtype)))
-    elif x.dtype in dtypes.COMPLEX:
+        return basics.convert(x, complex_dtype(dtypes.to_inexact(x.dtype)))
+    if x.dtype in dtypes.COMPLEX:
         raise ValueError(f"A real transform takes real numbers, not {x.type}.")
-    else:
-        x = basics.convert(x, dtypes.accumulator(dtypes.to_inexact(x.dtype)))
-    return x * math.prod(lengths) ** -power if power and 0 not in lengths else x
+    return basics.convert(x, dtypes.accumulator(dtypes.to_inexact(x.dtype)))
 
 
 def fft(x: ArrayLike, fft_type: FftType | str, fft_lengths: Sequence[int]) -> Array:
@@ -156,5 +171,5 @@ def fft(x: ArrayLike, fft_type: FftType | str, fft_lengths: Sequence[int]) -> Ar
     if isinstance(fft_type, str) and fft_type.upper() not in FftType.__members__:
         raise ValueError(f"fft_type is one of {list(FftType.__members__)}, not {fft_type!r}.")
     kind, lengths = FftType[fft_type.upper()] if isinstance(fft_type, str) else FftType(fft_type), integers(fft_lengths)
-    x = scaled(as_array(x), kind, lengths, int(kind.is_inverse))
-    return fft_p.bind(x, kind=kind, lengths=lengths) if lengths else x
+    x, power = promoted(as_array(x), kind), int(kind.is_inverse and 0 not in lengths)
+    return scaled_fft_p.bind(x, kind=kind, lengths=lengths, power=power) if lengths else x
