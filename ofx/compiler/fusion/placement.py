@@ -100,11 +100,8 @@ def _sweep_for(piece: Value, storage: Storage) -> Equation | None:
         if piece in storage.required:
             break
         if not equation.primitive.keeps_bytes:
-            return (
-                equation
-                if equation.primitive is ready_kernel_p and isinstance(equation.params["nest"], Sweep)
-                else None
-            )
+            is_sweep = equation.primitive is ready_kernel_p and isinstance(equation.params["nest"], Sweep)
+            return equation if is_sweep else None
         (piece,) = equation.inputs
     return None
 

@@ -40,10 +40,8 @@ def mirroring(lower: Var, result: Var, line: str) -> list[Equation]:
         return [keep_p.bind(basics.select(le_p.bind(column, row), x, basics.transpose(x, (0, 2, 1))))]
 
     program = stage_closed(mirrored, [lower.type])
-    names = {program.inputs[0]: lower, program.outputs[0]: result}
-    return [
-        x._replace(
-            inputs=tuple(names.get(y, y) for y in x.inputs), outputs=(names.get(x.outputs[0], x.outputs[0]),), line=line
-        )  # type: ignore[arg-type]
+    *steps, last = (
+        x._replace(inputs=tuple(lower if y is program.inputs[0] else y for y in x.inputs), line=line)
         for x in program.equations
-    ]
+    )
+    return [*steps, last._replace(outputs=(result,))]

@@ -106,9 +106,8 @@ def _where_equal(graph: Graph, test: Equation, axis: int) -> Places | None:
         gap = lax.sub(right, left) if slope > 0 else lax.sub(left, right)
         return basics.convert(clamped(gap, test.outputs[0].type.shape[axis]), dtypes.int32)
 
-    return (
-        Places(test.inputs, place, _diagonal(graph, test, axis)) if test.outputs[0].type.shape[axis] < 2**31 else None
-    )
+    fits = test.outputs[0].type.shape[axis] < 2**31
+    return Places(test.inputs, place, _diagonal(graph, test, axis)) if fits else None
 
 
 def _diagonal(graph: Graph, test: Equation, axis: int) -> int | None:
