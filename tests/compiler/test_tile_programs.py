@@ -84,8 +84,65 @@ def test_the_highest_precision_keeps_what_float32_holds(odd, monkeypatch):
 
     assert nests(plan_of(function, x, y, values), Sweep)
     with np.errstate(all="ignore"):
-        # The largest numbers are cut and not rounded into two, which loses two bits.
-        check(function, [x, y, values], card_for(0), 2**-21 * (odd > 3e38), has_nan=True)
+        check(function, [x, y, values], card_for(0), has_nan=True)
+
+
+def test_the_highest_precision_does_not_overflow_where_float32_would_not(monkeypatch):
+    sweep_every_chain(monkeypatch.setattr)
+    x = np.eye(24, dtype=np.float32) * np.float32(2.0**64 - 2.0**51)
+
+    def function(x, y):
+        return jnp.dot(x, y.T, precision="highest").max(1)
+
+    assert nests(plan_of(function, x, x), Sweep)
+    check(function, [x, x], card_for(0), 2**-22)
+
+
+@pytest.mark.parametrize("wanted", [(2,), (1, 2)])
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("precision", ["default", "highest"])
+def test_sweeps_along_rows_and_along_columns_agree_on_each_minimum(precision, dtype, wanted, monkeypatch):
+    sweep_every_chain(monkeypatch.setattr)
+    rng, rows = np.random.default_rng(0), 2**15 if ON_A_GPU else 70
+    arguments = [rng.normal(size=shape).astype(dtype) for shape in ((rows, 48), (100, 48), (100,))]
+
+    def chamfer(x, y, bias):
+        return (bias - jnp.dot(x, y.T, precision=precision, preferred_element_type=np.float32)).min(1).sum()
+
+    def lines_found(x, y, bias):
+        *others, counts = ofx.grad(chamfer, wanted)(x, y, bias.astype(np.float32))
+        return counts.sum(), others
+
+    assert {sweep.own.name for sweep in nests(plan_of(lines_found, *arguments), Sweep)} == {"row", "column"}
+    assert abs(ofx.jit(lines_found)(*arguments)[0] - rows) < 0.1
+
+
+def at_peaks(table, values):
+    return jnp.where(table == table.max(1, keepdims=True), values, 0).sum(1)
+
+
+def narrow(table):
+    return table.astype(ml_dtypes.bfloat16).astype(np.float32)
+
+
+MEETING_THEIR_PEAKS = {
+    "another product": lambda x, y: at_peaks(values=x @ y.T, table=x[::-1] @ y.T),
+    "a given table": lambda x, y: at_peaks(narrow(x[:, :1] * y[:, 0]), x @ y.T),
+    "a given softmax": lambda x, y: (ofx.nn.softmax(narrow(300 * x[:, :1] * y[:, 0])) * (x @ y.T)).sum(1),
+    "the overall peak": lambda x, y: jnp.exp((s := (x @ y.T).astype(jnp.bfloat16) * 30) - s.max()).sum(1, np.float32),
+    "a quotient": lambda x, y: ((s := x @ y.T) / s.max(1, keepdims=True) == 1).sum(1),
+    "a whole quotient": lambda x, y: ((s := abs(x @ y.T)) / s.max(1, keepdims=True)).astype(int).sum(1),
+}
+
+
+@pytest.mark.parametrize("name", MEETING_THEIR_PEAKS)
+def test_a_table_and_its_peaks_are_rounded_alike(name, monkeypatch):
+    sweep_every_chain(monkeypatch.setattr)
+    arguments = [
+        np.random.default_rng(lines).normal(size=(lines, 24)).astype(np.float16).astype(np.float32)
+        for lines in (70, 90)
+    ]
+    check(MEETING_THEIR_PEAKS[name], arguments, card_for(0), 1e-2)
 
 
 def test_the_highest_precision_divides_by_a_denormal_total(monkeypatch):

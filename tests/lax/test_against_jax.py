@@ -194,3 +194,10 @@ def test_precision_is_recorded_from_the_argument_or_the_default():
         assert is_exact(precision="float32") and not is_exact() and not is_exact(precision=ofx.lax.Precision.HIGH)
     with ofx.default_matmul_precision("highest"):
         assert is_exact() and not is_exact(precision="default")
+
+
+def test_the_count_of_top_k_is_any_known_integer():
+    x = np.arange(5.0)
+    np.testing.assert_array_equal(ofx.lax.top_k(x, ofx.numpy.array(2))[1], [4, 3])
+    with pytest.raises(TypeError):
+        ofx.lax.top_k(x, 2.0)

@@ -8,6 +8,7 @@ from ofx.compiler.graph import Graph
 from ofx.core.ir import dtypes
 from ofx.core.ir.program import Equation, Program, Value, Var
 from ofx.core.tracing.call import call_p
+from ofx.lax.primitives.elementwise import sign_p, sqrt_p
 
 # An array dwarfs others that it is this many times the size of.
 DWARFS = 4
@@ -40,17 +41,20 @@ def chains_from(
 def compares_with_itself(graph: Graph, chain: Chain, earlier: Sequence[Var] = ()) -> bool:
     """Whether it computes a product again, and compares that with what came of it `earlier` or elsewhere.
 
-    Their last bits may differ, and then no element would equal the maximum.
+    Their last bits may differ, and then no element would equal the maximum, or one would exceed it under a root.
     """
     sources = [*earlier, *[x for x in chain.copies if graph.definitions[x].primitive.is_contraction]]
     if not sources:
         return False
     ancestors, new = graph.ancestors_among(sources), set[Value]()
     old: set[Value] = {own for own, x in zip(chain.program.inputs, chain.arguments) if ancestors[x]}
+    table_sizes = {product.outputs[0].type.size for product in chain.products}
     for equation in chain.program.equations:
         floats = [x for x in equation.inputs if dtypes.is_inexact(x.type.dtype)]
         is_old, is_new = not old.isdisjoint(floats), not new.isdisjoint(floats)
-        if is_old and is_new and equation.outputs[0].type.dtype == dtypes.bool_:
+        result = equation.outputs[0].type
+        is_sensitive = equation.primitive in (sqrt_p, sign_p) and result.size in table_sizes
+        if is_old and is_new and (is_sensitive or result.dtype == dtypes.bool_):
             return True
         old.update(equation.outputs * is_old)
         new.update(equation.outputs * (is_new or equation.primitive.is_contraction))
@@ -83,7 +87,7 @@ def with_chains_changed(
         ):
             continue
         tried.update(equation.outputs[0] for equation in chain.products)
-        if rereads and compares_with_itself(graph, chain):
+        if compares_with_itself(graph, chain):
             continue
         if (key := (chain.program.fingerprint, seed.line)) not in changed:
             changed[key] = change(chain)

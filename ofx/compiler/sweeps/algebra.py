@@ -35,18 +35,20 @@ def is_given(value: Scalar) -> bool:
     return not any(isinstance(node, Dot | Reduce) for node in at_each_point([value]))
 
 
-def relaxed(values: Sequence[Scalar], region: Region, *, exact: bool) -> list[Scalar]:
+def relaxed(values: Sequence[Scalar], pinned: Sequence[Scalar], region: Region, *, exact: bool) -> list[Scalar]:
     """`values` without roundings to narrow floats, and with a reciprocal for each divisor that a line shares.
 
-    What is compared must come out the same in every sweep, so it stays rounded. Keys stay as they are, for their ties.
+    What is compared, cut to a whole number or `pinned` must come out the same wherever it is computed, so it stays
+    rounded. Keys stay as they are, for their ties.
     """
     both = region.lines
     tests = [node for node in in_order(values) if isinstance(node, Apply) and node.operation in scalar.COMPARISONS]
-    tests = [test for test in tests if both <= test.axes and not is_given(test) and _feels_rounding(test)]
+    tests = [test for test in tests if both <= test.axes and _feels_rounding(test)]
     keys = [selection.value for selection in selections_in(values)]
     if any(operands_if(node, "exp") or operands_if(node, "exp2") for node in at_each_point([*tests, *keys])):
         raise Unsuited("exponentials of it are compared, and a sweep would round those otherwise")
-    compared, ranked = set(in_order(tests)), set(in_order(keys))
+    steps = [node for node in in_order(values) if isinstance(node, Apply) and both <= node.axes and _is_step(node)]
+    compared, ranked = set(in_order([*tests, *steps, *pinned])), set(in_order(keys))
 
     def relax(old: Node, node: Scalar) -> Scalar:
         if (choice := operands_if(node, "select"))[1:] == (TRUE, FALSE):
@@ -59,7 +61,7 @@ def relaxed(values: Sequence[Scalar], region: Region, *, exact: bool) -> list[Sc
             return wide if old not in compared or (isinstance(wide, Reduce) and wide.operation == "max") else node
         if node.operation == "div" and both <= first.axes and not both <= last.axes and not is_given(first):
             # A softmax's total is at least one. The reciprocal of another divisor might overflow.
-            is_safe = not exact or isinstance(last, Const) or find_softmax([last])
+            is_safe = isinstance(last, Const) or (old not in compared and (not exact or find_softmax([last])))
             return scalar.apply("mul", first, reciprocal(last)) if is_safe else node
         if node.operation == "max" and _MINUS_INFINITY in node.operands:
             return first if last is _MINUS_INFINITY else last
@@ -74,9 +76,18 @@ def _feels_rounding(test: Apply) -> bool:
     return left is not right and not any(isinstance(x, Const) and math.isinf(x.value) for x in (left, right))
 
 
+def _is_step(node: Apply) -> bool:
+    truncates = dtypes.is_integer(node.dtype) and dtypes.is_inexact(node.operands[0].dtype)
+    return node.operation in ("floor", "ceil", "trunc") or truncates
+
+
 def _widened(narrow: Scalar) -> Scalar:
+    """What is given keeps its rounding, since other kernels may have computed it too."""
     if source := operands_if(narrow, "convert"):
-        return scalar.convert(source[0], dtypes.float32)
+        if not is_given(source[0]):
+            return scalar.convert(source[0], dtypes.float32)
+        if choice := operands_if(source[0], "select"):
+            narrow = scalar.select(choice[0], *[scalar.convert(x, narrow.dtype) for x in choice[1:]])
     if choice := operands_if(narrow, "select"):
         return scalar.select(choice[0], _widened(choice[1]), _widened(choice[2]))
     return scalar.convert(narrow, dtypes.float32)

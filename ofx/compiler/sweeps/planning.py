@@ -55,6 +55,7 @@ def fuse_sweeps(graph: Graph, target: Target, owner: Equation | None) -> list[No
         try:
             reader = Reader(region, graph, loose, bits)
             values = [reader.read(use) for use in region.uses]
+            reader.check_one_origin(values)
             planner = _Planner(region, graph, target, owner, lambda var, use: bool(ancestors[var] & bits[use.var]))
             equations = planner.plan(values, exact=reader.exact)
         except (Unsuited, OverflowError, RecursionError) as refusal:
@@ -143,7 +144,7 @@ class _Planner:
 
     def _simplify(self, values: Sequence[Scalar]) -> None:
         region = self.region
-        self.values = algebra.relaxed(values, region, exact=self.factors == "exact")
+        self.values = algebra.relaxed(values, self._read_back(values), region, exact=self.factors == "exact")
         softmax = algebra.find_softmax(self.values)
         if softmax and softmax.peak in self.values:
             peak_use = region.uses[self.values.index(softmax.peak)]
@@ -163,6 +164,15 @@ class _Planner:
                 raise Unsuited(f"this card's matrix cores do not multiply {dtype}")
             if dtype == dtypes.float32 and len(region.lines) == 1:
                 raise Unsuited("multiply-adds keep up with memory on one line of float32, and round nothing")
+
+    def _read_back(self, values: Sequence[Scalar]) -> list[Scalar]:
+        """The values whose extremes come back to them through memory, rounded, as in `x - x.max()`."""
+        loads = [x for x in in_order(values) if isinstance(x, Load) and all(a.name != "feature" for a in x.axes)]
+        variables = [self.slots.variables[load.slot] for load in loads]
+        extremes = [
+            (use, x) for use, x in zip(self.region.uses, values) if isinstance(x, Reduce) and x.operation != "add"
+        ]
+        return [x.value for use, x in extremes if any(self.follows(var, use) for var in variables)]
 
     def _is_result(self, node: Node) -> bool:
         return algebra.is_sum(node) or node in self.online

@@ -2,17 +2,18 @@
 
 import math
 from collections import ChainMap
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 
 from ofx.compiler.fusion import operands
 from ofx.compiler.fusion.expressions import Expressions
 from ofx.compiler.graph import Graph
 from ofx.compiler.sweeps import regions, selections
+from ofx.compiler.sweeps.refusals import Unsuited
 from ofx.compiler.sweeps.regions import Region, Use
 from ofx.core.ir import dtypes, scalar
 from ofx.core.ir.dtypes import DType
 from ofx.core.ir.index import Axis, Index, Point, unflatten
-from ofx.core.ir.interning import Node
+from ofx.core.ir.interning import Node, in_order
 from ofx.core.ir.program import Equation, Value, Var
 from ofx.core.ir.scalar import TRUE, Load, Scalar
 from ofx.core.tracing.primitive import Role
@@ -57,6 +58,7 @@ class Reader:
         self._steps: int | None = None
         # Whether any product that was read may not round its factors.
         self.exact = False
+        self._other_products: set[Var] = set()
 
     def read(self, use: Use) -> Scalar:
         """The uses are read in order. The value of a fold of floats, or of a mix, is float32."""
@@ -81,6 +83,19 @@ class Reader:
             self._folds[use.var] = use.offset, scalar.convert(fold, use.var.type.dtype)
         return fold
 
+    def check_one_origin(self, values: Sequence[Scalar]) -> None:
+        """A product that is computed again has other last bits, so it must not meet its own stored maximum."""
+        graph, points = self.graph, self.region.points
+        end, derived = max(graph.places[use.var] for use in self.region.uses), set[Value]()
+        pending = list(self._other_products)
+        while pending:
+            users = [graph.program.equations[place] for place in graph.users[pending.pop()] if place < end]
+            found = {var for user in users for var in user.outputs if var not in points and var not in derived}
+            derived |= found
+            pending += found
+        if any(isinstance(node, Load) and graph.slots.variables[node.slot] in derived for node in in_order(values)):
+            raise Unsuited("it meets another table and what is made of that, which a sweep would round otherwise")
+
     def _fetch(self, var: Var, offset: Index, guard: Scalar) -> Scalar:
         if var in self._folds and self._folds[var][0] is offset:
             return self._folds[var][1]
@@ -88,6 +103,7 @@ class Reader:
         if equation and guard is TRUE and (equation is self.region.seed or var not in self.results):
             score = regions.is_shallow_product(equation) and self._score(equation, at)
             if score:
+                self._other_products |= {var} - self.region.points.keys()
                 return scalar.convert(score, var.type.dtype)
         spans_both = self.region.lines <= offset.axes
         if not (equation and self._is_local(var)):

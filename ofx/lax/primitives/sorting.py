@@ -11,7 +11,7 @@ import numpy as np
 from ofx.core.debug.errors import DTypeError, ShapeError
 from ofx.core.ir import dtypes
 from ofx.core.ir.program import Program
-from ofx.core.ir.sizes import variables_of
+from ofx.core.ir.sizes import as_size, variables_of
 from ofx.core.ir.types import ArrayType
 from ofx.core.sharding.factors import Factors, Shard
 from ofx.core.tracing import basics
@@ -192,7 +192,7 @@ def top_k(operand: ArrayLike, k: int, *, axis: int = -1) -> list[Array]:
     """The `k` largest elements along `axis` and their positions. Of equal elements, the earlier comes first."""
     x = as_array(operand)
     axis = canonical_axis(axis, x.ndim)
-    size = x.shape[axis]
+    size, k = x.shape[axis], as_size(k)
     if not 0 <= k <= size:
         raise ShapeError(f"top_k cannot take {k} elements along axis {axis} of {x.type}.")
     return [basics.move_axis(y, x.ndim - 1, axis) for y in top_k_p.bind(basics.move_axis(x, axis, x.ndim - 1), k=k)]

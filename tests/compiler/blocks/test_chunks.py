@@ -96,7 +96,13 @@ def largest_scores_in_a_layer(a, b):
     ).sum()
 
 
-@pytest.mark.parametrize("loss", [nearest_both_ways, largest_scores_in_a_layer])
+def roots_of_gaps(a, b):
+    scores = a @ b.T
+    peaks = lax.stop_gradient(scores)
+    return (jnp.sqrt(peaks.max(0) - peaks) * jnp.sqrt(peaks.max(1, keepdims=True) - peaks) * scores).sum()
+
+
+@pytest.mark.parametrize("loss", [nearest_both_ways, largest_scores_in_a_layer, roots_of_gaps])
 def test_a_product_that_is_computed_again_is_not_compared_with_its_earlier_self(loss):
     """The two may differ in their last bits, so it is stored."""
     program = ofx.make_jaxpr(ofx.grad(loss))(*[ofx.ShapeDtypeStruct((size, 70), "float32") for size in (997, 1009)])

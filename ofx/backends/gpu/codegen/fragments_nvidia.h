@@ -17,17 +17,16 @@ template <int PENDING> INLINE void await_tiles() {
 // Laid out as sums are. For TensorFloat-32 that permutes the depth, but alike in both operands.
 template <Format F> const bool IS_WIDE = F == F32 || F == SPLIT;
 template <Format F> struct Fragment { u32 at[IS_WIDE<F> ? 8 : 4]; };
+// The parts add up to half of a factor, so that neither a high part nor a product of two is rounded up to infinity.
 template <> struct Fragment<SPLIT> { Fragment<F32> high, low; };
 
 template <Format F> INLINE Fragment<F> narrow(const Sums& sums) {
   Fragment<F> made;
   if constexpr (F == SPLIT) {
     EACH(i, 8) {
-      // The largest numbers are cut, since they would round to infinity. The instruction cuts the low part itself.
-      const float x = sums.at[i], rounded = bitcast<float>(to_tf32(x));
-      const u32 high = fabsf(rounded) > LARGEST_FLOAT ? bitcast<u32>(x) & 0xffffe000 : bitcast<u32>(rounded);
-      made.high.at[i] = high;
-      made.low.at[i] = bitcast<u32>(x - bitcast<float>(high));
+      // The instruction cuts the low part itself.
+      made.high.at[i] = to_tf32(sums.at[i] * 0.5f);
+      made.low.at[i] = bitcast<u32>(fmaf(sums.at[i], 0.5f, -bitcast<float>(made.high.at[i])));
     }
   } else if constexpr (F == F32) {
     EACH(i, 8) made.at[i] = to_tf32(sums.at[i]);
@@ -81,12 +80,16 @@ template <Format F> INLINE void multiply_squares(Sums& sums, const Fragment<F>& 
 // Three products keep float32's accuracy, if they are added up apart from the sums: the instruction rounds towards zero.
 // A factor that is not finite has NaN for its low part. That is dropped, and the high parts give what IEEE says.
 INLINE void multiply_squares(Sums& sums, const Fragment<SPLIT>& own, const Fragment<SPLIT>& other) {
-  Sums part = {};
+  // The small products are made apart too: a score must have the same bits whichever of its operands is the own one.
+  Sums part = {}, mirrored = {};
   multiply_squares(part, own.low, other.high);
-  multiply_squares(part, own.high, other.low);
-  EACH(at, SHARE) part.at[at] = fabsf(part.at[at]) <= LARGEST_FLOAT ? part.at[at] : 0;
+  multiply_squares(mirrored, own.high, other.low);
+  EACH(at, SHARE) {
+    const float small = part.at[at] + mirrored.at[at];
+    part.at[at] = fabsf(small) <= LARGEST_FLOAT ? small : 0;
+  }
   multiply_squares(part, own.high, other.high);
-  EACH(at, SHARE) sums.at[at] += part.at[at];
+  EACH(at, SHARE) sums.at[at] = fmaf(part.at[at], 4, sums.at[at]);
 }
 
 template <bool TURNED, int M, class OwnTile> INLINE auto read_own(OwnTile own, int m, int k, int shift) {
