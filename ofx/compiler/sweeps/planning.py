@@ -13,7 +13,7 @@ from ofx.compiler.fusion.materialize import updates_in_place
 from ofx.compiler.graph import Graph, keeps_elements
 from ofx.compiler.sweeps import algebra, masks
 from ofx.compiler.sweeps.reading import Copied, Reader
-from ofx.compiler.sweeps.refusals import Unsuited, needs_whole, note
+from ofx.compiler.sweeps.refusals import Unsuited, is_table, needs_whole, note
 from ofx.compiler.sweeps.regions import Region, Use, find_regions, is_shallow_product
 from ofx.compiler.sweeps.splitting import Splitting
 from ofx.compiler.target import Target
@@ -60,7 +60,7 @@ def fuse_sweeps(graph: Graph, target: Target, owner: Equation | None) -> list[No
             equations = planner.plan(values, exact=reader.exact)
         except (Unsuited, OverflowError, RecursionError) as refusal:
             reason = str(refusal) if isinstance(refusal, Unsuited) else "too much is computed from each element"
-            notes += note(region.seed.outputs[0], region.seed.line, reason)
+            notes += note(region.seed.outputs[0], region.seed.line, reason) if is_table(graph, region.seed) else []
             continue
         graph.redefine([use.var for use in region.uses], equations)
         for use in (use for use in region.uses if not use.equation):

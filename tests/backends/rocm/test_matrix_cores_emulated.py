@@ -76,6 +76,12 @@ def test_the_widest_heads_do_not_spill(target, instruction):
     assert not any(kernel.spills for kernel in report.kernels)
 
 
+def test_a_product_whose_scales_would_spill_gets_a_narrower_tile():
+    codes, scales = (ofx.ShapeDtypeStruct((1, 4096, n), x) for n, x in ((4096, jnp.float8_e4m3fn), (1, np.float32)))
+    (kernel,) = ofx.explain(ofx.nn.scaled_matmul, target="gfx1201")(codes, codes, scales, scales).kernels
+    assert not kernel.spills
+
+
 def multiply_with_tiles(dtype, tiles):
     from ofx.compiler import tile_search
     from ofx.kernel.tiling import Staging

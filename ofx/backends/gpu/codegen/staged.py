@@ -1,6 +1,7 @@
 """The schedule of a staged product: a block computes one tile, from slices that pass through a ring of stages."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TypeVar
 
 from ofx.backends.gpu.codegen.entry import Entry
@@ -23,6 +24,8 @@ from ofx.kernel.tiling import Staging
 
 P = TypeVar("P", bound=Pipeline)
 _BAND = 8
+# Half of a multiple of this many columns is a tile in any dtype and orientation.
+_HALVED_COLUMNS = 64
 
 
 def render_staged(nest: Contraction, hardware: Hardware, cores: MatrixCores) -> Iterator[Entry]:
@@ -38,6 +41,9 @@ def render_staged(nest: Contraction, hardware: Hardware, cores: MatrixCores) -> 
         staged = _StagedWriter(nest, hardware, cores)
         staged.writer.fetches_ahead = fetches_ahead
         yield staged.write(residents)
+    if not cores.copies_ahead and nest.tiling.columns % _HALVED_COLUMNS == 0:
+        narrower = replace(nest.tiling, columns=nest.tiling.columns // 2)
+        yield _StagedWriter(nest.replace(tiling=narrower), hardware, cores).write(2)
 
 
 def persistent_blocks(tiles: int, hardware: Hardware) -> int:
