@@ -167,6 +167,13 @@ def test_searches_of_a_table_keep_its_ties_and_its_nan(seed, monkeypatch):
     check(function, arguments, card_for(seed), has_nan=True)
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_the_far_end_of_a_sort_meets_the_right_sums(axis, monkeypatch):
+    sweep_every_chain(monkeypatch.setattr)
+    arguments = [small(random.Random(lines), (lines, 24), np.float32) for lines in (40, 90)]
+    check(lambda x, y: jnp.argsort((s := x @ y.T) * s.sum(axis, keepdims=True))[:, -3:], arguments, card_for(0))
+
+
 @pytest.mark.parametrize("seed", seeds(12))
 def test_attention_of_few_queries_is_exact_in_any_number_of_parts(seed, monkeypatch):
     sweep_every_chain(monkeypatch.setattr)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from ofx.compiler.sweeps.algebra import at_each_point, is_sum
+from ofx.compiler.sweeps.refusals import Unsuited
 from ofx.core.ir import dtypes, scalar
 from ofx.core.ir.dtypes import DType
 from ofx.core.ir.index import ZERO, Axis
@@ -26,6 +27,8 @@ def top_k(value: Scalar, axis: Axis, count: int) -> tuple[Scalar, Scalar]:
 def mirrored(value: Scalar, axis: Axis) -> Scalar:
     """`value` from the other end of `axis`. The sums in it stay as they are."""
     sums = {node: node for node in at_each_point([value]) if is_sum(node)}
+    if any(axis in node.axes for node in sums):
+        raise Unsuited("it is searched from the far end, after a reduction of it along the other axis")
     return Rewriter({**sums, axis: ZERO + (axis.extent - 1) - axis.as_index()})(value)
 
 
