@@ -19,10 +19,9 @@ from ofx.compiler.passes.small_types import without_small_types
 from ofx.compiler.planning.memory import assign_buffers
 from ofx.compiler.planning.plan import Plan
 from ofx.compiler.planning.schedule import schedule
-from ofx.compiler.sweeps.refusals import with_refusals
+from ofx.compiler.sweeps.refusals import Refusal, with_refusals
 from ofx.compiler.target import Target
 from ofx.core.ir.program import Program
-from ofx.core.runtime.backend import Note
 from ofx.core.runtime.garbage import no_garbage_collection
 from ofx.core.runtime.progress import reached
 
@@ -48,7 +47,7 @@ def build(program: Program, target: Target, donated: frozenset[int], finish: Cal
 def _plan(simplified: Program, target: Target, donated: frozenset[int]) -> Plan:
     reached(f"fusing {len(simplified.equations):,} operations")
     program = with_slices_in_place(without_complex(simplified, target))
-    refusals: list[Note] = []
+    refusals: list[Refusal] = []
     program = legalize(fuse_chains(arrange(program, target, refusals), target), target, partial(plan_loop, {}))
     types = simplified.input_types, simplified.output_types
     plan = assign_buffers(schedule(program, target), *types, donated, rests=target.overlaps_launches)

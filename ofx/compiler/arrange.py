@@ -10,12 +10,12 @@ from ofx.compiler.passes.padding import pad_dimensions
 from ofx.compiler.spellings import respell, respell_for_sweeps
 from ofx.compiler.sweeps.loops import with_local_matrices
 from ofx.compiler.sweeps.planning import fuse_sweeps
+from ofx.compiler.sweeps.refusals import Refusal
 from ofx.compiler.target import Target
 from ofx.core.ir.program import Equation, Program, with_programs
-from ofx.core.runtime.backend import Note
 
 
-def arrange(program: Program, target: Target, refusals: list[Note], owner: Equation | None = None) -> Program:
+def arrange(program: Program, target: Target, refusals: list[Refusal], owner: Equation | None = None) -> Program:
     """`program`, which is simplified, with a ready kernel for each sweep and each convolution.
 
     Other products are respelled and layouts are assigned in between, since a chain is followed as it was written and
@@ -37,7 +37,7 @@ def arrange(program: Program, target: Target, refusals: list[Note], owner: Equat
     return pad_dimensions(program) if target.machine and not target.any_size else program
 
 
-def _with_arranged_bodies(equation: Equation, target: Target, refusals: list[Note]) -> Equation:
+def _with_arranged_bodies(equation: Equation, target: Target, refusals: list[Refusal]) -> Equation:
     if not equation.primitive.holds_programs:
         return equation
     arranged = partial(arrange, target=target, refusals=refusals, owner=equation)

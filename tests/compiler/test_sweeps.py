@@ -47,6 +47,7 @@ def gradient(function):
         (lambda q, k, v: lax.top_k(scores(q, k), 64), HEADS, "64 of each line are chosen"),
         (lambda q, k, v: nn.softmax(scores(q, k)).argmax(-1), HEADS, "exponentials of it are compared"),
         (lambda q, k, v: nn.softmax(scores(q, k)) * nn.softmax(scores(v, k)) @ v, HEADS, "meets another table"),
+        (attend, [(64, 8192, 512)] * 3, "is stored in chunks, because"),
         (attend, [(8, 2048, 512)] * 3, "a depth of 512"),
         (attend, [(64, 8192, 64), *[(64, 8, 64)] * 2], "summed along fewer than 16 lines"),
         (attend, [(8192, 1, 64), *[(8192, 256, 64)] * 2], "and only 256 the other"),

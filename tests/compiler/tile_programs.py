@@ -183,8 +183,8 @@ def random_search(seed):
             "top_k": lambda: lax.top_k(table, k),
             "top_k of columns": lambda: lax.top_k(table, min(k, m), axis=-2),
             "positions": lambda: lax.top_k(jnp.clip(table, -40, 40), k)[1],
-            "first": lambda: jnp.argsort(table)[..., :k],
-            "last": lambda: jnp.argsort(table)[..., ::-1][..., :k],
+            "first": lambda: jnp.argsort(table, descending=seed % 2 == 0)[..., :k],
+            "last": lambda: jnp.argsort(table, descending=seed % 2 == 0)[..., ::-1][..., :k],
             "rank": lambda: (table > 3).sum(-1),
         }
         return [made[use]() for use in uses]

@@ -38,9 +38,11 @@ def select_ends(graph: Graph, target: Target) -> None:
         if used and pays and dtypes.kind(keys.dtype) in "iuf":
             first, last = max(run.stop for run in used), keys.shape[axis] - min(run.start for run in used)
             if 0 < min(first, last) <= _SHARE * keys.shape[axis]:
-                replace(
-                    graph, sort.outputs, partial(_end, axis, min(first, last), last < first), sort.inputs, sort.line
-                )
+                # A descending sort reverses its keys, which a sweep could not follow if they were reversed again.
+                maker = graph.definitions.get(sort.inputs[0])
+                flips = maker if maker and maker.primitive is rev_p and maker.params["axes"] == (axis,) else None
+                end = partial(_end, axis, min(first, last), last < first, flips is not None)
+                replace(graph, sort.outputs, end, [(flips or sort).inputs[0], *sort.inputs], sort.line)
 
 
 def expand_top_k(graph: Graph, target: Target) -> None:
@@ -66,14 +68,14 @@ def _used(graph: Graph, x: Value, axis: int, depth: int) -> list[range]:
     return runs
 
 
-def _end(axis: int, count: int, is_last: bool, *operands: Array) -> list[Array]:
-    """The sorted `operands`, with zeros in all but `count` places at one end."""
-    size, last = operands[0].shape[axis], operands[0].ndim - 1
-    ranks = basics.move_axis(ranks_of(operands[0]), axis, last)
-    if is_last:  # Of equal elements the later ones are then wanted.
-        order = lax.rev(lax.sub(size - 1, top_k_p.bind(lax.rev(ranks, (last,)), k=count)[1]), (last,))
-    else:
-        order = top_k_p.bind(lax.bitwise_not(ranks), k=count)[1]
+def _end(axis: int, count: int, is_last: bool, is_flipped: bool, keys: Array, *operands: Array) -> list[Array]:
+    """`operands` sorted by `keys`, or by their reverse, with zeros in all but `count` places at one end."""
+    size, last = keys.shape[axis], keys.ndim - 1
+    ranks = basics.move_axis(ranks_of(keys), axis, last)
+    ranks = ranks if is_last else lax.bitwise_not(ranks)
+    # At the last end, the later of equal elements are wanted.
+    order = top_k_p.bind(ranks if is_last == is_flipped else lax.rev(ranks, (last,)), k=count)[1]
+    order = lax.rev(lax.sub(size - 1, order), (last,)) if is_last else order
     margins = (size - count, 0) if is_last else (0, size - count)
     parts = [take_along(x, basics.move_axis(order, last, axis), axis) for x in operands]
     return [pad_in_dim(x, basics.zero_like(x), axis, *margins) for x in parts]

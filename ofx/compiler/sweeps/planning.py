@@ -13,7 +13,7 @@ from ofx.compiler.fusion.materialize import updates_in_place
 from ofx.compiler.graph import Graph, keeps_elements
 from ofx.compiler.sweeps import algebra, masks
 from ofx.compiler.sweeps.reading import Copied, Reader
-from ofx.compiler.sweeps.refusals import Unsuited, is_table, needs_whole, note
+from ofx.compiler.sweeps.refusals import Refusal, Unsuited, is_table, needs_whole
 from ofx.compiler.sweeps.regions import Region, Use, find_regions, is_shallow_product
 from ofx.compiler.sweeps.splitting import Splitting
 from ofx.compiler.target import Target
@@ -23,7 +23,6 @@ from ofx.core.ir.interning import Node, in_order
 from ofx.core.ir.program import Equation, Value, Var
 from ofx.core.ir.scalar import FALSE, Load, Scalar
 from ofx.core.ir.types import ArrayType
-from ofx.core.runtime.backend import Note
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array
 from ofx.core.tracing.primitive import Role
@@ -43,11 +42,11 @@ _WORTH_OF_MEMORY, _LARGE_BYTES = 1.3, 2**26
 _WORTH_OF_FITTING, _HUGE_BYTES = 4, 2**32
 
 
-def fuse_sweeps(graph: Graph, target: Target, owner: Equation | None) -> list[Note]:
+def fuse_sweeps(graph: Graph, target: Target, owner: Equation | None) -> list[Refusal]:
     """Returns why tables are stored all the same. The program is a body of `owner`, if there is one."""
-    regions, notes = find_regions(graph, owner)
+    regions, refusals = find_regions(graph, owner)
     if not regions:
-        return notes
+        return refusals
     results = [use.var for region in regions for use in region.uses]
     ancestors, bits = graph.ancestors_among(results), {var: 1 << number for number, var in enumerate(results)}
     loose = _made_of_products(graph, {var for region in regions for var in region.points} | set(results))
@@ -58,14 +57,15 @@ def fuse_sweeps(graph: Graph, target: Target, owner: Equation | None) -> list[No
             reader.check_one_origin(values)
             planner = _Planner(region, graph, target, owner, lambda var, use: bool(ancestors[var] & bits[use.var]))
             equations = planner.plan(values, exact=reader.exact)
-        except (Unsuited, OverflowError, RecursionError) as refusal:
-            reason = str(refusal) if isinstance(refusal, Unsuited) else "too much is computed from each element"
-            notes += note(region.seed.outputs[0], region.seed.line, reason) if is_table(graph, region.seed) else []
+        except (Unsuited, OverflowError, RecursionError) as error:
+            reason = str(error) if isinstance(error, Unsuited) else "too much is computed from each element"
+            if is_table(graph, region.seed):
+                refusals.append(Refusal(region.seed.outputs[0].type, region.seed.line, reason))
             continue
         graph.redefine([use.var for use in region.uses], equations)
         for use in (use for use in region.uses if not use.equation):
-            notes += note(use.var, region.seed.line, needs_whole(use.user, owner))
-    return notes
+            refusals.append(Refusal(use.var.type, region.seed.line, needs_whole(use.user, owner)))
+    return refusals
 
 
 def _made_of_products(graph: Graph, claimed: set[Var]) -> dict[Var, Equation]:

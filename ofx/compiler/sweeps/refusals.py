@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from ofx.compiler.graph import Graph
-from ofx.compiler.planning.plan import Launch, Plan, Product, walk
+from ofx.compiler.planning.plan import Launch, Plan, Product, Repeat, walk
 from ofx.core.ir import dtypes
-from ofx.core.ir.program import Equation, Value
+from ofx.core.ir.program import Equation
+from ofx.core.ir.types import ArrayType
 from ofx.core.runtime.backend import Note
 from ofx.core.runtime.memory import size_text
 from ofx.core.tracing import basics
@@ -21,6 +23,7 @@ from ofx.lax.primitives.sorting import sort_p, top_k_p
 
 # A smaller table is not worth a note, and its uses are followed this far.
 _LARGE, _MOST_ARRAYS = 2**20, 200
+FOLDS = basics.reduce_sum_p, reduce_max_p, reduce_min_p
 _VERBS = {concatenate_p: "concatenated", slice_p: "sliced", pad_p: "padded", sort_p: "sorted", gather_p: "indexed"}
 
 
@@ -28,9 +31,12 @@ class Unsuited(Exception):
     """A table is better left as it is. The message says why, in words that follow "because"."""
 
 
-def note(table: Value, line: str, reason: str) -> list[Note]:
-    text = f"The table of scores {table.type} ({size_text(table.type.nbytes)}) is stored, because {reason}."
-    return [Note(text, line)] if table.type.size >= _LARGE else []
+class Refusal(NamedTuple):
+    """Why the `table` that is made at a `line` of the user's is stored."""
+
+    table: ArrayType
+    line: str
+    reason: str
 
 
 def needs_whole(user: Equation | None, owner: Equation | None) -> str:
@@ -45,9 +51,7 @@ def needs_whole(user: Equation | None, owner: Equation | None) -> str:
         return f"{user.params['k']} of each line are chosen, and a sweep keeps up to {MOST_PLACES}, of 16 or 32 bits"
     if user.primitive.is_contraction:
         return "the product that takes it is not along its lines, or not 8 to 256 wide"
-    if user.primitive in (basics.reduce_sum_p, reduce_max_p, reduce_min_p) and dtypes.is_inexact(
-        user.outputs[0].type.dtype
-    ):
+    if user.primitive in FOLDS and dtypes.is_inexact(user.outputs[0].type.dtype):
         return "it is reduced along something else than its whole rows or columns, as for the gradient of a bias"
     return f"{user.primitive} takes it, which a sweep cannot do"
 
@@ -75,13 +79,17 @@ def is_written_out_product(graph: Graph, equation: Equation) -> bool:
     return all(maker and maker.primitive is basics.broadcast_in_dim_p for maker in makers)
 
 
-def with_refusals(plan: Plan, refusals: Sequence[Note]) -> Plan:
-    """`plan` with those of the notes that still hold. A later pass may have kept a table in a block."""
-    if not refusals:
+def with_refusals(plan: Plan, refusals: Sequence[Refusal]) -> Plan:
+    """`plan` with notes on the large tables that it stores. A later pass may have kept one in a block."""
+    if not (large := [each for each in dict.fromkeys(refusals) if each.table.size >= _LARGE]):
         return plan
     lines: set[str] = set()
     for step in walk(plan.steps):
         kernels = [call.kernel for call in step.calls] if isinstance(step, Launch) else []
         if isinstance(step, Product) or any(isinstance(kernel, Contraction | Sweep) for kernel in kernels):
             lines.update(map(str, step.lines))  # type: ignore[union-attr]
-    return replace(plan, notes=(*[each for each in dict.fromkeys(refusals) if str(each.line) in lines], *plan.notes))
+    has_loops, notes = any(isinstance(step, Repeat) for step in walk(plan.steps)), []
+    for table, line, reason in (each for each in large if str(each.line) in lines):
+        how = "stored in chunks" if has_loops and plan.arena_bytes + sum(plan.result_bytes) < table.nbytes else "stored"
+        notes.append(Note(f"The table of scores {table} ({size_text(table.nbytes)}) is {how}, because {reason}.", line))
+    return replace(plan, notes=(*notes, *plan.notes))

@@ -7,19 +7,18 @@ from typing import NamedTuple
 
 from ofx.compiler.fusion.operands import operand_point, placed, result_axes
 from ofx.compiler.graph import Graph, keeps_elements, onward
-from ofx.compiler.sweeps.refusals import Unsuited, is_table, is_written_out_product, needs_whole, note
+from ofx.compiler.sweeps.refusals import FOLDS, Refusal, Unsuited, is_table, is_written_out_product, needs_whole
 from ofx.core.ir import dtypes
 from ofx.core.ir.index import Axis, Index, Point, flatten, unflatten
 from ofx.core.ir.program import Equation, Value, Var
 from ofx.core.ir.types import Axes, Shape
-from ofx.core.runtime.backend import Note
 from ofx.core.tracing import basics
 from ofx.kernel.sweep_ir import MOST_PLACES
 from ofx.lax.operands import other_axes
 from ofx.lax.primitives.elementwise import exp2_p, exp_p
 from ofx.lax.primitives.movement import rev_p
 from ofx.lax.primitives.products import dot_general_p
-from ofx.lax.primitives.reductions import reduce_max_p, reduce_min_p
+from ofx.lax.primitives.reductions import reduce_min_p
 from ofx.lax.primitives.sorting import top_k_p
 
 # The lengths of a line of queries, keys or values, and the fewest lines, that are worth tiling.
@@ -85,9 +84,9 @@ class Region:
         return self.row if axis is self.column else self.column
 
 
-def find_regions(graph: Graph, owner: Equation | None = None) -> tuple[list[Region], list[Note]]:
+def find_regions(graph: Graph, owner: Equation | None = None) -> tuple[list[Region], list[Refusal]]:
     """The regions that end in some reduction or product and might gain by a sweep, and why other tables are none."""
-    regions, claimed, notes = [], set[Value](), []
+    regions, claimed, refusals = [], set[Value](), []
     for equation in graph.program.equations:
         grown, reason = [], "its product is written as a broadcast and a sum"
         if equation.primitive is dot_general_p:
@@ -103,8 +102,8 @@ def find_regions(graph: Graph, owner: Equation | None = None) -> tuple[list[Regi
             regions.append(region := min(grown, key=lambda region: sum(not use.equation for use in region.uses)))
             claimed.update(region.points, (use.var for use in region.uses))
         elif reason and is_table(graph, equation):
-            notes += note(equation.outputs[0], equation.line, reason)
-    return regions, notes
+            refusals.append(Refusal(equation.outputs[0].type, equation.line, reason))
+    return regions, refusals
 
 
 def _framings(seed: Equation) -> Iterator[Region]:
@@ -225,7 +224,7 @@ def _selection(region: Region, user: Equation, graph: Graph) -> list[Use]:
 
 def _reduction(region: Region, equation: Equation) -> Use | None:
     source = equation.inputs[0]
-    if equation.primitive not in (basics.reduce_sum_p, reduce_max_p, reduce_min_p) or source.type.dtype not in _FOLDED:
+    if equation.primitive not in FOLDS or source.type.dtype not in _FOLDED:
         return None
     assert isinstance(source, Var)
     at, reduced = region.points[source], equation.params["axes"]
