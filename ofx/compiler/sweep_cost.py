@@ -23,6 +23,8 @@ _SQUARE_CYCLES, _STARTING, _RESIDENTS = 1000, 1, 3
 _BANDWIDTH_SHARE, _ROUNDING_SHARE = 0.45, 0.35
 # The first if it reads long lines only once, and what is left of the second if factors are split in two.
 _STREAMING_SHARE, _SPLIT_SHARE, _CROWDING = 1.1, 0.28, 0.5
+# With more bytes in a line it rounds its own factors again for each tile, and takes this many times as long.
+_ROOMY_LINE_BYTES, _CROWDED = 1088, 1.5
 # Its share of that rate on float32 that was rounded beforehand.
 _ROUNDED_SHARE = 0.7
 # A block that is alone on its processor: its cycles for each byte of a line that it streams, and its share of the work.
@@ -45,15 +47,23 @@ def seconds(machine: Machine, sweep: Sweep, nbytes: int) -> float:
     squares, points = (across + 1) / 2 if skips else across, _at_points(sweep)
     operations = cost.arithmetic(points) + _POINT_ACCESS * sum(isinstance(x, Load | Store) for x in points)
     cycles = (operations + sum(_searching(each, across) for each in sweep.selections)) * _POINT_ISSUE
-    cycles += sum(_multiplying(machine, sweep, dot) for dot in (*sweep.scores, *sweep.mixes))
+    line_bytes = sum(feature_of(x.right).extent * x.right.dtype.itemsize for x in (*sweep.scores, *sweep.mixes))
+    is_crowded = rounds_wide_lines(machine, sweep) and line_bytes > _ROOMY_LINE_BYTES
+    multiplying = sum(_multiplying(machine, sweep, dot) for dot in (*sweep.scores, *sweep.mixes))
+    cycles += multiplying * (_CROWDED if is_crowded else 1)
     rounds = ceil_div(sweep.batch.extent * down * sweep.split.extent, machine.processors)
     streams = down == 1 and across >= _FEWEST_SQUARES and not any(isinstance(x, Store) for x in points)
-    line_bytes = sum(feature_of(x.right).extent * x.right.dtype.itemsize for x in (*sweep.scores, *sweep.mixes))
     alone = max(_SQUARE_CYCLES, _LINE_BYTE_CYCLES * line_bytes * streams, _ALONE * SQUARE**2 * cycles * (rounds == 1))
     waiting = ceil_div(rounds, _RESIDENTS) * (squares + _STARTING) * alone
     computing = soft_maximum(rounds * squares * SQUARE**2 * cycles, waiting) / machine.clock
     share, overlap = (_STREAMING_SHARE, 5) if streams else (_BANDWIDTH_SHARE, 2)
     return machine.launch + soft_maximum(computing, nbytes / machine.bandwidth / share, power=overlap)
+
+
+def rounds_wide_lines(machine: Machine, sweep: Sweep) -> bool:
+    """Whether its wavefronts round wide lines of float32 themselves, where stored products would have wgmma."""
+    is_wide = any(x.right.dtype == dtypes.float32 and feature_of(x.right).extent > SQUARE for x in sweep.scores)
+    return is_wide and sweep.factors == "roundable" and machine.is_asynchronous
 
 
 def _multiplying(machine: Machine, sweep: Sweep, dot: Dot) -> float:

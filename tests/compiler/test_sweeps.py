@@ -34,6 +34,10 @@ def in_a_cond(q, k, v):
     return lax.cond(q[0, 0, 0] > 0, attend, lambda q, k, v: q, q, k, v)
 
 
+def causally(q, k, v):
+    return nn.softmax(jnp.where(jnp.tri(q.shape[1], dtype=bool), scores(q, k), -jnp.inf)) @ v
+
+
 def gradient(function):
     return ofx.grad(lambda *arrays: function(*arrays).astype(np.float32).sum(), (0, 1, 2))
 
@@ -112,3 +116,8 @@ def test_a_cache_that_a_sweep_would_need_a_copy_of_is_read_in_place():
 
     for function, cache in ((quantized, (8, 4096, 64)), (layers, (6, 8, 4096, 64))):
         assert planned(function, [(8, 1, 64), cache, cache]).arena_bytes < 8 * 4096 * 64
+
+
+@pytest.mark.parametrize(("length", "is_swept"), [(2048, False), (8192, True)])
+def test_the_gradient_of_wide_float32_heads_is_swept_only_for_its_memory(length, is_swept):
+    assert bool(nests(planned(gradient(causally), [(16, length, 128)] * 3, np.float32), Sweep)) == is_swept

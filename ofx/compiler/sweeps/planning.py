@@ -297,7 +297,8 @@ class _Planner:
             fused += sweep_cost.seconds(machine, sweep, bytes_moved(sweep.nodes)) + sweep_cost.combining(machine, sweep)
         stored, worth = sweep_cost.unfused_seconds(machine, sweeps, matrix.dtype.itemsize, bytes_moved), 1.0
         # These can be slower in a sweep at any size, so only chunks, which are slower too, count against storing them.
-        is_close = self.factors == "exact" or self.region.is_thin or selections_in(self.values)
+        is_close = self.factors == "exact" or self.region.is_thin or bool(selections_in(self.values))
+        is_close |= any(sweep_cost.rounds_wide_lines(machine, sweep) for sweep in sweeps)
         is_huge = matrix.nbytes >= _HUGE_BYTES * self.region.batch.extent
         if is_huge and len({sweep.streamed for sweep in sweeps if sweep.folds}) > 1:
             worth = _WORTH_OF_FITTING
