@@ -33,3 +33,24 @@ def test_planes_that_are_written_out_keep_their_values(function, card, monkeypat
     monkeypatch.setattr(interpreter, "run", lambda nest, buffers: run(noting(nest), buffers))
     check(function, [np.random.default_rng(0).integers(-9, 9, (3, 5, 7, 13)).astype(np.float32)], card)
     assert any(changed)
+
+
+def torques(points, places):
+    apart = points[:, None] - places
+    return (jnp.cross(places, apart) * abs(apart).max(-1, keepdims=True)).sum(1)
+
+
+@pytest.mark.parametrize("card", ["sm_90", pytest.param(None, marks=on_a_gpu)])
+def test_components_that_are_written_out_keep_their_sums(card, monkeypatch):
+    run, write_out, changed = interpreter.run, planes.with_components_written_out, []
+
+    def noting(kernel):
+        changed.append((written := write_out(kernel)) is not kernel)
+        return written
+
+    monkeypatch.setattr(planes, "_MANY_TERMS", 0)
+    monkeypatch.setattr(entry, "with_components_written_out", noting)
+    monkeypatch.setattr(interpreter, "run", lambda nest, buffers: run(noting(nest), buffers))
+    rng = np.random.default_rng(0)
+    check(torques, [rng.integers(-4, 5, (count, 3)).astype(np.float32) for count in (301, 53)], card)
+    assert any(changed)

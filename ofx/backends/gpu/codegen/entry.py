@@ -13,7 +13,7 @@ from ofx.backends.gpu.codegen.block_program import schedule_block_program
 from ofx.backends.gpu.codegen.contraction import schedule_contraction
 from ofx.backends.gpu.codegen.flat import THREADS, schedule_flat
 from ofx.backends.gpu.codegen.patches import choose_patch, schedule_patches
-from ofx.backends.gpu.codegen.planes import with_planes_written_out
+from ofx.backends.gpu.codegen.planes import with_components_written_out, with_planes_written_out
 from ofx.backends.gpu.codegen.rows import schedule_rows
 from ofx.backends.gpu.codegen.scatter import gains_from_a_cache, schedule_scatter
 from ofx.backends.gpu.codegen.writer import MARK, Procedure, runs_long
@@ -133,6 +133,9 @@ def _schedule(kernel: Nest, hardware: Hardware, threads: int | None, any_size: b
         if program := from_lines_in_tiles(kernel, hardware.processors, room) or through_tiles(kernel):
             return schedule_block_program(program, hardware)
         kernel = with_planes_written_out(kernel)
+        if (written := with_components_written_out(kernel)) is not kernel:
+            procedures = [schedule_rows(each, hardware, threads, False) for each in (kernel, written)]
+            return min(procedures, key=lambda procedure: procedure.seconds or 0)
     return (schedule_rows if kernel.passes else schedule_flat)(kernel, hardware, threads, any_size)
 
 

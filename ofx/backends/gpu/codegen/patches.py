@@ -117,11 +117,11 @@ def _overlaps(load: Load, axes: Sequence[Axis]) -> bool:
 
 
 def _are_pairs(loads: Sequence[Load], sums: _Sums) -> bool:
-    """Whether each line of one array meets each of another, as in a product or a table of distances."""
-    long = {axis for axis in sums.kept if axis.extent >= _MANY_PARTNERS}
-    lacking = [long - load.axes for load in loads if not load.axes.isdisjoint(sums.summed)]
+    """Whether each line of every array meets many of the others, as in a product or a table of distances."""
+    lacking = [set(sums.kept) - load.axes for load in loads if not load.axes.isdisjoint(sums.summed)]
+    partners = min((math.prod(axis.extent for axis in axes) for axes in lacking), default=0)
     is_plain = all(load.offset.stride(axis) is not None for load in loads for axis in (*sums.kept, *sums.summed))
-    return is_plain and all(lacking) and any(a.isdisjoint(b) for a, b in itertools.combinations(lacking, 2))
+    return is_plain and partners >= _MANY_PARTNERS and not set.intersection(*lacking)
 
 
 def _extents(axis: Axis, may_overhang: bool) -> list[int]:
