@@ -92,6 +92,7 @@ def random_pairs(seed):
         lambda x, y: jnp.square(x[:, None] - y).sum(-1),
         lambda x, y: (x[:, :, None] + y.T).min(1) * 2,
         lambda x, y: abs(x[None] - y[:, None]).max(-1).T,
+        lambda x, y: ((x[:, None] * y[:5])[:, :, None] * y[-4:]).sum(-1),
     ]
     return sums[seed % len(sums)], [small(rng, (lines, depth), np.float32) for lines in (m, n)]
 
@@ -232,6 +233,22 @@ def test_roots_and_quotients_are_correctly_rounded():
     for got, want in pairs:
         np.testing.assert_array_equal(got, want)
         np.testing.assert_array_equal(np.signbit(got)[want == 0], np.signbit(want)[want == 0])
+
+
+@on_a_gpu
+@pytest.mark.parametrize("count", [2**14, 2**14 + 1])
+def test_powers_are_within_four_units_in_the_last_place(count):
+    rng = np.random.default_rng(0)
+    with np.errstate(all="ignore"):
+        x = np.float32(2 ** (rng.uniform(-1, 1, count) * rng.choice([1e-4, 1, 8, 140], count)))
+        y = np.float32(rng.uniform(-150, 130, count) / np.log2(x))
+        x[::7], y[::5] = -x[::7], np.round(y[::5])
+        odd = [0, -0.0, 1, -1, 2, -2, 3, -3, 0.5, -0.5, np.inf, -np.inf, np.nan, 1e-42, 3e38, 2**24 - 1, 2**24 + 2]
+        x[: 17**2], y[: 17**2] = (grid.ravel() for grid in np.meshgrid(odd, odd))
+        got, want = np.asarray(ofx.jit(lax.pow)(x, y)), np.float_power(x, y).astype(np.float32)
+    np.testing.assert_array_equal(np.isnan(got), np.isnan(want))
+    apart = got.view(np.int32).astype(np.int64) - want.view(np.int32)
+    assert abs(apart[~np.isnan(want)]).max() <= 4
 
 
 @on_a_gpu

@@ -246,7 +246,54 @@ INLINE float sine(float x, int quarters) {
   if (__builtin_expect(fabsf(x) > 4e4f, 0)) y = sine_slowly(x, quarters);
   return y;
 }
+
+// Two to the power of y * log2 |x|, with the logarithm and the product each as a sum of two floats. NaN if that is
+// near an end of the range.
+INLINE float power_of_magnitude(float x, float y) {
+  const u32 bits = bitcast<u32>(x) & 0x7fffffff, scale = (bits - bitcast<u32>(0.707106769f)) & 0xff800000;
+  const float whole = (float)((i32)scale >> 23), f = bitcast<float>(bits - scale) - 1;
+  // log(1 + f) = 2 atanh(u / 2)
+  const float inverse = quick_inverse(f + 2), u = (f + f) * inverse, v = u * u;
+  const float u_low = fmaf(-u, f, 2 * (f - u)) * inverse;
+  const float series = fmaf(fmaf(fmaf(4.60600946e-4f, v, 2.22947495e-3f), v, 1.25001045e-2f), v, 8.33333284e-2f);
+  const float rest = fmaf(fmaf(series, u, 0.25f * u_low), v, u_low), rough = fmaf(u, 1.44269502f, whole);
+  const float missing = fmaf(rest, 1.44269502f, fmaf(u, 1.92596299e-8f, fmaf(u, 1.44269502f, whole - rough)));
+  const float high = rough + missing, low = missing - (high - rough);
+  const float shifted = fmaf(y, high, 12582912), n = shifted - 12582912, r = fmaf(y, low, fmaf(y, high, -n));
+  const float upper = fmaf(fmaf(fmaf(1.53533605e-4f, r, 1.3398875e-3f), r, 9.61843692e-3f), r, 5.55033237e-2f);
+  const float mantissa = fmaf(fmaf(fmaf(upper, r, 0.240226477f), r, 0.693147182f), r, 1);
+  const bool in_range = (fabsf(whole) < 126) & (fabsf(n) < 126);
+  return bitcast<float>(in_range ? bitcast<u32>(mantissa) + (bitcast<u32>(shifted) << 23) : 0x7fffffff);
+}
+template <int N>
+static __device__ __noinline__ Pack<float, N> power_slowly(Pack<float, N> x, Pack<float, N> y, Pack<float, N> powers) {
+#pragma unroll
+  for (int lane = 0; lane < N; lane++) {
+    const float a = x.at[lane], b = y.at[lane], magnitude = a == 0 && b > 0 ? 0 : powers.at[lane];
+    const bool is_whole = b == rintf(b), is_odd = is_whole && 0.5f * b != rintf(0.5f * b);
+    powers.at[lane] = is_odd ? copysignf(magnitude, a) : magnitude;
+    if (magnitude != magnitude || (a < 0 && !is_whole)) powers.at[lane] = powf(a, b);
+  }
+  return powers;
+}
+// Within four units in the last place, as NVIDIA's own is, but shorter and with one branch for all lanes.
+template <int N> INLINE Pack<float, N> power(Pack<float, N> bases, Pack<float, N> exponents) {
+  Pack<float, N> powers;
+  bool are_right = true;
+#pragma unroll
+  for (int lane = 0; lane < N; lane++) {
+    powers.at[lane] = power_of_magnitude(bases.at[lane], exponents.at[lane]);
+    are_right &= (bases.at[lane] > 0) & (powers.at[lane] > 0);
+  }
+  if (__builtin_expect(!are_right, 0)) powers = power_slowly(bases, exponents, powers);
+  return powers;
+}
 #else
+template <int N> INLINE Pack<float, N> power(Pack<float, N> bases, Pack<float, N> exponents) {
+#pragma unroll
+  for (int lane = 0; lane < N; lane++) bases.at[lane] = powf(bases.at[lane], exponents.at[lane]);
+  return bases;
+}
 template <int N> INLINE Pack<float, N> square_root(Pack<float, N> squares) {
 #pragma unroll
   for (int lane = 0; lane < N; lane++) squares.at[lane] = sqrtf(squares.at[lane]);

@@ -26,7 +26,7 @@ _STRETCH, _LONG, _RESIDENT_THREADS = 2**19, 2**24, 2**15
 # A constant divisor between this and its inverse takes a multiplication and a correction.
 _MODERATE = 2**20
 # The functions that take all lanes of float32 at once, and so branch once.
-_ON_PACKS = {"div": "divide", "sqrt": "square_root"}
+_ON_PACKS = {"div": "divide", "sqrt": "square_root", "pow": "power"}
 # On floats these have a branch for rare operands, which compilers move no load across.
 _BRANCHING = ("div", "rem", "sqrt", "sin", "cos", "tan", "pow", "atan2")
 _EARLY_WORDS = 32
@@ -268,7 +268,7 @@ class Writer:
             inverse = syntax.literal(scalar.const(1 / float(last.value), node.dtype))
             form = "{0} * {2}" if last.bits % 2**23 == 0 else "divide_by_constant({}, {}, {})"
             return [self.define(type, form.format(*lane, inverse)) for lane in lanes]
-        if node.operation in _ON_PACKS and node.dtype == dtypes.float32 and len(lanes) > 1:
+        if node.operation in _ON_PACKS and node.dtype == dtypes.float32 and (len(lanes) > 1 or node.operation == "pow"):
             call = f"{_ON_PACKS[node.operation]}<{len(lanes)}>({', '.join(map(syntax.pack, zip(*lanes)))})"
             results = self.define(f"Pack<float, {len(lanes)}>", call)
             return [f"{results}.at[{lane}]" for lane in range(len(lanes))]
@@ -385,6 +385,7 @@ class Writer:
             self.bind(loop.counter, [counter])
             for carry, name in zip(loop.carries, names):
                 self.bind(carry, [name])
+            self.load_first([*loop.updated, *loop.stores])
             updated = [self.define(type, self.value(value)[0]) for type, value in zip(types, loop.updated)]
             self.store_all(loop.stores)
             self.line(" ".join(f"{name} = {value};" for name, value in zip(names, updated)))
