@@ -236,7 +236,9 @@ def library_product(machine: Machine, problem: Problem) -> float:
         computing *= _LIBRARY_MISALIGNED
         moved *= 1 if problem.dtype == dtypes.float32 else _LIBRARY_NARROW
     if problem.dtype == dtypes.float32:
-        is_turned = transposes_right(machine, problem) and (problem.lefts[0].runs_along_lines or n < _LIBRARY_WIDE)
+        is_turned = transposes_right(machine, problem) and (
+            problem.lefts[0].runs_along_lines or min(m, n) < _LIBRARY_WIDE
+        )
         coarser = round_up(m, 2 * _LIBRARY_TILE) * round_up(n, 2 * _LIBRARY_TILE) * batch / tiles / _LIBRARY_TILE**2
         computing *= 1.35 if problem.exact else _LIBRARY_TURNED * coarser if is_turned else 1.1
         moved *= _LIBRARY_NARROW if min(m, n, k) < _LIBRARY_TILE and batch * m > _LIBRARY_TILE else 1.15

@@ -18,6 +18,9 @@ from ofx.kernel.sizes import ceil_div
 if TYPE_CHECKING:
     from ofx.backends.gpu.codegen.row_layout import Deal, Lifetime, RowLayout
 
+# Memory gives so many bytes at a time. Blocks that each take a part of them need this much longer.
+_BURST_BYTES, _PART_BURSTS = 64, 1.2
+
 
 class _Step(NamedTuple):
     """One step of a pass: its work, the loads that it waits for in turn, and the bytes that it has read before."""
@@ -36,6 +39,8 @@ class RowEffort:
         self.nbytes = bytes_moved(self.kernel.nodes) + 4 * self.totals * self.kernel.splits * self.kernel.column_count
         nodes = in_order([*layout.passes, *map(layout.rewrite, self.kernel.stores)])
         self.once = [node for node in nodes if layout.column not in node.axes]
+        streamed = [node for node in nodes if isinstance(node, Load) and layout.is_streamed(node)]
+        self.itemsize = max((load.dtype.itemsize for load in streamed), default=_BURST_BYTES)
         self._steps: dict[tuple[object, ...], list[_Step]] = {}
 
     def grid(self, deal: "Deal") -> Grid:
@@ -68,11 +73,12 @@ class RowEffort:
             parts.append(Effort(requests=moves, lines=4 * moves, loads=totals * down, barriers=totals * (down - 1)))
         merging = self.totals * lanes * steps * in_registers * math.log2(down)
         merged = Effort(exchanges=merging, barriers=2 * steps * (merging > 0))
+        run = down * lanes * self.itemsize if groups > 1 else _BURST_BYTES
         return Grid(
             blocks=groups * tiles,
             threads=threads,
             effort=effort.total([effort.total(parts).times(turns), merged]),
-            nbytes=self.nbytes,
+            nbytes=int(self.nbytes * (_PART_BURSTS if layout.rows_first and run < _BURST_BYTES else 1)),
             unrolled=unroll * max(each.effort.operations for each in passes),
             loading=unroll * max(each.loaded_words for each in passes),
             held=layout.held(kept) * steps * lanes * in_registers,
