@@ -17,6 +17,7 @@ from ofx.core.ir.types import Axes
 from ofx.core.tracing.array import Array
 from ofx.core.tracing.basics import Reduction, broadcast_in_dim_p, inverse, transpose, transpose_p
 from ofx.core.tracing.primitive import Params, Role
+from ofx.lax.primitives.indexing import scatter_p
 from ofx.lax.primitives.movement import concatenate_p, iota_p, pad_p, reshape_p, slice_p
 
 # Smaller arrays stay in the cache. A shorter last axis would waste most of a vector.
@@ -38,7 +39,7 @@ def assign_layouts(program: Program) -> Program:
 
 
 def _is_large(value: Value) -> bool:
-    return value.type.ndim > 2 and value.type.size >= _FEWEST_ELEMENTS
+    return value.type.ndim > 1 and value.type.size >= _FEWEST_ELEMENTS * (1 if value.type.ndim > 2 else 8)
 
 
 def _moves_last_axis(equation: Equation) -> bool:
@@ -50,6 +51,18 @@ def _moves_last_axis(equation: Equation) -> bool:
 def _suits_any_order(equation: Equation) -> bool:
     is_alike = equation.primitive.role is Role.ELEMENTWISE or equation.primitive in _BY_AXIS
     return is_alike and not equation.primitive.multiple_results and _is_large(equation.outputs[0])
+
+
+def _formless(program: Program) -> set[Value]:
+    """Broadcasts, and what is computed from them alone, such as a mask or one label in each row."""
+    found = set[Value]()
+    for primitive, inputs, params, outputs, _ in program.equations:
+        is_label = primitive is scatter_p and params["batch"] and inputs[2].type.shape[params["batch"] :] in ((), (1,))
+        arrays = inputs[:1] if is_label else [x for x in inputs if x.type.ndim]
+        is_derived = (is_label or primitive.role is Role.ELEMENTWISE) and found.issuperset(arrays)
+        if is_derived or primitive in (broadcast_in_dim_p, iota_p):
+            found.update(outputs)
+    return found
 
 
 def _is_view(equation: Equation) -> bool:
@@ -74,6 +87,7 @@ class _Layouts:
     def _families(self) -> list[list[Value]]:
         """In the order of the program. A broadcast has no layout, and so connects nothing."""
         leaders: dict[Value, Value] = {}
+        formless = _formless(self.graph.program)
 
         def leader(var: Value) -> Value:
             while leaders.setdefault(var, var) is not var:
@@ -83,8 +97,7 @@ class _Layouts:
 
         for equation in filter(_suits_any_order, self.graph.program.equations):
             for x in equation.inputs:
-                maker = self.graph.definitions.get(x)
-                if x.type.ndim and not (maker and maker.primitive in (broadcast_in_dim_p, iota_p)):
+                if x.type.ndim and x not in formless:
                     leaders[leader(x)] = leader(equation.outputs[0])
         families = defaultdict(list)
         for var in leaders:
