@@ -19,6 +19,8 @@ from ofx.lax.primitives.sorting import BLOCK_LENGTH, VERY_MANY, ranks_of, sort_p
 # Choosing beats sorting for this many elements, in rows this long, of which this share is used.
 _MANY, _SHORTEST_ROW, _SHARE = 2**16, 256, 1 / 32
 _MOST_DEPTH = 4
+# From so many elements on, a gather from them misses a card's cache.
+_UNCACHED = 2**24
 
 
 def _sorts(graph: Graph) -> list[Equation]:
@@ -49,7 +51,18 @@ def expand_top_k(graph: Graph, target: Target) -> None:
     """Those that no sweep has taken."""
     for primitive, inputs, params, outputs, line in graph.program.equations:
         if primitive is top_k_p:
-            replace(graph, outputs, partial(top_k_p.expand, **params), inputs, line)
+            is_turned = bool(target.machine) and inputs[0].type.size > _UNCACHED and _is_turned(graph, inputs[0])
+            replace(graph, outputs, partial(top_k_p.expand, **params, is_turned=is_turned), inputs, line)
+
+
+def _is_turned(graph: Graph, x: Value) -> bool:
+    """Whether a transpose has brought the last axis of `x` there, so that its elements lie far apart."""
+    while (equation := graph.definitions.get(x)) and (
+        equation.primitive.role is Role.ELEMENTWISE or equation.primitive is rev_p
+    ):
+        x = max(equation.inputs, key=lambda operand: operand.type.ndim)
+    is_transpose = equation and equation.primitive is basics.transpose_p
+    return bool(equation and is_transpose and equation.params["permutation"][-1] != x.type.ndim - 1)
 
 
 def _used(graph: Graph, x: Value, axis: int, depth: int) -> list[range]:

@@ -36,6 +36,8 @@ _FEW, _SHORT = 4, 2**14
 # for a row that is too long for a block, or for this many elements: more if the choice is already one among groups.
 _NARROWEST_GROUP, _SHORTEST_ROW = 4, 128
 _MANY, VERY_MANY = 2**16, 2**21
+# Members of a group that lie apart are gathered at a sector of memory each, so such a group has at most so many.
+_STREWN_GROUP = 8
 # A shorter row is whole once it is sorted.
 _SHORTEST_SPLIT = 256
 
@@ -175,8 +177,9 @@ class TopK(Primitive):
     def factors(self, x: ArrayType, *, k: int) -> Factors:
         return Factors.aligned([x], whole=(x.ndim - 1,))
 
-    def expand(self, x: Array, *, k: int) -> list[Array]:
-        order = lowest(lax.bitwise_not(bits.ordered_bits(x) if dtypes.is_inexact(x.dtype) else x), k)
+    def expand(self, x: Array, *, k: int, is_turned: bool = False) -> list[Array]:
+        ranks = lax.bitwise_not(bits.ordered_bits(x) if dtypes.is_inexact(x.dtype) else x)
+        order = lowest(ranks, k, is_turned=is_turned)
         return [take_along(x, order, x.ndim - 1), order]
 
 
@@ -198,8 +201,8 @@ def top_k(operand: ArrayLike, k: int, *, axis: int = -1) -> list[Array]:
     return [basics.move_axis(y, x.ndim - 1, axis) for y in top_k_p.bind(basics.move_axis(x, axis, x.ndim - 1), k=k)]
 
 
-def lowest(ranks: Array, k: int, many: int = _MANY) -> Array:
-    """The positions of the `k` lowest ranks along the last axis, in order."""
+def lowest(ranks: Array, k: int, many: int = _MANY, *, is_turned: bool = False) -> Array:
+    """The positions of the `k` lowest ranks along the last axis, in order. If `is_turned`, it lies first in memory."""
     *lead, size = ranks.shape
     axes, positions = (len(lead),), _positions(ranks, len(lead))
     worst = constant(dtypes.identity("min", ranks.dtype), ranks.dtype)
@@ -213,14 +216,19 @@ def lowest(ranks: Array, k: int, many: int = _MANY) -> Array:
             taken = lax.eq(positions, reductions.spread(picks[-1], ranks, axes))
             ranks, positions = lax.select(taken, worst, ranks), lax.select(taken, size, positions)
         return movement.stack(picks, -1)
-    width = 1 << math.isqrt(2 * size // max(k, 1)).bit_length() >> 1
+    width = min(1 << math.isqrt(2 * size // max(k, 1)).bit_length() >> 1, _STREWN_GROUP if is_turned else size)
     pays = size > BLOCK_LENGTH or (size > _SHORTEST_ROW and ranks.size > many)
     if not (k and pays and width >= _NARROWEST_GROUP):
         return movement.slice_in_dim(sort((ranks, positions))[1], 0, k, axis=-1)
     # The k lowest lie within the k groups that have the lowest minima, or in what is left over after the last group.
     count, rest = divmod(size, width)
     groups = movement.reshape(movement.slice_in_dim(ranks, 0, count * width, axis=-1), (*lead, count, width))
-    chosen = lowest(reductions.reduce_min(groups, (-1,)), k, VERY_MANY)
+    if is_turned:
+        turned = basics.transpose(groups, (len(lead), len(lead) + 1, *range(len(lead))))
+        minima = basics.move_axis(reductions.reduce_min(turned, (1,)), 0, len(lead))
+    else:
+        minima = reductions.reduce_min(groups, (-1,))
+    chosen = lowest(minima, k, VERY_MANY)
     chosen = basics.convert(sort(chosen), positions.dtype)  # Of equal ranks the earlier must stay first.
     members = lax.add(lax.mul(movement.expand_dims(chosen, (-1,)), width), movement.iota(chosen.dtype, width))
     members = movement.collapse(members, -2)

@@ -60,3 +60,10 @@ def test_ranks_take_one_sort():
 
 def test_compiled_ends_and_ranks_are_exact():
     check(lambda x: (FUNCTIONS[3](x, 6), ranks(x)), [small(random.Random(0), (300, 400), np.float32, 50)])
+
+
+@pytest.mark.parametrize("shape", [(1003, 70), (4001, 2, 9)])
+def test_the_largest_along_a_leading_axis_keep_their_ties(shape, monkeypatch):
+    monkeypatch.setattr(sorts, "_UNCACHED", 0)
+    x = small(random.Random(0), shape, np.float32, 40)
+    check(lambda x: ofx.lax.top_k(x, 6, axis=0), [x], "sm_90")
