@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ofx
-from benchmarks import applications, experiments, field, papers, studies, workloads
+from benchmarks import applications, experiments, field, notebooks, papers, studies, theses, workloads
 from ofx.compiler.planning.plan import count_launches
 from tests.compiler.interpreted import plan_of
 
@@ -30,6 +30,12 @@ LIMITS = [
     (experiments, "trajectory_optimisation", 7, 20),
     (papers, "photonic_cavity", 115, 110),
     (papers, "arrhythmia_grad", 90, 1100),
+    (theses, "stereo_cost_volume", 24, 300),
+    (theses, "diffeomorphic_registration_grad", 70, 1350),
+    (theses, "stochastic_reconfiguration", 25, 850),
+    (notebooks, "holt_winters_grad", 11, 800),
+    (notebooks, "resonance_fingerprints", 9, 100),
+    (notebooks, "potts_pseudolikelihood_grad", 16, 950),
 ]
 
 
