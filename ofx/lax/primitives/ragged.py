@@ -25,11 +25,15 @@ _ROWS, _MATRICES, _RESULTS = ("row", "in"), ("group", "in", "out"), ("row", "out
 _TILE_ROWS = 128
 
 
+def _mean_height(length: int, sizes: Array) -> int:
+    return max(math.ceil(length / len(sizes)), 1)
+
+
 class _Tiles:
     """Each group is padded to whole tiles of rows, and each tile meets one matrix."""
 
-    def __init__(self, length: int, sizes: Array, tallest: float = math.inf) -> None:
-        self.height = height = int(min(max(math.ceil(length / len(sizes)), 1), tallest))
+    def __init__(self, length: int, sizes: Array) -> None:
+        self.height = height = min(_mean_height(length, sizes), _TILE_ROWS)
         # Only groups that have rows are padded, so a decoding step reads only the experts that it chose.
         self.count = max((length + min(len(sizes), length) * (height - 1)) // height, 1)
         tiles = (sizes + height - 1) // height
@@ -99,7 +103,7 @@ class RaggedDot(Ragged):
         return groups.in_place(product, [x], gives_rows=True)
 
     def expand(self, x: Array, matrices: Array, sizes: Array, **params: Any) -> Array:
-        tiles = _Tiles(len(x), sizes, _TILE_ROWS)
+        tiles = _Tiles(len(x), sizes)
         chosen = matrices.at[tiles.groups].get(mode="clip")
         return tiles.rows(
             dot_general_p.bind(tiles.of(x), chosen, contracting=((2,), (1,)), batch=((0,), (0,)), **params)
@@ -134,9 +138,23 @@ class RaggedOuter(Ragged):
         return groups.in_place(product, [x, y], gives_rows=False)
 
     def expand(self, x: Array, y: Array, sizes: Array, **params: Any) -> Array:
-        tiles = _Tiles(len(x), sizes)
-        products = dot_general_p.bind(tiles.of(x), tiles.of(y), contracting=((1,), (1,)), batch=((0,), (0,)), **params)
-        return basics.zeros(self.infer(x.type, y.type, sizes.type, **params)).at[tiles.groups].add(products)
+        """The first tile of each group gives its matrix, to which those of any further tiles are added."""
+        height, ends = _mean_height(len(x), sizes), cumsum(sizes)
+
+        def products(starts: Array, limits: Array) -> Array:
+            rows = starts[:, None] + iota(dtypes.int32, height)
+            rows = lax.select(rows < limits[:, None], rows, len(x))
+            tiles = [z.at[rows].get(mode="fill", fill_value=0) for z in (x, y)]
+            return dot_general_p.bind(*tiles, contracting=((1,), (1,)), batch=((0,), (0,)), **params)
+
+        firsts = products(ends - sizes, ends)
+        if len(x) <= height:
+            return firsts
+        further = lax.max(sizes - 1, 0) // height
+        tile_ends, tiles = cumsum(further), iota(dtypes.int32, (len(x) - 1) // height)
+        groups = (tiles[:, None] >= tile_ends).sum(1)
+        starts = (ends - sizes - (tile_ends - further - 1) * height)[groups] + tiles * height
+        return firsts.at[groups].add(products(starts, ends[groups]))
 
 
 ragged_dot_p = RaggedDot("ragged_dot")
