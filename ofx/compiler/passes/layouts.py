@@ -17,11 +17,12 @@ from ofx.core.ir.types import Axes
 from ofx.core.tracing.array import Array
 from ofx.core.tracing.basics import Reduction, broadcast_in_dim_p, inverse, transpose, transpose_p
 from ofx.core.tracing.primitive import Params, Role
-from ofx.lax.primitives.indexing import scatter_p
+from ofx.lax.primitives.indexing import gather_p, scatter_p
 from ofx.lax.primitives.movement import concatenate_p, iota_p, pad_p, reshape_p, slice_p
 
 # Smaller arrays stay in the cache. A shorter last axis would waste most of a vector.
 _FEWEST_ELEMENTS, _SHORTEST_LINE = 2**15, 8
+_SPREAD = 8
 # Those that keep the rank, and their parameters that have an entry for each axis.
 _BY_AXIS = {pad_p: ("config",), slice_p: ("starts", "limits", "strides"), concatenate_p: ()}
 
@@ -146,6 +147,10 @@ class _Layouts:
             else:
                 at = unflatten(flatten(at, var.type.shape), source.type.shape)
             var = source
+        # A matrix that is spread out from a small table is gathered where it is read, in either order.
+        table = equation.inputs[0] if equation and equation.primitive is gather_p else None
+        if table and var.type.ndim == 2 and _SPREAD * table.type.size <= var.type.size:
+            return iter(())
         return self._placed(var, at, var in self.chosen and self._is_computed(var))
 
     def _readers(self, var: Value, at: Point, is_view: bool = False) -> Iterator[tuple[Value, Index]]:

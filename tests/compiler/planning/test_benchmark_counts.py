@@ -30,6 +30,7 @@ LIMITS = [
     (experiments, "trajectory_optimisation", 7, 20),
     (papers, "photonic_cavity", 115, 110),
     (papers, "arrhythmia_grad", 90, 1100),
+    (papers, "credit_portfolio_tail", 18, 1100),
     (theses, "stereo_cost_volume", 24, 300),
     (theses, "diffeomorphic_registration_grad", 70, 1350),
     (theses, "stochastic_reconfiguration", 25, 850),
