@@ -45,7 +45,7 @@ class _Choice(NamedTuple):
 
 
 # The fields after the first that are best changed together.
-_COUPLED = ((2, 3, 4), (2, 5), (0, 3), (1, 3), (0, 2), (0, 1))
+_COUPLED = ((2, 3, 4), (2, 5), (0, 3), (1, 3, 4), (0, 2), (0, 1))
 
 
 def tiled(
