@@ -16,9 +16,8 @@ from ofx.backends.cpu.codegen.fourier import render_fourier
 from ofx.backends.cpu.codegen.lanes import SCRATCH_BYTES
 from ofx.backends.cpu.codegen.objects import Objects
 from ofx.backends.cpu.codegen.panels import render_panels
-from ofx.backends.cpu.codegen.pieces import pieces
+from ofx.backends.cpu.codegen.pieces import sweeps
 from ofx.backends.cpu.codegen.render import render
-from ofx.backends.cpu.codegen.schedule import schedule
 from ofx.backends.cpu.codegen.small_matrices import render_small_matrices
 from ofx.backends.cpu.codegen.steps import CANCEL_FLAG, PYTHON, WORKSPACE, Encoder, Job, Word, Work
 from ofx.backends.cpu.codegen.thin import render_thin
@@ -128,9 +127,10 @@ class _Kernels:
             assert isinstance(kernel, Kernel)
             streamed = frozenset.intersection(*[uncached.get(call, frozenset()) for call in calls[kernel]])
             self._works[kernel] = []
-            for planned in map(schedule, pieces(kernel, runs[kernel])):
-                name = self._named("kernel", render(planned, in_place=in_place, streamed=streamed))
-                self._works[kernel].append(Work(name, (), planned.units, planned.cost, not planned.serial_first))
+            for sweep in sweeps(kernel, runs[kernel]):
+                name = self._named("kernel", render(sweep, in_place=in_place, streamed=streamed))
+                finest = not any(each.serial_first for each in sweep.schedules)
+                self._works[kernel].append(Work(name, (), sweep.units, sweep.cost, finest))
 
     def _named(self, kind: str, code: Function) -> str:
         self._take(name := f"{kind}{next(self._numbers)}", code)

@@ -23,6 +23,8 @@ from ofx.lax.primitives.sorting import ranks_of
 WRITTEN_OUT = 8
 # The elements that a loop scans in turn. Longer chains of roundings would drift.
 _CHUNK = 32
+# One loop takes whole lines if this many lie side by side, of this many in all, and two chains of chunks span them.
+_ABREAST, _MANY_LINES, _LONGEST_WALK = 16, 256, (2 * _CHUNK) ** 2
 
 
 class SortRows(Routine):
@@ -69,26 +71,53 @@ def order(keys: Array, axis: int) -> Array:
 
 
 def scan(rows: Sequence[Array], combine: Combiner, axis: int, reverse: bool) -> list[Array]:
-    shape, flipped = rows[0].shape, (axis,) if reverse else ()
-    lines = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
-    wide = [reshape(convert(lax.rev(x, flipped), dtypes.accumulator(x.dtype)), lines) for x in rows]
-    results = zip(rows, _in_chunks(combine, wide))
-    return [convert(lax.rev(reshape(y, shape), flipped), x.dtype, x.weak_type) for x, y in results]
+    shape, flipped = rows[0].shape, (1,) if reverse else ()
+    outer, length, inner = lines = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+    wide = [reshape(convert(x, dtypes.accumulator(x.dtype)), lines) for x in rows]
+    if inner >= _ABREAST and outer * inner >= _MANY_LINES and length <= _LONGEST_WALK:
+        results = _in_one_walk(combine, wide, reverse)
+    else:
+        results = [lax.rev(y, flipped) for y in _in_chunks(combine, [lax.rev(x, flipped) for x in wide])]
+    return [convert(reshape(y, shape), x.dtype, x.weak_type) for x, y in zip(rows, results)]
+
+
+def _after(combine: Combiner, is_first: Array, earlier: Sequence[Array], later: Sequence[Array]) -> list[Array]:
+    if combine.reduction is basics.reduce_sum_p:  # A sum starts from 0.0, so it is never -0.0.
+        return combine([select(is_first, basics.zero_like(x), x) for x in earlier], later)
+    return [select(is_first, alone, both) for alone, both in zip(later, combine(earlier, later))]
+
+
+def _in_one_walk(combine: Combiner, rows: Sequence[Array], reverse: bool) -> list[Array]:
+    """Along axis 1: a loop carries the total of its chunk so far, that of the chunks before it, and that of both."""
+    outer, length, inner = rows[0].shape
+    width = max(_CHUNK, math.isqrt(length))
+
+    def step(carry: tuple[list[Array], ...], at: Array) -> Any:
+        within, before, total = carry
+        done = lax.sub(length - 1, at) if reverse else at
+        starts = lax.eq(lax.rem(done, width), 0)
+        within = _after(combine, starts, within, [lax.dynamic_index_in_dim(x, at, 1, False) for x in rows])
+        before = [select(starts, new, old) for new, old in zip(total, before)]
+        total = _after(combine, lax.lt(done, width), before, within)
+        return (within, before, total), total
+
+    start = [basics.broadcast_to(constant(0, x.dtype), (outer, inner)) for x in rows]
+    _, running = lax.scan(step, (start,) * 3, lax.iota(dtypes.int32, length), reverse=reverse)
+    return [basics.move_axis(x, 0, 1) if outer > 1 else reshape(x, rows[0].shape) for x in running]
 
 
 def _in_chunks(combine: Combiner, rows: Sequence[Array]) -> list[Array]:
     """Along axis 1: a loop scans all chunks at once, and each then takes in the total of those before it."""
     outer, length, inner = rows[0].shape
-    count = -(-length // _CHUNK)
+    fewest = -(-length // _CHUNK)
+    # Chunks that divide the lines need no padded copy of them.
+    count = next((length // width for width in range(_CHUNK, _CHUNK // 3, -1) if length % width == 0), fewest)
     width = -(-length // count)
     filled = [pad_in_dim(x, basics.zero_like(x), 1, 0, count * width - length) for x in rows]
     chunks = [reshape(x, (outer, count, width, inner)) for x in filled]
 
-    def after(is_first: Array, earlier: Sequence[Array], later: Sequence[Array]) -> list[Array]:
-        return [select(is_first, alone, both) for alone, both in zip(later, combine(earlier, later))]
-
     def step(carry: list[Array], at: Array) -> Any:
-        carry = after(lax.eq(at, 0), carry, [lax.dynamic_index_in_dim(x, at, 2, False) for x in chunks])
+        carry = _after(combine, lax.eq(at, 0), carry, [lax.dynamic_index_in_dim(x, at, 2, False) for x in chunks])
         return carry, carry
 
     start = [basics.broadcast_to(constant(0, x.dtype), (outer, count, inner)) for x in rows]
@@ -96,6 +125,6 @@ def _in_chunks(combine: Combiner, rows: Sequence[Array]) -> list[Array]:
     if count > 1:
         before = [pad_in_dim(x, basics.zero_like(x), 1, 1, -1) for x in _in_chunks(combine, totals)]
         is_first = lax.eq(lax.broadcasted_iota(dtypes.int32, running[0].shape, 2), 0)
-        running = after(is_first, [lax.broadcast(x, (width,)) for x in before], running)
+        running = _after(combine, is_first, [lax.broadcast(x, (width,)) for x in before], running)
     whole = [reshape(basics.move_axis(x, 0, 2), (outer, count * width, inner)) for x in running]
     return [lax.slice_in_dim(x, 0, length, axis=1) for x in whole]

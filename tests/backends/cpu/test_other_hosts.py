@@ -7,7 +7,7 @@ import pytest
 from llvmlite import binding
 
 from ofx.backends.cpu import compiled_module
-from ofx.backends.cpu.codegen import builder, gemm, llvm, packing, render, schedule
+from ofx.backends.cpu.codegen import builder, gemm, llvm, packing, pieces, render, schedule
 from ofx.backends.cpu.runtime import pool
 from tests.backends.cpu import test_contraction, test_fourier, test_kernels, test_matrices, test_panels
 
@@ -48,7 +48,7 @@ def test_arm_code_generation(triple, monkeypatch):
         pytest.skip("this build of llvmlite has no Arm target")
     pretend(monkeypatch, triple=triple, cpu="generic", features=frozenset(), feature_text="")
     planned = schedule.schedule(test_kernels.softmax_kernel(301, 259, False))
-    kernel = render.render(planned, in_place=False, streamed=frozenset({1}))
+    kernel = render.render(pieces.Sweep((planned,), planned.units), in_place=False, streamed=frozenset({1}))
     assert b"kernel" in llvm.compile_module(builder.module({"kernel": kernel}))
     helpers = gemm.microkernel("float", gemm.Tile(6, 4), True), packing.Packing("float", True)
     assert b"transpose" in llvm.compile_module(builder.module({each.name: each.function() for each in helpers}))

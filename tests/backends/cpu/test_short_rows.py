@@ -69,3 +69,36 @@ def test_threads_take_long_parts_of_a_scatters_rows(width, units):
     result, plan = run(lambda table, rows, x: table.at[rows].add(x), table, rows, x)
     assert_array_equal(result, table + np.eye(3)[rows].T @ x)
     assert schedule(plan.steps[-1].calls[0].kernel).units == units
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_pieces_that_take_turns_write_everything(seed, monkeypatch):
+    for name, value in {"_SAVING": 0, "_UNCACHED_BYTES": 256, "_TURN_BYTES": 256}.items():
+        monkeypatch.setattr(pieces, name, value)
+    draw = random.Random(seed)
+    x, axis = integers(draw.choice([3, 9]), draw.choice([7, 40]), draw.choice([37, 64, 130])), seed % 3
+    cuts = [slice(draw.choice([0, 1, 2]) if seed % 4 else 0, None) for _ in range(3)]
+
+    def joined(xp, x):
+        return xp.concatenate(
+            [y[(slice(None),) * axis + (cut,)] for y, cut in zip((x, -x, xp.flip(x, axis)), cuts)], axis
+        )
+
+    assert_array_equal(run(lambda x: joined(jnp, x), x)[0], joined(np, x))
+
+
+@pytest.mark.parametrize("lengths, schedules", [((48, 48), 1), ((48, 32), 2)])
+def test_a_large_concatenation_goes_through_memory_once(lengths, schedules):
+    x = integers(9000, 48)
+    result, plan = run(lambda x: jnp.hstack([x[:, : lengths[0]], -x[:, : lengths[1]]]), x)
+    assert_array_equal(result, np.hstack([x[:, : lengths[0]], -x[:, : lengths[1]]]))
+    (sweep,) = pieces.sweeps(plan.steps[0].calls[0].kernel, 100)
+    assert len(sweep.schedules) == schedules
+
+
+@pytest.mark.parametrize("mode", ["wrap", "symmetric", "reflect", "edge", "constant"])
+@pytest.mark.parametrize("shape, widths", [((90, 16), [(0, 0), (1, 1)]), ((21, 451), [(1, 2), (3, 1)])])
+def test_short_and_long_rows_are_padded_as_numpy_pads_them(shape, widths, mode, monkeypatch):
+    monkeypatch.setattr(pieces, "_SAVING", 0 if shape[1] == 16 else 10**9)
+    x = normal(*shape)
+    assert_array_equal(run(lambda x: jnp.pad(x, widths, mode), x)[0], np.pad(x, widths, mode))

@@ -124,6 +124,8 @@ class Access:
         else:
             pointer = self.pointer(node.slot, node.offset, element)
             if stride == 1 and guard and guard.lanes > 1:
+                if not self.hoists:  # At an edge. Even an empty mask is very slow over a page that is not there.
+                    pointer = code.select(code.any(guard), pointer, self._nowhere)
                 value = code.load(pointer, element, width, guard, hoist=self.hoists)
             elif stride in (0, 1):
                 pointer = code.select(code.any(guard), pointer, self._nowhere) if guard else pointer

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 
 from ofx.backends.cpu.codegen.builder import Function, Value
-from ofx.backends.cpu.codegen.pieces import pieces
+from ofx.backends.cpu.codegen.pieces import sweeps
 from ofx.backends.cpu.codegen.render import render
-from ofx.backends.cpu.codegen.schedule import schedule
 from ofx.backends.cpu.codegen.substitution import substituted
 from ofx.core.ir import dtypes
 from ofx.core.ir.index import ZERO, Axis, Dynamic, Index
@@ -54,7 +53,7 @@ class _Renderer:
     def _stage(self, kernel: Kernel, runs: int) -> None:
         code = self.code
         read, written = ({node.slot for node in kernel.nodes if isinstance(node, kind)} for kind in (Load, Store))
-        for planned in map(schedule, pieces(kernel, runs)):
+        for planned in sweeps(kernel, runs):
             stage = render(planned, in_place=not read.isdisjoint(written), streamed=frozenset())
             name = f"{self.name}.stage{len(code.needs)}"
             code.needs |= stage.needs | {name: stage.text(name)}

@@ -44,6 +44,8 @@ class Evaluator:
                 return self.access.load(node)
             case Position():
                 return self.access.each(node.index).resized(operations.element_of(node.dtype), signed=True)
+            case InRange() if self.lanes.stride(node) != 0 and (holds := self.lanes.fixed(node)):
+                return self.code.vector(list(map(int, holds)), "i1")
             case InRange():
                 return self.access.each(node.index).below(min(node.size, node.index.high + 1))
             case Digit():

@@ -134,10 +134,10 @@ class Lanes:
     def picks(self, node: Load) -> dict[int, int] | None:
         """For a load that is shuffled from a short stretch of memory, the `pattern` of the lanes that it reads."""
         stride = self.stride(node.offset)
-        is_gathered = stride is None or (node.guard and stride not in (0, 1))
-        if not is_gathered or not (pattern := self.pattern(node.offset)):
+        is_plain = stride == 0 or (stride is not None and not node.guard)
+        if is_plain or not (fixed := self.fixed(node.guard)) or not (pattern := self.pattern(node.offset)):
             return None
-        picks = {lane: x for lane, (x, holds) in enumerate(zip(pattern, self.fixed(node.guard) or ())) if holds}
+        picks = {lane: x for lane, (x, holds) in enumerate(zip(pattern, fixed)) if holds}
         return picks if picks and max(picks.values()) - min(picks.values()) < 2 * self.width else None
 
     def starts_aligned(self, index: Index, multiple: int) -> bool:

@@ -7,8 +7,10 @@ each.
 """
 
 from functools import partial, reduce
+from typing import NamedTuple
 
 from ofx.backends.cpu.codegen.lanes import LONGEST_PERIOD, choose_lanes
+from ofx.backends.cpu.codegen.schedule import Schedule, schedule
 from ofx.backends.cpu.codegen.substitution import substituted, substituting
 from ofx.core.ir import scalar
 from ofx.core.ir.index import ZERO, Axis
@@ -21,6 +23,28 @@ _LONGEST_UNROLLED = 5
 _MOST_UNROLLED_NODES = 600
 # Shorter pieces of the last axis would have threads write the same cache lines.
 _SHORTEST_PIECE = 16
+# Pieces that write this much take turns, and write at least this much in a round. So many may share a function.
+_UNCACHED_BYTES, _TURN_BYTES, _MOST_IN_TURN = 2**18, 2**14, 16
+
+
+class Sweep(NamedTuple):
+    """Pieces that go through memory together: each of the `units` is the same share of every one."""
+
+    schedules: tuple[Schedule, ...]
+    units: int
+
+    @property
+    def cost(self) -> float:
+        return sum(each.cost for each in self.schedules)
+
+
+def sweeps(kernel: Kernel, runs: int) -> list[Sweep]:
+    """One after another, the pieces of a large kernel would each fetch the lines that they share."""
+    schedules = tuple(map(schedule, pieces(kernel, runs)))
+    nbytes = kernel.row_count * sum(store.value.dtype.itemsize for store in kernel.stores)
+    if 1 < len(schedules) <= _MOST_IN_TURN and nbytes >= _UNCACHED_BYTES:
+        return [Sweep(schedules, min(nbytes // _TURN_BYTES, max(each.units for each in schedules)))]
+    return [Sweep((each,), each.units) for each in schedules]
 
 
 def pieces(kernel: Kernel, runs: int) -> list[Kernel]:
@@ -45,7 +69,17 @@ def pieces(kernel: Kernel, runs: int) -> list[Kernel]:
     options += [[kernel]] if _has_short_rows(kernel) else []
     priced = [[_cheapest(piece) for piece in option] for option in options]
     costs = [sum(each + _SAVING / runs for each, _ in option) for option in priced]
-    return [piece for _, piece in priced[costs.index(min(costs))]] if min(costs) < 0.6 * cost else [kernel]
+    return _side_by_side(priced[costs.index(min(costs))]) if min(costs) < 0.6 * cost else [kernel]
+
+
+def _side_by_side(priced: list[tuple[float, Kernel]]) -> list[Kernel]:
+    """A few pieces of one shape as one kernel, which fills each row in order, unless they want different lanes."""
+    costs, parts = zip(*priced)
+    if 1 < len(parts) <= _LONGEST_UNROLLED and all(part.rows == parts[0].rows for part in parts):
+        whole = Kernel(parts[0].rows, (), (), (), tuple(store for part in parts for store in part.stores), 1)
+        if choose_lanes(whole)[1] <= sum(costs):
+            return [whole]
+    return list(parts)
 
 
 def _has_short_rows(kernel: Kernel) -> bool:

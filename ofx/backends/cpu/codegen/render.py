@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from ofx.backends.cpu.codegen import operations
 from ofx.backends.cpu.codegen.builder import BITS, Function, Looping, Value
 from ofx.backends.cpu.codegen.evaluation import Evaluator
+from ofx.backends.cpu.codegen.pieces import Sweep
 from ofx.backends.cpu.codegen.schedule import SHORT_SUM, Interior, LoopNest, Schedule
 from ofx.core.ir import dtypes
 from ofx.core.ir.index import Axis
@@ -25,21 +26,29 @@ _STRETCH = 1024
 _IDEMPOTENT = ("max", "min", "and", "or")
 
 
-def render(schedule: Schedule, *, in_place: bool, streamed: frozenset[int]) -> Function:
+def render(sweep: Sweep, *, in_place: bool, streamed: frozenset[int]) -> Function:
     """`in_place` says that the kernel may write memory that it reads, so no point may be done twice.
 
     The slots `streamed` start on a cache line, and what is written to them need not stay in the caches.
     """
-    renderer = _Renderer(schedule, in_place, streamed)
-    renderer.kernel_body()
+    code = Function(frame="ptr", begin="i64", end="i64")
+    _, begin, end = code.parameters
+    if len(sweep.schedules) == 1:
+        _Renderer(code, sweep.schedules[0], in_place, streamed).kernel_body(begin, end)
+    else:
+        with code.loop(begin, end) as turns:
+            for schedule in sweep.schedules:
+                first, last = (edge * schedule.units // sweep.units for edge in (turns.counter, turns.counter + 1))
+                with code.when(first < last):
+                    _Renderer(code, schedule, in_place, streamed).kernel_body(first, last)
     if streamed:
-        renderer.code.do("fence seq_cst")
-    return renderer.code
+        code.do("fence seq_cst")
+    return code
 
 
 class _Renderer(Evaluator):
-    def __init__(self, schedule: Schedule, in_place: bool, streamed: frozenset[int]) -> None:
-        super().__init__(Function(frame="ptr", begin="i64", end="i64"), schedule.lanes, {}, streamed)
+    def __init__(self, code: Function, schedule: Schedule, in_place: bool, streamed: frozenset[int]) -> None:
+        super().__init__(code, schedule.lanes, {}, streamed)
         self.schedule, self.in_place, self.kernel = schedule, in_place, schedule.lanes.kernel
         self.loop_results: dict[Loop, list[Value]] = {}
         # The lanes that the vector before this one did not cover; None if that is always all of them.
@@ -50,8 +59,8 @@ class _Renderer(Evaluator):
 
     # The nest.
 
-    def kernel_body(self) -> None:
-        schedule, (_, begin, end) = self.schedule, self.code.parameters
+    def kernel_body(self, begin: Value, end: Value) -> None:
+        schedule = self.schedule
         if self.kernel.has_totals:
             with self.code.loop(begin, end) as splits:
                 self.split(splits.counter)

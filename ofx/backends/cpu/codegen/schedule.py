@@ -15,7 +15,7 @@ from ofx.backends.cpu.codegen.lanes import (
 from ofx.backends.cpu.codegen.substitution import substituted
 from ofx.core.ir.index import Axis, flatten
 from ofx.core.ir.interning import Node, in_order
-from ofx.core.ir.scalar import TRUE, InRange, Load, Scalar
+from ofx.core.ir.scalar import FALSE, TRUE, InRange, Load, Scalar
 from ofx.kernel.loop_ir import Kernel, Pass, Reduce, Store
 from ofx.kernel.sizes import ceil_div
 
@@ -145,16 +145,22 @@ def _interior(lanes: Lanes) -> Interior | None:
     kernel = lanes.kernel
     if kernel.passes or kernel.loops or lanes.axis is None or lanes.steps(lanes.axis) < _FEWEST_INTERIOR_STEPS:
         return None
-    conditions = []
-    for node in kernel.nodes:
-        if isinstance(node, InRange) and lanes.stride(node.index) is not None:
+    tests, conditions = [node for node in kernel.nodes if isinstance(node, InRange)], []
+    for node in tests:
+        if lanes.stride(node.index) is not None and not lanes.fixed(node):
             low, high = node.index.low, node.index.high
             if min(high + 1, node.size) - max(low, 0) >= 0.75 * (high + 1 - low):
                 conditions.append(node)
     if not any(lanes.stride(node.index) for node in conditions):
         return None
-    simpler = Kernel(kernel.rows, (), (), (), substituted(kernel, dict.fromkeys(conditions, TRUE)), 1)
+    decided = {test: FALSE for test in tests if any(_excludes(condition, test) for condition in conditions)}
+    simpler = Kernel(kernel.rows, (), (), (), substituted(kernel, decided | dict.fromkeys(conditions, TRUE)), 1)
     return Interior(tuple(conditions), Lanes(simpler, lanes.axis, lanes.width))
+
+
+def _excludes(first: InRange, second: InRange) -> bool:
+    shift = second.index.offset - first.index.offset
+    return first.index.terms == second.index.terms and not -first.size < shift < second.size
 
 
 def _longest_pass(lanes: Lanes) -> Pass | None:

@@ -1,0 +1,41 @@
+"""Running totals, which one loop walks down if many lie side by side, and which are cut into chunks if not."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import ofx
+from ofx import lax
+
+SHAPES = [(1, 70, 300), (5, 33, 61), (1, 1100, 256), (7, 250, 1), (3, 101, 2), (1, 5003, 1)]
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_running_totals_are_numpys(shape, reverse):
+    rng, turn = np.random.default_rng(0), np.s_[:, :: -1 if reverse else 1]
+    whole = rng.integers(-9, 9, shape, np.int32)
+    x = whole.astype(np.float32)
+    x[turn][0, :3], x[turn][0, -9, 0], x[turn][0, -20, -1] = -0.0, np.nan, np.inf
+    sums, highest, products = ofx.jit(
+        lambda x, whole: (lax.cumsum(x, 1, reverse), lax.cummax(x, 1, reverse), lax.cumprod(whole | 1, 1, reverse))
+    )(x, whole)
+    assert_array_equal(sums, np.cumsum(x[turn], 1)[turn])
+    assert not np.signbit(np.asarray(sums)[turn][0, :3]).any()
+    assert_array_equal(highest, np.maximum.accumulate(x[turn], 1)[turn])
+    assert_array_equal(products, np.cumprod(whole[turn] | 1, 1, np.int32)[turn])
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_walk_keeps_the_order_of_its_operands(reverse):
+    gains, inputs = np.random.default_rng(1).integers(-4, 4, (2, 75, 260), np.int32) | 1
+    expected, state = np.empty_like(inputs), 0
+    for t in range(75)[:: -1 if reverse else 1]:
+        expected[t] = state = gains[t] * state + inputs[t]
+    scan = ofx.jit(lambda *xs: lax.associative_scan(lambda a, b: (a[0] * b[0], b[0] * a[1] + b[1]), xs, reverse))
+    assert_array_equal(scan(gains, inputs)[1], expected)
+
+
+def test_a_long_walk_does_not_drift():
+    x = np.full((4096, 256), 0.1, np.float32)
+    assert_allclose(ofx.jit(lax.cumsum)(x), np.cumsum(x, 0, np.float64), 2e-6)
