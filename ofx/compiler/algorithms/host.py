@@ -9,11 +9,11 @@ import numpy as np
 from ofx import lax
 from ofx.compiler.passes.movement import as_rows, from_rows, reshape, stack_last, unstack_last
 from ofx.core.ir import dtypes
-from ofx.core.ir.types import ArrayType
+from ofx.core.ir.types import ArrayType, Shape
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array, constant
 from ofx.core.tracing.basics import convert, select
-from ofx.lax.primitives.combiners import Combiner
+from ofx.lax.primitives.combiners import BLOCK, Combiner
 from ofx.lax.primitives.host_sorting import sorted_by
 from ofx.lax.primitives.movement import pad_in_dim
 from ofx.lax.primitives.routine import Routine
@@ -68,6 +68,12 @@ def order(keys: Array, axis: int) -> Array:
                 items[at : at + 2] = lax.min(*items[at : at + 2]), lax.max(*items[at : at + 2])
         tagged = stack_last(items)
     return from_rows(convert(lax.bitwise_and(tagged, 2**31 - 1), dtypes.int32), keys, axis)
+
+
+def loops_beat_blocks(shape: Shape, axis: int) -> bool:
+    """For a running reduction. Masked blocks fuse with their neighbours, and are quick if whole ones fill a row."""
+    length, is_last = shape[axis], math.prod(shape[axis + 1 :]) == 1
+    return length > BLOCK and not (is_last and length % BLOCK == 0 and BLOCK**2 <= length <= BLOCK**4)
 
 
 def scan(rows: Sequence[Array], combine: Combiner, axis: int, reverse: bool) -> list[Array]:

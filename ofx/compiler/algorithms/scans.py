@@ -104,7 +104,8 @@ def lower_associative_scan(
     serves_others = target.any_size and combine.reduction is not None
     has_kernel = target.has_algorithms and not (target.is_block or serves_others) and nbytes <= _ELEMENT_BYTES
     is_short = shape[axis] <= (_SHORT_IN_A_LOOP if in_loop else _SHORT) or 0 in shape
-    is_composed = combine.reduction and (target.is_block or target.any_size or not target.vector_bytes)
+    is_host = target.vector_bytes and not (target.is_block or target.any_size)
+    is_composed = combine.reduction and not (is_host and host.loops_beat_blocks(shape, axis))
     if not (target.has_algorithms or is_short or is_composed):
         return host.scan(rows, combine, axis, reverse)
     if not has_kernel or is_short or any(each.primitive.role is not Role.ELEMENTWISE for each in program.equations):

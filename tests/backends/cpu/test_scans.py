@@ -5,7 +5,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ofx
+import ofx.numpy as jnp
 from ofx import lax
+from ofx.backends.cpu.codegen.lanes import choose_lanes, register_lanes
+from tests.backends.cpu.test_short_rows import run
 
 SHAPES = [(1, 70, 300), (5, 33, 61), (1, 1100, 256), (7, 250, 1), (3, 101, 2), (1, 5003, 1)]
 
@@ -39,3 +42,16 @@ def test_a_walk_keeps_the_order_of_its_operands(reverse):
 def test_a_long_walk_does_not_drift():
     x = np.full((4096, 256), 0.1, np.float32)
     assert_allclose(ofx.jit(lax.cumsum)(x), np.cumsum(x, 0, np.float64), 2e-6)
+
+
+def test_a_recurrence_that_python_unrolls_takes_two_registers_a_step():
+    def steps(xp, x):
+        for _ in range(20):
+            x = x - 0.1 * xp.sin(x)
+        return x
+
+    x = np.random.default_rng(2).standard_normal(3001, np.float32)
+    result, plan = run(lambda x: steps(jnp, x), x)
+    assert_allclose(result, steps(np, x), 1e-5)
+    lanes, _ = choose_lanes(plan.steps[0].calls[0].kernel)
+    assert lanes.width == 2 * register_lanes(4)

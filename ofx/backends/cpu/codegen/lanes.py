@@ -39,6 +39,8 @@ _ROUNDINGS = ("floor", "ceil", "rint", "trunc")
 _HEAVY_COST = 4_000_000
 _LINE_LANES = 16
 _LONGEST_WIDE_LOOP = 1000
+# A processor overlaps shorter chains by itself.
+_SHORTEST_CHAIN = 160
 _INLINED_COST, _LIBRARY_COST, _ACROSS_LANES_COST = 20, 40, 12
 
 
@@ -253,6 +255,15 @@ def _registers(lanes: Lanes) -> int:
     return ceil_div(lanes.width, register_lanes(max(sizes, default=4)))
 
 
+def _is_one_chain(lanes: Lanes, body: float) -> bool:
+    """Whether most of a long body waits on the step before, as a loop that Python has unrolled does."""
+    depths: dict[Node, float] = {}
+    for node in lanes.kernel.nodes if _SHORTEST_CHAIN < body <= _LONGEST_WIDE_LOOP else ():
+        if lanes.axis in node.axes:
+            depths[node] = lanes.cost(node) + max([depths.get(operand, 0) for operand in node.inputs], default=0)
+    return max(depths.values(), default=0) > 0.75 * body
+
+
 def _widened(lanes: Lanes, cost: float) -> Lanes:
     """Several registers at a time, which hides latency and gives reductions several accumulators.
 
@@ -276,7 +287,7 @@ def _widened(lanes: Lanes, cost: float) -> Lanes:
     for factor, longest_body in (
         (8, 6 * walks_down),
         (4, 64 if is_heavy else 32 if reductions else 8),
-        (2, 400 if is_heavy else 160),
+        (2, _LONGEST_WIDE_LOOP if _is_one_chain(lanes, body) else 400 if is_heavy else 160),
     ):
         width = lanes.width * factor
         computed = round_up(axis.extent, width)
