@@ -102,3 +102,8 @@ def test_short_and_long_rows_are_padded_as_numpy_pads_them(shape, widths, mode, 
     monkeypatch.setattr(pieces, "_SAVING", 0 if shape[1] == 16 else 10**9)
     x = normal(*shape)
     assert_array_equal(run(lambda x: jnp.pad(x, widths, mode), x)[0], np.pad(x, widths, mode))
+
+
+def test_products_of_bytes_that_do_not_fill_a_register_compile():
+    x, move = integers(50_000, 17, dtype=np.int8), MOVES[7]
+    assert_array_equal(run(lambda x: move(jnp, move(jnp, x)), x)[0], move(np, move(np, x)))

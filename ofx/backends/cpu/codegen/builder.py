@@ -207,6 +207,10 @@ class Function:
             return a
         if (instruction, b.number) == ("urem", 1):
             return self.constant(0, a.element, a.lanes)
+        if (instruction, a.element) == ("mul", "i8") and a.lanes.bit_count() > 1:
+            # LLVM can loop for ever over a product of bytes that do not fill a register.
+            filled = [*range(a.lanes), *[0] * ((1 << a.lanes.bit_length()) - a.lanes)]
+            return (a.shuffled(filled) * b.shuffled(filled)).shuffled(range(a.lanes))
         return self.pure("i1" if "cmp" in instruction else a.element, a.lanes, f"{instruction} {a}, {b.text}", a, b)
 
     def select(self, condition: Value, if_true: Value | float, if_false: Value | float) -> Value:
