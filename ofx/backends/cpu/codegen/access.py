@@ -8,12 +8,14 @@ from ofx.backends.cpu.codegen.builder import Function, Value, type_name
 from ofx.backends.cpu.codegen.helpers import masks_freely
 from ofx.backends.cpu.codegen.lanes import MAX_SHUFFLED_STRIDE, Lanes
 from ofx.core.ir.index import Digit, Index
-from ofx.core.ir.interning import Node
+from ofx.core.ir.interning import Node, in_order
 from ofx.core.ir.scalar import InRange, Load
 from ofx.kernel.loop_ir import Store
 
 LINE_BYTES, PAGE_BYTES = 64, 4096
 _PAGES_AT_ONCE = 8
+# Steering an empty mask to a safe address costs about this share of letting it touch a missing page.
+_STEERING_COST = 1 / 256
 
 
 class Access:
@@ -82,7 +84,7 @@ class Access:
     def holds_throughout(self, node: InRange) -> Value:
         """For an index with a constant stride."""
         first = self.first(node.index)
-        last = first + (self.lanes.stride(node.index) or 0) * (self.lanes.width - 1)
+        last = first + (self.lanes.stride_of_sum(node.index) or 0) * (self.lanes.width - 1)
         return first.below(node.size) & last.below(node.size)
 
     def prefetch(self, node: Load, distance: Value | int, locality: int = 3) -> None:
@@ -124,7 +126,7 @@ class Access:
         else:
             pointer = self.pointer(node.slot, node.offset, element)
             if stride == 1 and guard and guard.lanes > 1:
-                if not self.hoists:  # At an edge. Even an empty mask is very slow over a page that is not there.
+                if not self.hoists or _strays(node):  # Even an empty mask is very slow over a page that is not there.
                     pointer = code.select(code.any(guard), pointer, self._nowhere)
                 value = code.load(pointer, element, width, guard, hoist=self.hoists)
             elif stride in (0, 1):
@@ -231,3 +233,15 @@ class Access:
             return value
         old = self.code.load(pointer, value.element, value.lanes, mask, hoist=False)
         return operations.combine(node.combine, node.value.dtype, old, value)
+
+
+def _strays(load: Load) -> bool:
+    """Whether many of the addresses at which the guard fails may be pages away from the array."""
+    steps, span = dict(load.offset.terms), load.offset.high - load.offset.low
+    for test in in_order([load.guard] if load.guard else []):
+        if isinstance(test, InRange):
+            step = max(abs(steps.get(atom, 0) / weight) for atom, weight in test.index.terms)
+            beyond = step * max(-test.index.low, test.index.high + 1 - test.size)
+            if beyond > max(PAGE_BYTES // load.dtype.itemsize, _STEERING_COST * span):
+                return True
+    return False

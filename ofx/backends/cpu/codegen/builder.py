@@ -187,6 +187,10 @@ class Function:
         value.scope.lines.append(f"  {value.text} = {instruction}")
         return value
 
+    def frozen(self, value: Value) -> Value:
+        """A copy of `value` that belongs to the current scope, as will whatever is computed from it."""
+        return self.effect(value.element, value.lanes, f"freeze {value}")
+
     def do(self, instruction: str) -> None:
         self.scope.lines.append(f"  {instruction}")
 

@@ -62,6 +62,12 @@ class Lanes:
         """The change from one lane to the next, or None if there is no such constant."""
         return self._strides.get(node, 0)
 
+    def stride_of_sum(self, index: Index) -> int | None:
+        """The same for any sum of the kernel's atoms, which need not be one of its nodes."""
+        strides = [(self.stride(atom), weight) for atom, weight in index.terms]
+        known = [stride * weight for stride, weight in strides if stride is not None]
+        return sum(known) if len(known) == len(strides) else None
+
     @cached_property
     def interleaved(self) -> dict[Store, tuple[Store, ...]]:
         """The strided stores that between them fill a stretch of memory, each with its whole group in order."""
@@ -85,9 +91,7 @@ class Lanes:
             case Axis():
                 return 1
             case Index():
-                strides = [(self.stride(atom), weight) for atom, weight in node.terms]
-                known = [stride * weight for stride, weight in strides if stride is not None]
-                return sum(known) if len(known) == len(strides) else None
+                return self.stride_of_sum(node)
             case Digit() if self.starts_aligned(node.number, self.width):
                 if node.divisor % self.width == 0:
                     return 0

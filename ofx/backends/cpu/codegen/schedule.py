@@ -15,7 +15,7 @@ from ofx.backends.cpu.codegen.lanes import (
 from ofx.backends.cpu.codegen.substitution import substituted
 from ofx.core.ir.index import Axis, flatten
 from ofx.core.ir.interning import Node, in_order
-from ofx.core.ir.scalar import FALSE, TRUE, InRange, Load, Scalar
+from ofx.core.ir.scalar import FALSE, TRUE, InRange, Load, Scalar, in_range
 from ofx.kernel.loop_ir import Kernel, Pass, Reduce, Store
 from ofx.kernel.sizes import ceil_div
 
@@ -145,17 +145,29 @@ def _interior(lanes: Lanes) -> Interior | None:
     kernel = lanes.kernel
     if kernel.passes or kernel.loops or lanes.axis is None or lanes.steps(lanes.axis) < _FEWEST_INTERIOR_STEPS:
         return None
-    tests, conditions = [node for node in kernel.nodes if isinstance(node, InRange)], []
-    for node in tests:
-        if lanes.stride(node.index) is not None and not lanes.fixed(node):
-            low, high = node.index.low, node.index.high
-            if min(high + 1, node.size) - max(low, 0) >= 0.75 * (high + 1 - low):
-                conditions.append(node)
-    if not any(lanes.stride(node.index) for node in conditions):
+    tests = [node for node in kernel.nodes if isinstance(node, InRange)]
+    steady = [node for node in tests if lanes.stride(node.index) is not None and not lanes.fixed(node)]
+    conditions = list(filter(_mostly_holds, steady))
+    for node in steady:  # A test that mostly fails, as those in the gradient of a padding do.
+        if not any(_excludes(condition, node) for condition in conditions):
+            conditions += filter(_mostly_holds, _beside(node))
+    if not any(lanes.stride_of_sum(node.index) for node in conditions):
         return None
     decided = {test: FALSE for test in tests if any(_excludes(condition, test) for condition in conditions)}
     simpler = Kernel(kernel.rows, (), (), (), substituted(kernel, decided | dict.fromkeys(conditions, TRUE)), 1)
     return Interior(tuple(conditions), Lanes(simpler, lanes.axis, lanes.width))
+
+
+def _mostly_holds(test: InRange) -> bool:
+    low, high = test.index.low, test.index.high
+    return min(high + 1, test.size) - max(low, 0) >= 0.75 * (high + 1 - low)
+
+
+def _beside(test: InRange) -> list[InRange]:
+    """The tests for being below its range, and above it."""
+    index, size = test.index, test.size
+    sides = in_range(index - index.low, -index.low), in_range(index - size, index.high + 1 - size)
+    return [side for side in sides if isinstance(side, InRange)]
 
 
 def _excludes(first: InRange, second: InRange) -> bool:
