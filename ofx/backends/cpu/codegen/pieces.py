@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ofx.backends.cpu.codegen.lanes import LONGEST_PERIOD, choose_lanes
 from ofx.backends.cpu.codegen.schedule import Schedule, schedule
+from ofx.backends.cpu.codegen.stencils import in_bands, with_taps_written_out
 from ofx.backends.cpu.codegen.substitution import substituted, substituting
 from ofx.core.ir import scalar
 from ofx.core.ir.index import ZERO, Axis
@@ -50,9 +51,18 @@ def sweeps(kernel: Kernel, runs: int) -> list[Sweep]:
 def pieces(kernel: Kernel, runs: int) -> list[Kernel]:
     """Independent kernels that together do what `kernel` does, which runs about `runs` times."""
     if kernel.passes:
-        return [_with_parts_unrolled(kernel)]
-    if kernel.loops or not kernel.rows or any(store.combine for store in kernel.stores):
+        kernel = _with_parts_unrolled(kernel)
+        kernel = with_taps_written_out(kernel) if _is_worth_it(kernel, runs) else kernel
+    if kernel.passes or kernel.loops or not kernel.rows or any(store.combine for store in kernel.stores):
         return [kernel]
+    return [in_bands(piece) if _is_worth_it(piece, runs) else piece for piece in _fitted(kernel, runs)]
+
+
+def _is_worth_it(kernel: Kernel, runs: int) -> bool:
+    return choose_lanes(kernel)[1] * runs >= 2 * _SAVING
+
+
+def _fitted(kernel: Kernel, runs: int) -> list[Kernel]:
     edges = _edges(kernel)
     last = kernel.rows[-1]
     can_unroll = last.extent <= _LONGEST_UNROLLED and last.extent * len(kernel.nodes) <= _MOST_UNROLLED_NODES
@@ -62,14 +72,14 @@ def pieces(kernel: Kernel, runs: int) -> list[Kernel]:
     )
     if last.extent < _SHORTEST_PIECE * (len(edges.get(last, ())) + 1):
         edges.pop(last, None)
-    if not (edges or can_unroll or _has_short_rows(kernel)) or (cost := choose_lanes(kernel)[1]) * runs < 2 * _SAVING:
+    if not ((edges or can_unroll or _has_short_rows(kernel)) and _is_worth_it(kernel, runs)):
         return [kernel]
     options = [_cut(kernel, axis, sorted(cuts)) or [kernel] for axis, cuts in edges.items()]
     options += [[_unrolled(kernel)]] if can_unroll else []
     options += [[kernel]] if _has_short_rows(kernel) else []
     priced = [[_cheapest(piece) for piece in option] for option in options]
     costs = [sum(each + _SAVING / runs for each, _ in option) for option in priced]
-    return _side_by_side(priced[costs.index(min(costs))]) if min(costs) < 0.6 * cost else [kernel]
+    return _side_by_side(priced[costs.index(min(costs))]) if min(costs) < 0.6 * choose_lanes(kernel)[1] else [kernel]
 
 
 def _side_by_side(priced: list[tuple[float, Kernel]]) -> list[Kernel]:
