@@ -130,3 +130,14 @@ def test_a_costly_function_of_spread_invariants_is_computed_before_its_loop():
     repeated = [kernel for kernel in ofx.explain(relax, "cpu")(x, y).kernels if kernel.launches > 1]
     assert repeated and not any("sqrt" in kernel.source for kernel in repeated)
     np.testing.assert_array_equal(ofx.jit(relax)(x, y), np.arange(40))
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(17, "f4"), (22, "f4"), (47, "i4"), (35, "i2")])
+def test_a_scatter_updates_a_short_row_in_either_layout(width, dtype):
+    rng = np.random.default_rng(0)
+    table, updates = (rng.integers(-9, 10, (rows, width)).astype(dtype) for rows in (7, 150))
+    ids = rng.integers(0, 7, 150)
+    both = ofx.jit(lambda x, u, turned, i: (x.at[i].add(u), x.T.at[:, i].add(turned).T))
+    with ofx.default_device(ofx.devices("cpu")[0]):
+        for found in both(table, updates, updates.T.copy(), ids):
+            np.testing.assert_array_equal(found, added_at(np, table, ids, updates))

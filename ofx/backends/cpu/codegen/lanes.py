@@ -18,6 +18,8 @@ from ofx.kernel.sizes import ceil_div, round_up
 MAX_SHUFFLED_STRIDE = 5
 # The most lanes that a vector takes so as to hold a whole row.
 LONGEST_PERIOD = 64
+# A scatter takes a shorter row whole, since a vector that overlapped the one before would wait for its store.
+_UPDATED_REGISTERS = 3
 # The most stack that a kernel uses for one purpose.
 SCRATCH_BYTES = 2**18
 # Rough costs, in vector additions.
@@ -241,6 +243,9 @@ def choose_lanes(kernel: Kernel, axes: tuple[Axis, ...] = ()) -> tuple[Lanes, fl
     for axis in [axis for axis in axes or reversed(kernel.rows + kernel.columns) if axis not in outer]:
         widest = max([node.dtype.itemsize for node in scalars if axis in node.axes], default=4)
         width = min(register_lanes(widest), axis.extent)
+        is_updated = any(store.combine and store.offset.stride(axis) == 1 for store in kernel.stores)
+        if is_updated and axis.extent < min(_UPDATED_REGISTERS * width, LONGEST_PERIOD):
+            width = axis.extent
         # With rows in the lanes, each lane keeps a total of its own for every column.
         totals_bytes = kernel.column_count * width * 8 if kernel.has_totals and axis in kernel.rows else 0
         if totals_bytes <= SCRATCH_BYTES // 16:
