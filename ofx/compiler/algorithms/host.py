@@ -9,6 +9,7 @@ import numpy as np
 from ofx import lax
 from ofx.compiler.passes.movement import as_rows, from_rows, reshape, stack_last, unstack_last
 from ofx.core.ir import dtypes
+from ofx.core.ir.dtypes import DType
 from ofx.core.ir.types import ArrayType, Shape
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array, constant
@@ -21,6 +22,8 @@ from ofx.lax.primitives.sorting import ranks_of
 
 # Rows up to this long are sorted by exchanges that are written out.
 WRITTEN_OUT = 8
+# Narrow tags pay in rows this long, and a look at the range of the keys if there are this many.
+_LONG_ROW, _MANY_KEYS = 128, 2**15
 # The elements that a loop scans in turn. Longer chains of roundings would drift.
 _CHUNK = 32
 # One loop takes whole lines if this many lie side by side, of this many in all, and two chains of chunks span them.
@@ -55,10 +58,28 @@ def sort(operands: Sequence[Array], axis: int, num_keys: int) -> list[Array]:
 
 
 def order(keys: Array, axis: int) -> Array:
-    """With each position below its rank no two elements are equal, so any sort is stable."""
-    ranks = convert(ranks_of(as_rows(keys, axis)), dtypes.int64)
-    positions = convert(lax.broadcasted_iota(dtypes.int32, ranks.shape, 1), dtypes.int64)
-    tagged = lax.bitwise_or(lax.shift_left(ranks, 31), positions)
+    """Tags of 32 bits are sorted twice as quickly. They serve narrow keys, and integers that lie close together."""
+    ranks = ranks_of(as_rows(keys, axis))
+    bits, is_long = (ranks.shape[1] - 1).bit_length(), ranks.shape[1] >= _LONG_ROW
+    if is_long and 8 * ranks.itemsize + bits <= 31:
+        found = _by_tags(ranks, dtypes.int32, bits)
+    elif is_long and keys.dtype == dtypes.int32 and keys.size >= _MANY_KEYS:
+        lowest, highest = lax.reduce_min(ranks, (0, 1)), lax.reduce_max(ranks, (0, 1))
+        found = lax.cond(
+            lax.lt(lax.sub(convert(highest, dtypes.int64), convert(lowest, dtypes.int64)), 2 ** (31 - bits)),
+            lambda: _by_tags(lax.sub(ranks, lowest), dtypes.int32, bits),
+            lambda: _by_tags(ranks, dtypes.int64, 31),
+        )
+    else:
+        found = _by_tags(ranks, dtypes.int64, 31)
+    return from_rows(found, keys, axis)
+
+
+def _by_tags(ranks: Array, dtype: DType, bits: int) -> Array:
+    """With its position in the `bits` below its rank no element of a row equals another, so any sort is stable."""
+    ranks = convert(ranks, dtype)
+    positions = convert(lax.broadcasted_iota(dtypes.int32, ranks.shape, 1), dtype)
+    tagged = lax.bitwise_or(lax.shift_left(ranks, bits), positions)
     if ranks.shape[1] > WRITTEN_OUT:
         (tagged,) = sort_rows_p.bind(tagged, num_keys=1)
     else:
@@ -67,7 +88,7 @@ def order(keys: Array, axis: int) -> Array:
             for at in range(turn % 2, len(items) - 1, 2):
                 items[at : at + 2] = lax.min(*items[at : at + 2]), lax.max(*items[at : at + 2])
         tagged = stack_last(items)
-    return from_rows(convert(lax.bitwise_and(tagged, 2**31 - 1), dtypes.int32), keys, axis)
+    return convert(lax.bitwise_and(tagged, 2**bits - 1), dtypes.int32)
 
 
 def loops_beat_blocks(shape: Shape, axis: int) -> bool:
