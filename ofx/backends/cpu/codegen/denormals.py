@@ -26,7 +26,7 @@ _LEAST_NORMAL = 0x00800000
 
 def are_slow() -> bool:
     """Arm's and AMD's processors multiply them at about full speed."""
-    return not (llvm.host().is_arm or llvm.host().cpu.startswith("znver"))
+    return not (llvm.host().is_arm or llvm.host().is_zen)
 
 
 class _Panels(NamedTuple):

@@ -35,6 +35,10 @@ class Host:
         return self.triple.startswith(("aarch64", "arm64"))
 
     @property
+    def is_zen(self) -> bool:
+        return self.cpu.startswith("znver")
+
+    @property
     def vector_bytes(self) -> int:
         return 64 if "avx512bw" in self.features else 32 if "avx2" in self.features else 16
 

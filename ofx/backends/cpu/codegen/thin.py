@@ -9,7 +9,6 @@ for each block of columns:
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from ofx.backends.cpu.codegen.access import PAGE_BYTES
@@ -17,7 +16,7 @@ from ofx.backends.cpu.codegen.builder import Function, Value
 from ofx.backends.cpu.codegen.contraction import ContractionRenderer, in_words, interleaved, lanes_of
 from ofx.backends.cpu.codegen.gemm import multiply_add, pinned
 from ofx.backends.cpu.codegen.substitution import substituting
-from ofx.backends.cpu.codegen.thin_blocking import Blocking
+from ofx.backends.cpu.codegen.thin_blocking import LIGHT_ROWS, Blocking
 from ofx.core.ir.index import ZERO, Axis, Index
 from ofx.core.ir.interning import in_order
 from ofx.core.ir.scalar import Load, Scalar
@@ -27,8 +26,6 @@ from ofx.kernel.tile_ir import Contraction
 # Prefetching keeps this many tiles ahead across the columns. Along the depth it follows this many pages, each of up to
 # so many lines.
 _TILES_AHEAD, _STREAMS, _MOST_JOINED = 4, 6, 8
-# Along the depth, more rows than this need the first-level cache for themselves.
-_FEW_ROWS = 4
 
 
 def render_thin(product: Contraction, blocking: Blocking, *, in_place: bool) -> Function:
@@ -141,26 +138,25 @@ class _Renderer(ContractionRenderer):
     ) -> list[list[Value]]:
         code, lanes, lines, depth = self.code, self.vectors.lanes, self.blocking.lines, self.dot.depth
 
-        def ahead(at: Value | int, per_line: int, per_step: int, itemsize: int) -> Iterator[Value]:
-            """The next band of tiles, some pages side by side, since the processor's own prefetcher follows each."""
+        def ahead(per_line: int, _: int, itemsize: int) -> Iterator[Value]:
+            """Lines of the next band of tiles, at this depth. No distance changes from one step to the next.
+
+            A tile with all the rows takes them a page apart, since the processor's own prefetcher follows each page.
+            """
             joined = min(ceil_div(PAGE_BYTES, max(per_line * itemsize, 1)), _MOST_JOINED)
-            band, turns = ceil_div(_STREAMS * joined, lines), self.groups * steps
-            streams = ceil_div(band * lines, joined)
-            turn = number % band * turns + group * steps + at
-            for own in range(ceil_div(lines, self.groups)):
-                table = []
-                for each in range(band * turns):
-                    along, stream = divmod(each * lines // self.groups + own, streams)
-                    line = (band - each // turns) * lines + stream * joined + along // steps
-                    table.append(line * per_line + (along % steps - each % steps) * per_step)
-                yield code.load(code.table(table).advanced(turn, "i64"), "i64")
+            band, share = ceil_div(_STREAMS * joined, lines), ceil_div(lines, self.groups)
+            apart = band if self.groups == 1 else 1
+            turn = number % apart
+            for own in range(share):
+                line = code.intrinsic("smin", group * share + own, lines - 1)
+                yield ((band - turn) * lines + line * apart + turn) * per_line
 
         def add_step(sums: list[Value], at: Value | int, step: Value | None) -> list[Value]:
             terms, lane = self.terms(step)
             for part, term in enumerate(terms):
                 points = [{self.product.column: column + line, depth: term} for line in range(lines)]
                 if step and not part:
-                    self.prefetch(points[0], lane, partial(ahead, at))
+                    self.prefetch(points[0], lane, ahead)
                 own = packed.advanced(at * self.run + part * lanes, self.element)
                 sums = self.multiply_add(sums, own, lanes, self.read_at(self.right, points, lane))
             return sums
@@ -205,7 +201,7 @@ class _Renderer(ContractionRenderer):
 
         The tiles that read the same lines each ask for a share, so that memory is kept evenly busy.
         """
-        locality = 2 if self.vectors.along_depth and self.rows > _FEW_ROWS else 3
+        locality = 2 if self.vectors.along_depth and self.rows > LIGHT_ROWS else 3
         for load in in_order([self.right]):
             if not (isinstance(load, Load) and self.product.column in load.axes):
                 continue

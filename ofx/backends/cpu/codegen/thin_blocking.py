@@ -22,6 +22,8 @@ _MOST_STEPS = 256
 # Across the columns, the bytes of the large operand in a block, and the terms that pay for fetching its sums. With more
 # lines, those that are a power of two apart would evict each other.
 _BLOCK_BYTES, _FEWEST_TERMS = 2**16, 32
+# More rows than this need the first-level cache for themselves. AMD's processors then keep up with only so many terms.
+LIGHT_ROWS, _ZEN_TERMS = 4, 16
 # The most columns in a block, and what starting a block costs in columns: along the depth, and across.
 _WIDEST, _STARTING = {True: 256, False: 4096}, {True: 4, False: 32}
 # The instructions in whose time a vector comes from memory.
@@ -78,6 +80,8 @@ def choose_blocking(product: Contraction) -> Blocking:
     _, rows, lines, width, each = min(options)
     if vectors.along_depth:
         run, depth = vectors.run, min(_PACKED_BYTES // itemsize // round_up(m, rows), _MOST_STEPS * vectors.lanes)
+    elif m > LIGHT_ROWS and llvm.host().is_zen:
+        run, depth = vectors.lanes, _ZEN_TERMS
     else:
         run, depth = vectors.lanes, min(max(_BLOCK_BYTES // itemsize // n, _FEWEST_TERMS), _MOST_STEPS)
     depth = round_up(ceil_div(k // run * run, ceil_div(k // run * run, max(depth // run, 1) * run)), run)
