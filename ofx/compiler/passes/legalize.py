@@ -74,7 +74,7 @@ class Legalizer(Simplifier):
         with self:
             inputs = [self.new_input(type) for type in types]
             program, captured = self.finish(inputs, self.in_memory(function(*inputs)))
-        program = program.pruned() if self.target.is_block else with_margins_in_stacks(program.pruned())
+        program = program.pruned() if self.target.is_block else with_margins_in_stacks(program.pruned(), self.target)
         program = fuse_transforms(program, self.target)
         used = program.used_inputs[: len(captured)]
         variables = [var for var, keep in zip(program.inputs, (*used, *[True] * len(types))) if keep]

@@ -8,6 +8,7 @@ import numpy as np
 
 from ofx.compiler.graph import Graph
 from ofx.compiler.primitives import ready_kernel_p, repeat_p, uninitialized_p
+from ofx.compiler.target import Target
 from ofx.core.ir import dtypes
 from ofx.core.ir.interning import Node
 from ofx.core.ir.program import Equation, Literal, Program, Value, Var
@@ -20,20 +21,20 @@ from ofx.kernel.tile_ir import BlockProgram
 from ofx.lax.primitives.indexing import dynamic_update_slice_p
 from ofx.lax.primitives.movement import concatenate_p
 
-# A smaller stack is copied as soon as its margins would be written.
+# A smaller stack is copied as soon as its margins would be written. A CPU has no launches to pay for those.
 _FEWEST_BYTES = 2**20
 
 
-def with_margins_in_stacks(program: Program) -> Program:
+def with_margins_in_stacks(program: Program, target: Target) -> Program:
     """`program`, which is legalized, with its own loops writing straight into what their stacks are joined to."""
     loops = [x for x in program.equations if x.primitive is repeat_p or isinstance(x.params.get("nest"), BlockProgram)]
     if not loops:
         return program
-    graph = Graph(program)
+    graph, fewest_bytes = Graph(program), _FEWEST_BYTES // (8 if target.vector_bytes else 1)
     for loop in loops:
         before, widened = list[Equation](), loop
         for place in range(-loop.params.get("stacked", len(loop.outputs)), 0):
-            if joint := _joint(graph, loop.outputs[place]):
+            if joint := _joint(graph, loop.outputs[place], fewest_bytes):
                 writes, offset = _margins(joint, loop.outputs[place], stack := Var(joint.outputs[0].type))
                 graph.redefine(joint.outputs, writes)
                 if loop.primitive is ready_kernel_p:
@@ -46,13 +47,13 @@ def with_margins_in_stacks(program: Program) -> Program:
     return graph.rewritten()
 
 
-def _joint(graph: Graph, stack: Var) -> Equation | None:
+def _joint(graph: Graph, stack: Var, fewest_bytes: int) -> Equation | None:
     """The concatenation that alone uses a `stack`, if it adds only a few rows."""
     joint = graph.only_user(stack)
     if not joint or joint.inputs.count(stack) > 1 or joint.primitive is not concatenate_p or joint.params["axis"]:
         return None
     is_bulk = joint.outputs[0].type.size > stack.type.size > 3 * joint.outputs[0].type.size / 4
-    return joint if is_bulk and stack.type.nbytes >= _FEWEST_BYTES else None
+    return joint if is_bulk and stack.type.nbytes >= fewest_bytes else None
 
 
 def _margins(joint: Equation, old: Var, new: Var) -> tuple[list[Equation], int]:
