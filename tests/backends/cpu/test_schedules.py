@@ -141,3 +141,15 @@ def test_a_scatter_updates_a_short_row_in_either_layout(width, dtype):
     with ofx.default_device(ofx.devices("cpu")[0]):
         for found in both(table, updates, updates.T.copy(), ids):
             np.testing.assert_array_equal(found, added_at(np, table, ids, updates))
+
+
+def test_rows_at_a_loops_index_are_read_without_gathers():
+    def weighted(x):
+        return ofx.lax.fori_loop(3, 9, lambda t, total: total * 2 + x[t] * t, x[0])
+
+    x = np.random.default_rng(0).integers(-9, 10, (9, 37)).astype(np.float32)
+    with ofx.default_device(ofx.devices("cpu")[0]):
+        np.testing.assert_array_equal(
+            ofx.jit(weighted)(x), 64 * x[0] + sum(2 ** (8 - t) * t * x[t] for t in range(3, 9))
+        )
+    assert all(each.launches == 1 and "gather" not in each.source for each in ofx.explain(weighted, "cpu")(x).kernels)

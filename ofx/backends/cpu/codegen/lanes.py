@@ -9,9 +9,9 @@ from ofx.backends.cpu.codegen.operations import element_of
 from ofx.backends.cpu.runtime.pool import thread_count
 from ofx.core.ir import dtypes
 from ofx.core.ir.index import Axis, Digit, Dynamic, Index
-from ofx.core.ir.interning import Node
+from ofx.core.ir.interning import Node, in_order
 from ofx.core.ir.scalar import MATH, Apply, InRange, Load, Position, Scalar
-from ofx.kernel.loop_ir import Kernel, Reduce, Store, Total
+from ofx.kernel.loop_ir import Carry, Kernel, Reduce, Store, Total
 from ofx.kernel.sizes import ceil_div, round_up
 
 # Up to this stride, lanes are shuffled from and to whole vectors.
@@ -98,6 +98,8 @@ class Lanes:
                 if node.divisor % self.width == 0:
                     return 0
                 return 1 if node.divisor == 1 and (node.modulus or 0) % self.width == 0 else None
+            case Carry():
+                return 0 if node in _counters(self.kernel) else None
             case Apply() | Load() | Position() | InRange() | Digit() | Dynamic():
                 return 0 if all(self.stride(operand) == 0 for operand in node.inputs) else None
         return None
@@ -207,6 +209,18 @@ class Lanes:
 
 def register_lanes(itemsize: int) -> int:
     return llvm.host().vector_bytes // itemsize
+
+
+@lru_cache(maxsize=4)
+def _counters(kernel: Kernel) -> set[Carry]:
+    """The integers that every lane counts alike, such as the index of a `fori_loop`."""
+    found = set()
+    for loop in kernel.loops:
+        for carry, start, updated in zip(loop.carries, loop.initial, loop.updated):
+            if dtypes.is_integer(carry.dtype) and not start.axes:
+                sources = {node for node in in_order([updated]) if isinstance(node, Axis | Carry)}
+                found |= {carry} if sources <= {carry, loop.counter} else set()
+    return found
 
 
 def _period(node: Digit, axis: Axis) -> int | None:
