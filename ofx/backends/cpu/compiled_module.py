@@ -18,6 +18,7 @@ from ofx.backends.cpu.codegen.objects import Objects
 from ofx.backends.cpu.codegen.panels import render_panels
 from ofx.backends.cpu.codegen.pieces import sweeps
 from ofx.backends.cpu.codegen.render import render
+from ofx.backends.cpu.codegen.running_sums import render_running_sums
 from ofx.backends.cpu.codegen.small_matrices import render_small_matrices
 from ofx.backends.cpu.codegen.steps import CANCEL_FLAG, PYTHON, WORKSPACE, Encoder, Job, Word, Work
 from ofx.backends.cpu.codegen.thin import render_thin
@@ -147,11 +148,16 @@ class _Kernels:
 
     def routine(self, step: Routine) -> Work | None:
         """A generated kernel for `step`, if there is one. Its frame is the operands and then the results."""
-        if step.name not in ("fourier_lines", "potrf", "getrf", "trsm"):
+        if step.name not in ("fourier_lines", "running_sums", "potrf", "getrf", "trsm"):
             return None
         if (key := (step.name, *[x.type for x in step.operands], *step.params.items())) not in self._routines:
             self._routines[key] = None
-            if rendered := render_fourier(step) or render_small_matrices(step) or render_solve(step):
+            if (
+                rendered := render_fourier(step)
+                or render_running_sums(step)
+                or render_small_matrices(step)
+                or render_solve(step)
+            ):
                 self._routines[key] = Work(self._named("kernel", rendered.code), (), rendered.units, rendered.cost)
         return self._routines[key]
 

@@ -24,6 +24,8 @@ from ofx.lax.primitives.sorting import ranks_of
 WRITTEN_OUT = 8
 # Narrow tags pay in rows this long, and a look at the range of the keys if there are this many.
 _LONG_ROW, _MANY_KEYS = 128, 2**15
+# In rows this long, running sums are worth a kernel that fuses with nothing.
+_SUMMED_ROW = 32
 # The elements that a loop scans in turn. Longer chains of roundings would drift.
 _CHUNK = 32
 # One loop takes whole lines if this many lie side by side, of this many in all, and two chains of chunks span them.
@@ -89,6 +91,34 @@ def _by_tags(ranks: Array, dtype: DType, bits: int) -> Array:
                 items[at : at + 2] = lax.min(*items[at : at + 2]), lax.max(*items[at : at + 2])
         tagged = stack_last(items)
     return convert(lax.bitwise_and(tagged, 2**bits - 1), dtypes.int32)
+
+
+class RunningSums(Routine):
+    """Along the rows of a matrix. A CPU has a kernel for it."""
+
+    def infer(self, x: ArrayType, *, reverse: bool) -> ArrayType:
+        return x
+
+    def evaluate(self, x: np.ndarray, *, reverse: bool) -> np.ndarray:
+        turn = np.s_[:, :: -1 if reverse else 1]
+        sums = np.cumsum(x[turn], 1, np.float64 if x.dtype == np.float32 else x.dtype)[turn]
+        return (sums + 0).astype(x.dtype)  # A sum starts from 0.0, so it is never -0.0.
+
+
+running_sums_p = RunningSums("running_sums")
+
+
+def sums_by_vectors(x: Array, axis: int, threads: int) -> bool:
+    """For a running sum. A thread takes whole rows, and is several times as quick as one that takes chunks."""
+    dtype, length = dtypes.accumulator(x.dtype), x.shape[axis]
+    has_kernel = dtype == dtypes.float32 or (dtypes.is_integer(dtype) and dtype.itemsize >= 4)
+    is_last = math.prod(x.shape[axis + 1 :]) == 1
+    return has_kernel and is_last and length >= _SUMMED_ROW and 4 * x.size >= length * threads
+
+
+def running_sums(x: Array, axis: int, reverse: bool) -> Array:
+    sums = running_sums_p.bind(convert(as_rows(x, axis), dtypes.accumulator(x.dtype)), reverse=reverse)
+    return convert(from_rows(sums, x, axis), x.dtype, x.weak_type)
 
 
 def loops_beat_blocks(shape: Shape, axis: int) -> bool:

@@ -9,7 +9,7 @@ from llvmlite import binding
 from ofx.backends.cpu import compiled_module
 from ofx.backends.cpu.codegen import builder, gemm, llvm, packing, pieces, render, schedule
 from ofx.backends.cpu.runtime import pool
-from tests.backends.cpu import test_contraction, test_fourier, test_kernels, test_matrices, test_panels
+from tests.backends.cpu import test_contraction, test_fourier, test_kernels, test_matrices, test_panels, test_scans
 
 
 def pretend(monkeypatch, **changes):
@@ -31,6 +31,7 @@ def test_other_vector_widths(features, monkeypatch):
     test_panels.test_few_columns_take_the_left_operand_in_groups(3, np.float32, monkeypatch)
     test_panels.test_every_layout(2, 101, 401, 53, monkeypatch)
     test_panels.test_narrow_operands_are_not_copied(np.int8, "km,nk")
+    test_scans.test_running_sums_of_rows_are_numpys("float32", 45)
     test_fourier.test_lines_of_any_length(84, "float32")
     test_matrices.test_triangular_solves_are_exact(1, 101, 37, np.float32)
     test_matrices.test_many_small_matrices_factorise_as_in_lapack(7, np.float64)

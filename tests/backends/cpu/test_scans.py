@@ -1,4 +1,6 @@
-"""Running totals, which one loop walks down if many lie side by side, and which are cut into chunks if not."""
+"""Running totals, which one loop walks down if many lie side by side, and which go by vectors or chunks if not."""
+
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import ofx
 import ofx.numpy as jnp
 from ofx import lax
 from ofx.backends.cpu.codegen.lanes import choose_lanes, register_lanes
+from ofx.compiler.algorithms import host
 from tests.backends.cpu.test_short_rows import run
 
 SHAPES = [(1, 70, 300), (5, 33, 61), (1, 1100, 256), (7, 250, 1), (3, 101, 2), (1, 5003, 1)]
@@ -37,6 +40,21 @@ def test_a_walk_keeps_the_order_of_its_operands(reverse):
         expected[t] = state = gains[t] * state + inputs[t]
     scan = ofx.jit(lambda *xs: lax.associative_scan(lambda a, b: (a[0] * b[0], b[0] * a[1] + b[1]), xs, reverse))
     assert_array_equal(scan(gains, inputs)[1], expected)
+
+
+@pytest.mark.parametrize(("dtype", "length"), [("float32", 32), ("float32", 45), ("int32", 79), ("float16", 33)])
+def test_running_sums_of_rows_are_numpys(dtype, length):
+    x = np.random.default_rng(0).integers(-9, 9, (1024, length)).astype(dtype)
+    for reverse, turn in enumerate([np.s_[:], np.s_[:, ::-1]]):
+        sums, plan = run(partial(lax.cumsum, axis=1, reverse=bool(reverse)), x)
+        assert_array_equal(sums, np.cumsum(x[turn], 1, dtype)[turn])
+        assert "running_sums" in [getattr(step, "name", None) for step in plan.steps]
+
+
+def test_running_sums_of_a_row_neither_drift_nor_fall(monkeypatch):
+    monkeypatch.setattr(host, "sums_by_vectors", lambda *_: True)
+    x = np.random.default_rng(0).choice(np.float32([0, 0.1, 0.7]), 100_003)
+    assert_array_equal(run(lax.cumsum, x)[0], np.cumsum(x, dtype=np.float64).astype(np.float32))
 
 
 def test_a_long_walk_does_not_drift():
