@@ -105,6 +105,9 @@ def lower_associative_scan(
     has_kernel = target.has_algorithms and not (target.is_block or serves_others) and nbytes <= _ELEMENT_BYTES
     is_short = shape[axis] <= (_SHORT_IN_A_LOOP if in_loop else _SHORT) or 0 in shape
     is_host = target.vector_bytes and not (target.is_block or target.any_size)
+    is_long_sum = combine.reduction is reduce_sum_p and not is_short
+    if is_host and is_long_sum and host.sums_by_vectors(rows[0], axis, target.threads):
+        return [host.running_sums(rows[0], axis, reverse)]
     is_composed = combine.reduction and not (is_host and host.loops_beat_blocks(shape, axis))
     if not (target.has_algorithms or is_short or is_composed):
         return host.scan(rows, combine, axis, reverse)
