@@ -1,5 +1,6 @@
 """The schedules that only large kernels get, on small integers at awkward sizes: patches, reordering and scatters."""
 
+import dataclasses
 import random
 
 import numpy as np
@@ -9,7 +10,6 @@ import scipy.special
 import ofx
 import ofx.numpy as jnp
 from ofx import lax
-from ofx.backends.cuda import backend as cuda_backend
 from ofx.backends.gpu.codegen import entry, flat, patches, row_layout, scatter
 from ofx.compiler.blocks import gathers, reordering
 from ofx.kernel import interpreter
@@ -138,7 +138,8 @@ def test_the_patches_of_such_a_scatter_make_each_update_once(monkeypatch):
 
     def in_patches(nest, buffers):
         if nest.stores[0].combine:
-            (thread, _, rewrite, period), _ = flat.choose_layout(nest, cuda_backend.driver.hardware("sm_90"), False)
+            hopper = dataclasses.replace(CARDS["sm_90"], vector_atomics=True)
+            (thread, _, rewrite, period), _ = flat.choose_layout(nest, hopper, False)
             nest = Kernel((thread, rewrite.lane), (), (), (), tuple(map(rewrite, nest.stores)), 1)
             periods.append(period)
         run(nest, buffers)

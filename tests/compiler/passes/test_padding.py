@@ -52,13 +52,17 @@ def test_results_are_those_of_the_unpadded_program(seed, monkeypatch):
     def function(x, *weights):
         return ofx.tree.leaves(ofx.grad(loss, has_aux=True)(weights, x))
 
-    program, given = staged(function, normal((2, 43, widths[0])), *weights)
-    padded = padding.pad_dimensions(program := simplify(program))
+    arguments = [normal((2, 43, widths[0])), *weights]
+    # Some of the gradients nearly cancel, so in float32 the order of a sum would show.
+    with ofx.enable_x64(True), monkeypatch.context() as doubled:
+        doubled.setattr(padding, "VECTOR_BYTES", 2 * padding.VECTOR_BYTES)
+        program, given = staged(function, *[x.astype(np.float64) for x in arguments])
+        padded = padding.pad_dimensions(program := simplify(program))
     assert padded is not program
     for got, want in zip(padded.interpret(*given), program.interpret(*given), strict=True):
-        np.testing.assert_allclose(got, want, rtol=0, atol=1e-4 * np.abs(want).max(), equal_nan=False)
+        np.testing.assert_allclose(got, want, rtol=0, atol=1e-9 * np.abs(want).max(), equal_nan=False)
     if ofx.default_backend() == "gpu":
-        check(function, given, tolerance=1e-3)
+        check(function, arguments, tolerance=1e-3)
 
 
 def test_a_network_of_awkward_width_copies_only_its_arguments():
