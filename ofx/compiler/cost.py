@@ -131,7 +131,10 @@ def is_spread_widely(size: int, points: float) -> bool:
 
 def soft_maximum(*times: float, power: float = 3) -> float:
     """Resources overlap, though never perfectly."""
-    return sum([time**power for time in times]) ** (1 / power)
+    total = 0.0
+    for time in times:
+        total += time**power
+    return total ** (1 / power)
 
 
 def computing(machine: Machine, operations: float) -> float:
@@ -178,7 +181,7 @@ class Operand(NamedTuple):
     @property
     def element_bytes(self) -> float:
         """Less than the itemsize where elements are packed."""
-        return min(step for step in (self.line_step, self.depth_step, self.itemsize) if step)
+        return min(self.line_step or math.inf, self.depth_step or math.inf, self.itemsize)
 
     @property
     def is_shared(self) -> bool:
@@ -365,7 +368,7 @@ def least_seconds(machine: Machine, problem: Problem, *, staged: bool) -> float:
 
 def fetched_bytes(operand: Operand, lines: int, depth: int) -> float:
     """The bytes in the sectors that hold that many lines."""
-    others = sum(fetched_bytes(other, lines, depth) for other in operand.others)
+    others = sum(fetched_bytes(other, lines, depth) for other in operand.others) if operand.others else 0
     if operand.runs_along_depth:
         return others + lines * max(depth * operand.depth_step, SECTOR_BYTES)
     if operand.runs_along_lines:

@@ -97,7 +97,7 @@ def _problem(product: plan.Product) -> Problem:
 def of_nest(machine: Machine, nest: Nest) -> float:
     if isinstance(nest, Contraction):
         if isinstance(nest.tiling, Staging):
-            return staged_cost.seconds(machine, describe(nest), nest.tiling)
+            return next(staged_cost.seconds(machine, describe(nest), [nest.tiling]))
         assert nest.tiling
         return cost.contraction(machine, describe(nest), nest.tiling)
     if isinstance(nest, Sweep):

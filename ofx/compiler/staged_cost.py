@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ofx.compiler.cost import REGISTERS, SECTOR_BYTES, Problem, fetched_bytes, soft_maximum, transposes_right
@@ -100,9 +101,10 @@ def shared_bytes(machine: Machine, problem: Problem, staging: Staging) -> int:
     """The shared memory of a block."""
     (height, width), halo = staging.shape, LONGEST_REACH * (problem.taps > 1)
     left = (height + halo) * staging.depth if problem.results == 1 else height * (staging.depth + halo)
-    left, right = (round_up(size * problem.dtype.itemsize, 1024) for size in (left, width * staging.depth))
+    itemsize = problem.dtype.itemsize
+    left, right = round_up(left * itemsize, 1024), round_up(width * staging.depth * itemsize, 1024)
     if staging.helpers:
-        sums = round_up(height * width * (problem.kept_bytes or problem.dtype.itemsize), 1024) * (staging.helpers > 1)
+        sums = round_up(height * width * (problem.kept_bytes or itemsize), 1024) * (staging.helpers > 1)
         return sums + staging.stages * (left + problem.summed_taps * right)
     return (
         staging.stages * left + (staging.stages + 2 * transposes_right(machine, problem)) * problem.summed_taps * right
@@ -143,7 +145,7 @@ def registers(machine: Machine, problem: Problem, staging: Staging) -> Registers
         return None
     # What is left goes round, and registers are dealt eight at a time.
     for role in (2, 1, 0) * 12:
-        if counts[role] < min(wishes[role], _MOST_REGISTERS) and left >= 8 * sizes[role]:
+        if left >= 8 * sizes[role] and counts[role] < min(wishes[role], _MOST_REGISTERS):
             counts[role], left = counts[role] + 8, left - 8 * sizes[role]
     return Registers(usual, *counts)
 
@@ -161,8 +163,11 @@ def residents(machine: Machine, problem: Problem, staging: Staging) -> int:
 
 
 class _Work(NamedTuple):
-    """What a tile takes. All but the last two are for each slice, and instructions are those of all threads."""
+    """What a tile takes: from `copying` to `passing`, for each slice. Instructions are those of all threads."""
 
+    # The tiles that a processor gets, and the slices of each.
+    rounds: int
+    slices: int
     copying: float
     fetched: float
     # Whether an operand passes through registers, and so waits for its loads.
@@ -203,7 +208,10 @@ def _work(machine: Machine, problem: Problem, staging: Staging, rates: Rates) ->
     each_result = (
         problem.operations * rates.operation + rates.result + rates.narrow * bool(problem.n * itemsize % VECTOR_BYTES)
     )
+    tiles = problem.batch * staging.tiles(problem.m, problem.n, is_triangular=problem.is_triangular)
     return _Work(
+        ceil_div(tiles, machine.processors),
+        ceil_div(problem.k, depth),
         copying,
         fetched,
         waits,
@@ -216,27 +224,26 @@ def _work(machine: Machine, problem: Problem, staging: Staging, rates: Rates) ->
     )
 
 
-def seconds(machine: Machine, problem: Problem, staging: Staging, rates: Rates | None = None) -> float:
-    rates = rates or (SPECIALIZED_RATES if staging.helpers else RATES)
-    (batch, m, n, k), work = problem[:4], _work(machine, problem, staging, rates)
-    rounds = ceil_div(batch * staging.tiles(m, n, is_triangular=problem.is_triangular), machine.processors)
-    slices, in_cycles = ceil_div(k, staging.depth), _in_roles if staging.helpers else _in_turns
-    cycles = max(
-        in_cycles(machine, problem, staging, rates, work, rounds, slices), rounds * slices * work.matrix_cycles
-    )
+def seconds(machine: Machine, problem: Problem, stagings: Iterable[Staging]) -> Iterator[float]:
+    """The estimate of each. Those with tiles of one size share most of it."""
+    (batch, m, n), works = problem[:3], dict[object, _Work]()
     moved = (
         sum(x.nbytes for x in (*problem.lefts, *problem.rights))
         + batch * m * n * problem.result_bytes * problem.results
     )
-    moving = moved / machine.bandwidth / rates.bandwidth_share
-    return machine.launch + soft_maximum(cycles / machine.clock, moving, power=rates.memory_overlap)
+    for staging in stagings:
+        rates, in_cycles = (SPECIALIZED_RATES, _in_roles) if staging.helpers else (RATES, _in_turns)
+        if (tile := (staging.shape, staging.depth, in_cycles)) not in works:
+            works[tile] = _work(machine, problem, staging, rates)
+        work = works[tile]
+        cycles = max(in_cycles(machine, problem, staging, rates, work), work.rounds * work.slices * work.matrix_cycles)
+        moving = moved / machine.bandwidth / rates.bandwidth_share
+        yield machine.launch + soft_maximum(cycles / machine.clock, moving, power=rates.memory_overlap)
 
 
-def _in_turns(
-    machine: Machine, problem: Problem, staging: Staging, rates: Rates, work: _Work, rounds: int, slices: int
-) -> float:
+def _in_turns(machine: Machine, problem: Problem, staging: Staging, rates: Rates, work: _Work) -> float:
     """The blocks on a processor wait side by side, and take turns at working."""
-    threads = staging.teams * 4 * machine.wavefront
+    threads, rounds, slices = staging.teams * 4 * machine.wavefront, work.rounds, work.slices
     copying, preparing, ending = (
         work.copying / threads,
         (work.reading + work.transposing) / threads,
@@ -263,11 +270,9 @@ def _in_turns(
     )
 
 
-def _in_roles(
-    machine: Machine, problem: Problem, staging: Staging, rates: Rates, work: _Work, rounds: int, slices: int
-) -> float:
+def _in_roles(machine: Machine, problem: Problem, staging: Staging, rates: Rates, work: _Work) -> float:
     """The slowest role sets the pace, except for the first slice and the last epilogue."""
-    team, sums = 4 * machine.wavefront, math.prod(staging.shape)
+    team, sums, rounds, slices = 4 * machine.wavefront, math.prod(staging.shape), work.rounds, work.slices
     multiplying = soft_maximum(work.matrix_cycles * rates.matrix_weight, work.passing * rates.shared, power=6)
     # While one team prepares its factors, the other can multiply.
     preparing = (

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Container, Sequence
-from dataclasses import replace
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -69,9 +68,7 @@ def best_few(nest: Contraction, machine: Machine, count: int) -> list[Contractio
     """`nest`, and then itself with the other tilings of its kind that have the least estimates."""
     problem, ranked = describe(nest), list[Staging | Tiling]()
     if isinstance(nest.tiling, Staging):
-        plain = stagings(machine, problem)
-        found = plain + specialized_stagings(machine, problem, plain)
-        ranked += sorted(found, key=partial(staged_cost.seconds, machine, problem))
+        ranked += [staging for _, staging in _ranked_stagings(machine, problem, True)]
     elif nest.tiling:
         every = itertools.product([nest.tiling.transposed], *choices(machine, problem, nest.tiling.transposed, False))
         fitting = filter(None, (direct_tiling(machine, problem, _Choice(*each), False) for each in every))
@@ -242,10 +239,13 @@ def direct_tiling(machine: Machine, problem: Problem, choice: _Choice, in_block:
 
 @lru_cache(maxsize=1024)
 def best_staging(machine: Machine, problem: Problem, may_specialize: bool = True) -> tuple[float, Staging | None]:
+    return next(iter(_ranked_stagings(machine, problem, may_specialize)), (math.inf, None))
+
+
+def _ranked_stagings(machine: Machine, problem: Problem, may_specialize: bool) -> list[tuple[float, Staging]]:
     found = stagings(machine, problem)
     found += specialized_stagings(machine, problem, found) if may_specialize else []
-    options = [(staged_cost.seconds(machine, problem, each), each) for each in found]
-    return min(options, key=lambda option: option[0], default=(math.inf, None))
+    return sorted(zip(staged_cost.seconds(machine, problem, found), found), key=lambda option: option[0])
 
 
 def stagings(machine: Machine, problem: Problem) -> list[Staging]:
@@ -260,16 +260,15 @@ def stagings(machine: Machine, problem: Problem) -> list[Staging]:
     depths = {min(round_up(problem.k, least), nbytes // itemsize) for nbytes in (64, 128)}
     stages, teams = (2, 3, 4, 6)[: 1 + 2 * machine.copies_ahead + in_teams], (1, 2)[: 1 + in_teams]
     options, squares = [], (1, 2) if machine.copies_ahead else (1, 2, 4)
+    is_lean = in_teams and all(x.is_strided for x in (*problem.lefts, *problem.rights))
     for sizes in itertools.product(squares, sorted(widths), sorted(depths), stages, teams):
         staging = Staging(*sizes)
         sums = math.prod(staging.shape) * problem.results / (staging.teams * 4 * machine.wavefront)
-        nbytes = staged_cost.shared_bytes(machine, problem, staging) * (1.02 if in_teams else 2)
-        fits = sums <= machine.staged_sums and nbytes <= machine.shared_bytes
-        if fits and staging.stages <= ceil_div(problem.k, staging.depth) + 1:
-            is_lean = in_teams and all(x.is_strided for x in (*problem.lefts, *problem.rights))
-            options.append(
-                replace(staging, residents=staged_cost.residents(machine, problem, staging) if is_lean else 1)
-            )
+        if sums > machine.staged_sums or staging.stages > ceil_div(problem.k, staging.depth) + 1:
+            continue
+        if staged_cost.shared_bytes(machine, problem, staging) * (1.02 if in_teams else 2) <= machine.shared_bytes:
+            residents = staged_cost.residents(machine, problem, staging) if is_lean else 1
+            options.append(Staging(*sizes, residents=residents))
     # Even with many taps, the smallest fits once.
     return options or [Staging(1, 16, 16, 2)]
 
@@ -288,7 +287,7 @@ def specialized_stagings(machine: Machine, problem: Problem, plain: Sequence[Sta
             stages = min((machine.shared_bytes - _BARRIER_BYTES - fixed) // (each - fixed), _MOST_STAGES)
             has_room = not problem.has_totals or fixed >= (helpers - 1) * _TOTALS_BYTES
             if stages > 2 and has_room and staged_cost.registers(machine, problem, single):
-                options.append(replace(single, stages=stages))
+                options.append(Staging(squares, columns, depth, stages, teams, helpers))
     return options
 
 
