@@ -13,7 +13,7 @@ import pytest
 import ofx
 import ofx.numpy as jnp
 from ofx import lax
-from ofx.core.runtime.threads import in_threads
+from ofx.core.runtime.threads import Task
 
 pytestmark = pytest.mark.skipif("EMULATED_CARDS" in os.environ, reason="an emulated card works inside the host's calls")
 FOREVER = 2**31 - 1
@@ -120,7 +120,7 @@ def test_a_compile_stops():
 def test_a_native_compiler_is_left_behind():
     release = threading.Lock()
     with release, interrupted(0.05):
-        in_threads([release.acquire])
+        Task(release.acquire).result()
 
 
 def test_a_jupyter_kernel_survives_its_stop_button():

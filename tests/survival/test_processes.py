@@ -112,10 +112,10 @@ def test_a_process_exits_with_work_in_flight():
 def test_a_thread_that_outlives_the_main_one_can_still_compile():
     script = """
 import threading, ofx
-from ofx.core.runtime.threads import in_threads
-threading.Thread(target=lambda: (threading.main_thread().join(), print(in_threads([int, str])))).start()
+from ofx.core.runtime.threads import Task
+threading.Thread(target=lambda: (threading.main_thread().join(), print(Task(int).result()))).start()
 """
-    assert run(script) == "[0, '']\n"
+    assert run(script) == "0\n"
 
 
 INTERRUPTING = """

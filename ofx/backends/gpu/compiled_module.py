@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import threading
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -41,7 +42,7 @@ from ofx.compiler.target import Machine, Target
 from ofx.core.ir import dtypes
 from ofx.core.runtime.backend import Compilation, KernelReport
 from ofx.core.runtime.config import config
-from ofx.core.runtime.threads import in_threads
+from ofx.core.runtime.threads import Task
 from ofx.kernel.loop_ir import Kernel
 from ofx.kernel.sweep_ir import Sweep
 from ofx.kernel.tile_ir import Contraction, DotOfCodes, dots_in, is_staged
@@ -156,23 +157,31 @@ class Toolchain:
         binaries: dict[str, Binary] = {}
         machine = machine_of(self.hardware, matrix_cores=True)
         gating = Gating(plan.steps, machine, lambda step: next(self._render(step, any_size), None))
-        waiting = {
-            id(step): (self._render_gated if step in gating else self._render)(step, any_size)
-            for step in walk(plan.steps)
-        }
+        waiting = list(walk(plan.steps))
+        offers = {id(x): (self._render_gated if x in gating else self._render)(x, any_size) for x in waiting}
 
         def spills(entry: Entry) -> int:
             return binaries[entry.launch.name].kernels[entry.launch.name].spills
 
-        while fresh := {key: entry for key, others in waiting.items() if (entry := next(others, None))}:
-            binaries |= self._compile(list(fresh.values()))
+        while waiting:
+            fresh, compiling, places = dict[int, Entry](), list[Task](), threading.Semaphore(usable_cores())
+            # Tiled kernels are quick to write and slow to compile, so the others are written meanwhile.
+            for steps in (filter(_is_tiled, waiting), itertools.filterfalse(_is_tiled, waiting)):
+                written = {id(step): entry for step in steps if (entry := next(offers[id(step)], None))}
+                compiling += self._start_compiling(list(written.values()), binaries, places)
+                fresh |= written
+            for binary in (task.result() for task in compiling):
+                binaries |= dict.fromkeys(binary.kernels, binary)
             entries |= {key: min(entries.get(key, entry), entry, key=spills) for key, entry in fresh.items()}
-            waiting = {key: waiting[key] for key in fresh if spills(entries[key])}
+            waiting = [step for step in waiting if id(step) in fresh and spills(entries[id(step)])]
+        if len(self._binaries) > _MOST_BINARIES:
+            self._binaries = {}
+        self._binaries |= binaries
         return entries, {launch.name: binaries[launch.name] for launch, _ in entries.values()}
 
     def _render(self, step: Step, any_size: bool) -> Iterator[Entry]:
         """The kernels that could do `step`, best first."""
-        if isinstance(step, Launch) and (is_staged(step.calls[0].kernel) or isinstance(step.calls[0].kernel, Sweep)):
+        if isinstance(step, Launch) and _is_tiled(step):
             [(nest, buffers)] = step.calls
             yield from self._render_tiled(nest, buffers)
         elif isinstance(step, Launch):
@@ -198,23 +207,28 @@ class Toolchain:
                 return
             yield Entry(entry.launch._replace(buffers=buffers), entry.source)
 
-    def _compile(self, entries: Sequence[Entry]) -> dict[str, Binary]:
-        """Starting the compiler costs as much as a few kernels, so each thread gets one batch of them."""
-        known = {launch.name: binary for launch, _ in entries if (binary := self._binaries.get(launch.name))}
+    def _start_compiling(
+        self, entries: Sequence[Entry], known: dict[str, Binary], places: threading.Semaphore
+    ) -> list[Task]:
+        """Adds the kernels that were compiled before to `known`, and starts on the others.
+
+        Starting the compiler costs as much as a few kernels, so each core gets one batch of them.
+        """
+        known |= {launch.name: binary for launch, _ in entries if (binary := self._binaries.get(launch.name))}
         missing = {launch.name: source for launch, source in entries if launch.name not in known}
         batches: list[list[str]] = [[] for _ in range(min(len(missing), usable_cores()))]
         for source in sorted(missing.values(), key=len, reverse=True):
             min(batches, key=lambda batch: sum(map(len, batch))).append(source)
-        for binary in in_threads([partial(self._compile_batch, batch) for batch in batches]):
-            known |= dict.fromkeys(binary.kernels, binary)
-        if len(self._binaries) > _MOST_BINARIES:
-            self._binaries = {}
-        self._binaries |= known
-        return {launch.name: known[launch.name] for launch, _ in entries}
+        return [Task(partial(self._compile_batch, batch, places)) for batch in batches]
 
-    def _compile_batch(self, sources: Sequence[str]) -> Binary:
+    def _compile_batch(self, sources: Sequence[str], places: threading.Semaphore) -> Binary:
         source = module_source(sources, self.hardware)
-        return cached(f"{self._name}\n{source}", lambda: self.driver.compile(source, self.hardware.architecture))
+        with places:
+            return cached(f"{self._name}\n{source}", lambda: self.driver.compile(source, self.hardware.architecture))
+
+
+def _is_tiled(step: Step) -> bool:
+    return isinstance(step, Launch) and (is_staged(nest := step.calls[0].kernel) or isinstance(nest, Sweep))
 
 
 def matrix_paths(plan: Plan) -> tuple[MatrixPath, ...]:

@@ -55,12 +55,6 @@ def in_background(tasks: Sequence[Callable[[], T]]) -> Iterator[list[T]]:
     results += [task.result() for task in started]
 
 
-def in_threads(tasks: Sequence[Callable[[], T]]) -> list[T]:
-    """The results of `in_background`, with nothing to do meanwhile."""
-    with in_background(tasks) as results:
-        return results
-
-
 @cache
 def repeat_lost_interrupts() -> None:
     """Python drops a KeyboardInterrupt that lands in a finalizer, and arrays' memory has those. This sends it again."""
