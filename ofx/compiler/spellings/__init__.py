@@ -14,6 +14,7 @@ from ofx.compiler.spellings import (
     narrowing,
     regular_indices,
     scatter_sums,
+    searches,
     selections,
     shifts,
     sorts,
@@ -24,6 +25,7 @@ from ofx.core.tracing.primitive import Primitive
 from ofx.lax.primitives.indexing import gather_p, scatter_p
 from ofx.lax.primitives.movement import concatenate_p
 from ofx.lax.primitives.products import dot_general_p
+from ofx.lax.primitives.reductions import reduce_min_p
 from ofx.lax.primitives.sorting import sort_p, top_k_p
 
 Rule = Callable[[Graph, Target], None]
@@ -49,6 +51,7 @@ _RULES: dict[Primitive, Sequence[Rule]] = {
     gather_p: (regular_indices.slice_at_regular_indices,),
     scatter_p: (regular_indices.slice_at_regular_indices, scatter_sums.chain_summed, scatter_sums.stack_chained),
     dot_general_p: _ON_PRODUCTS,
+    reduce_min_p: (searches.search_by_groups,),
     concatenate_p: (shifts.cut_stacks_as_windows,),
 }
 # These give sweeps what they look for: a `top_k`, and as lines the heads that share their keys.
