@@ -20,6 +20,7 @@ from ofx.backends.cpu.codegen.pieces import sweeps
 from ofx.backends.cpu.codegen.render import render
 from ofx.backends.cpu.codegen.running_sums import render_running_sums
 from ofx.backends.cpu.codegen.small_matrices import render_small_matrices
+from ofx.backends.cpu.codegen.spectra import render_spectra
 from ofx.backends.cpu.codegen.steps import CANCEL_FLAG, PYTHON, WORKSPACE, Encoder, Job, Word, Work
 from ofx.backends.cpu.codegen.thin import render_thin
 from ofx.backends.cpu.codegen.triangular import render_solve
@@ -51,6 +52,16 @@ from ofx.kernel.tile_ir import BlockProgram, Contraction
 
 # A launch that moves more than this is taken to flush the caches.
 _CACHED_BYTES = 20 * 2**20
+# For each routine, the kernels that may take its place.
+_RENDERERS = {
+    "fourier_lines": [render_fourier],
+    "running_sums": [render_running_sums],
+    "potrf": [render_small_matrices],
+    "getrf": [render_small_matrices],
+    "trsm": [render_small_matrices, render_solve],
+    "syevd": [render_spectra],
+    "gesvd": [render_spectra],
+}
 _TYPICAL_ITERATIONS = 100
 # Scratch memory that is worth doubling a chain's time to save, however much the machine has.
 _DEAR_BYTES = 2**28
@@ -148,16 +159,11 @@ class _Kernels:
 
     def routine(self, step: Routine) -> Work | None:
         """A generated kernel for `step`, if there is one. Its frame is the operands and then the results."""
-        if step.name not in ("fourier_lines", "running_sums", "potrf", "getrf", "trsm"):
+        if not (renderers := _RENDERERS.get(step.name)):
             return None
         if (key := (step.name, *[x.type for x in step.operands], *step.params.items())) not in self._routines:
             self._routines[key] = None
-            if (
-                rendered := render_fourier(step)
-                or render_running_sums(step)
-                or render_small_matrices(step)
-                or render_solve(step)
-            ):
+            if rendered := next(filter(None, (render(step) for render in renderers)), None):
                 self._routines[key] = Work(self._named("kernel", rendered.code), (), rendered.units, rendered.cost)
         return self._routines[key]
 

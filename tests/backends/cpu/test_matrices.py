@@ -13,6 +13,7 @@ from ofx import compiler, lax
 from ofx.backends.cpu import compiled_module
 from ofx.backends.cpu.runtime import executable
 from tests.backends.cpu.harness import call_fenced
+from tests.backends.gpu.factorization_programs import spectra
 
 
 def generated(function, *arguments):
@@ -66,3 +67,18 @@ def test_a_solve_divides_by_a_diagonal_that_has_no_exact_inverse(count, n, colum
     arguments = [np.ldexp(each, exponent).astype(np.float32) for each in (a, a @ x)]
     (solved,) = generated(lambda a, b: lax.linalg.triangular_solve(a, b, left_side=True, lower=True), *arguments)
     assert_array_equal(solved, x)
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.parametrize("n, dtype", [(4, np.float32), (11, np.float64), (31, np.float32)])
+def test_the_values_of_hard_matrices_are_accurate(n, dtype, symmetric):
+    decompose, arguments, check = spectra(n, dtype, symmetric, vectors=False, each=2)
+    with ofx.enable_x64():
+        check([None, *generated(lambda a: decompose(a)[1], *arguments), None])
+
+
+@pytest.mark.parametrize("function", [jnp.linalg.eigvalsh, jnp.linalg.svdvals])
+def test_small_values_on_a_diagonal_keep_their_digits(function):
+    values = np.float32([0, 1e-20, 1e-9, 1, 1, 3]) * np.arange(1, 10, dtype=np.float32)[:, None]
+    (found,) = generated(function, values[:, None] * np.eye(6, dtype=np.float32))
+    assert_allclose(np.sort(found), values, rtol=3e-7)

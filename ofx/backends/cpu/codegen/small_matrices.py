@@ -15,7 +15,7 @@ from ofx.kernel.sizes import ceil_div, round_up
 
 # With more rows, the library is as quick. A pivot costs a pass over the whole matrix.
 _MOST_ROWS = {"potrf": 48, "trsm": 48, "getrf": 32}
-_FEWEST_MATRICES = 8
+FEWEST_MATRICES = 8
 
 
 def render_small_matrices(step: Routine) -> Rendered | None:
@@ -23,7 +23,7 @@ def render_small_matrices(step: Routine) -> Rendered | None:
     if step.name not in _MOST_ROWS or step.operands[0].type.dtype not in (dtypes.float32, dtypes.float64):
         return None
     (*batch, m, n), columns = step.operands[0].type.shape, step.operands[-1].type.shape[-1]
-    if not 0 < m == n <= _MOST_ROWS[step.name] or math.prod(batch) < _FEWEST_MATRICES or not 0 < columns <= max(n, 16):
+    if not 0 < m == n <= _MOST_ROWS[step.name] or math.prod(batch) < FEWEST_MATRICES or not 0 < columns <= max(n, 16):
         return None
     renderer = _Renderer(step, math.prod(batch), n)
     with renderer.unit():
@@ -32,7 +32,9 @@ def render_small_matrices(step: Routine) -> Rendered | None:
     return Rendered(renderer.code, units, units * n * (n + 20) * max(columns, 20))
 
 
-class _Renderer:
+class MatrixLanes:
+    """A function whose units each take a matrix for each lane through scratch memory."""
+
     def __init__(self, step: Routine, count: int, n: int) -> None:
         self.code, self.count, self.n = Function(frame="ptr", begin="i64", end="i64"), count, n
         self.types = [array.type for array in (*step.operands, *step.results)]
@@ -69,6 +71,8 @@ class _Renderer:
     def put(self, scratch: Value, place: Value, value: Value) -> None:
         self.code.store(scratch.advanced(place * self.lanes, self.element), value)
 
+
+class _Renderer(MatrixLanes):
     def less_products(self, start: Value, count: Value, factors: Callable[[Value], tuple[Value, Value]]) -> Value:
         """`start`, less `count` products. A loop runs at least once, so it has a last term that is not kept."""
         with self.code.loop(0, count + 1, [start, start]) as terms:
