@@ -279,6 +279,15 @@ def test_ragged_products_and_their_gradients_are_exact(seed, monkeypatch):
         np.testing.assert_array_equal(got, want)
 
 
+@pytest.mark.parametrize("card", ["sm_90", "gfx942"])
+@pytest.mark.parametrize("precision", ["default", "highest"])
+def test_the_weights_of_experts_are_not_copied(card, precision):
+    shapes = ((16384, 2048), np.float32), ((32, 2048, 4096), np.float32), ((32,), np.int32)
+    x, w, sizes = (ofx.ShapeDtypeStruct(*each) for each in shapes)
+    plan = plan_of(lambda *arrays: ofx.lax.ragged_dot(*arrays, precision=precision), x, w, sizes, card=card)
+    assert plan.arena_bytes < 4 * w.size / 2
+
+
 @pytest.mark.parametrize("seed", seeds(8))
 def test_large_products_of_bytes_go_to_the_library_in_any_layout(seed):
     rng = random.Random(seed)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ofx.compiler import cost
 from ofx.compiler.cost import Problem
 from ofx.compiler.fusion.fuse import MAX_PRODUCTS, PACKED_BYTES
-from ofx.compiler.fusion.readings import LONGEST_PROLOGUE, Reading, Readings, only_moves
+from ofx.compiler.fusion.readings import LONGEST_PROLOGUE, Reading, Readings, only_moves, upstream
 from ofx.compiler.fusion.roots import SPLIT_DEPTH, split_depth
 from ofx.compiler.fusion.symmetry import is_symmetric, mirroring
 from ofx.compiler.graph import Graph, keeps_elements
@@ -31,6 +31,7 @@ from ofx.kernel.loop_ir import Store
 from ofx.kernel.sizes import ceil_div
 from ofx.kernel.tile_ir import ONCE, VECTOR_BYTES, Contraction
 from ofx.kernel.tiling import TEAM_ROWS
+from ofx.lax.primitives.indexing import gather_p
 from ofx.lax.primitives.movement import concatenate_p, slice_p
 
 # The side of the part of the result that one block is taken to need.
@@ -116,8 +117,8 @@ class _Router:
         if offer := min(offers, key=in_library, default=None):
             # A huge copy of a small array, such as an expert's weights for each tile of rows, is never made.
             limits = [max(2 * own[0].operand.nbytes, self.target.largest_intermediate) for own in readings]
-            swells = any(x.operand.nbytes > limit for x, limit in zip(offer, limits))
-            if swells and can_stage and best_staging(machine, problem(*offer))[1]:
+            swollen = [x for x, copy, limit in zip(equation.inputs, offer, limits) if copy.operand.nbytes > limit]
+            if swollen and (self._are_gathered(swollen) or (can_stage and best_staging(machine, problem(*offer))[1])):
                 readings = [[x for x in own if x.operand.nbytes <= limit] for own, limit in zip(readings, limits)]
             else:
                 best = in_library(offer)
@@ -151,6 +152,10 @@ class _Router:
             self._take_totals(totals, (ceil_div(result.type.shape[1], TEAM_ROWS), result.type.shape[2]))
         *copying, equation = self.readings.after_copies(equation, *choice[:2])
         return [*copying, *self._generate(equation._replace(params=equation.params | {"peers": peers}), *choice)]
+
+    def _are_gathered(self, operands: Iterable[Value]) -> bool:
+        moves = (upstream(self.graph, x, computes=False)[0] for x in operands if isinstance(x, Var))
+        return any(equation.primitive is gather_p for each in moves for equation in each.values())
 
     def _by_half(self, whole: Problem, left: Reading, right: Reading) -> tuple[float, Reading, Reading, int]:
         """The seconds for a triangle of a product, with these readings and its best number of splits."""
