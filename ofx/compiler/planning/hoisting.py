@@ -10,6 +10,8 @@ from ofx.core.ir.program import Var
 if TYPE_CHECKING:
     from ofx.compiler.planning.schedule import Region, RegionStep
 
+_LARGEST_KEPT = 2**31
+
 
 def hoisted(
     body: "Region", consts: Sequence[Var], overwritten: set[Var], count: int | None
@@ -19,7 +21,10 @@ def hoisted(
     What is `overwritten` in the body is made anew for each step, which is no slower than copying it.
     Without a `count` the loop may take no step, so a kernel that may never end stays in it.
     """
-    outside, made, room = dict(zip(body.inputs, consts)), list[Var](), HOISTED_BYTES
+    # The body needs room for its largest array anyway, so keeping as much at most doubles its memory.
+    sizes = [var.type.nbytes for step in body.steps if isinstance(step, list) for x in step for var in x.written]
+    room = HOISTED_BYTES + min(max(sizes, default=0), _LARGEST_KEPT)
+    outside, made = dict(zip(body.inputs, consts)), list[Var]()
     before: list[list[Fused]] = []
     steps: list[RegionStep] = []
     for step in body.steps:

@@ -100,6 +100,14 @@ def test_a_copy_of_weights_is_made_once_for_a_loop():
     assert not reading_weights([step for step in plan.steps if isinstance(step, Repeat)])
 
 
+def test_so_is_a_padded_copy_of_a_large_table():
+    x, table = (ofx.ShapeDtypeStruct(shape, np.float32) for shape in ((150, 1450), (1450, 126721)))
+    plan = plan_of(lambda x, table: lax.fori_loop(0, 9, lambda _, h: jnp.tanh(h @ table) @ table.T, x), x, table)
+    (loop,) = [step for step in plan.steps if isinstance(step, Repeat)]
+    assert any(isinstance(step, Launch) and step.results[0].size > table.size for step in plan.steps)
+    assert all(x.size < table.size for step in loop.body if isinstance(step, Launch) for x in step.results)
+
+
 @pytest.mark.parametrize("is_counted", [False, True])
 def test_a_loop_that_may_never_end_leaves_only_one_that_is_sure_to_run(is_counted):
     def function(n, w):
