@@ -13,6 +13,7 @@ from ofx.backends.cpu.codegen import lapack, llvm, panel_blocking, products, thi
 from ofx.backends.cpu.codegen.block_program import render_block_program
 from ofx.backends.cpu.codegen.builder import Function, module
 from ofx.backends.cpu.codegen.fourier import render_fourier
+from ofx.backends.cpu.codegen.helpers import Rendered
 from ofx.backends.cpu.codegen.lanes import SCRATCH_BYTES
 from ofx.backends.cpu.codegen.objects import Objects
 from ofx.backends.cpu.codegen.panels import render_panels
@@ -53,7 +54,7 @@ from ofx.kernel.tile_ir import BlockProgram, Contraction
 # A launch that moves more than this is taken to flush the caches.
 _CACHED_BYTES = 20 * 2**20
 # For each routine, the kernels that may take its place.
-_RENDERERS = {
+_RENDERERS: dict[str, list[Callable[[Routine], Rendered | None]]] = {
     "fourier_lines": [render_fourier],
     "running_sums": [render_running_sums],
     "potrf": [render_small_matrices],

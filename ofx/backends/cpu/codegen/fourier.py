@@ -11,7 +11,6 @@ from ofx.backends.cpu.codegen.contraction import interleaved
 from ofx.backends.cpu.codegen.helpers import Rendered, call, first_lanes, whole_lanes
 from ofx.backends.cpu.codegen.operations import element_of
 from ofx.backends.cpu.codegen.packing import Packing, Unpacking
-from ofx.compiler.algorithms.host_fourier import fourier_lines_p
 from ofx.compiler.planning.plan import Routine
 from ofx.core.ir import dtypes
 from ofx.core.ir.types import ArrayType
@@ -19,10 +18,7 @@ from ofx.kernel.sizes import ceil_div, prime_factors, round_up
 from ofx.lax.primitives.fourier import FftType
 
 
-def render_fourier(step: Routine) -> Rendered | None:
-    """None if `step` is not for this kernel."""
-    if step.name != fourier_lines_p.name:
-        return None
+def render_fourier(step: Routine) -> Rendered:
     renderer = _Renderer(step.operands[0].type, step.results[0].type, **step.params)
     renderer.body()
     each = sum(4 * math.log2(radix) + radix * (radix not in butterflies.WRITTEN_OUT) for radix in renderer.radices)

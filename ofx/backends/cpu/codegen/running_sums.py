@@ -7,16 +7,12 @@ from ofx.backends.cpu.codegen.builder import Function, Value
 from ofx.backends.cpu.codegen.gemm import pinned
 from ofx.backends.cpu.codegen.helpers import Rendered, first_lanes, whole_lanes
 from ofx.backends.cpu.codegen.operations import element_of
-from ofx.compiler.algorithms.host import running_sums_p
 from ofx.compiler.planning.plan import Routine
 
 _VECTOR_COST = 12
 
 
-def render_running_sums(step: Routine) -> Rendered | None:
-    """None if `step` is not for this kernel."""
-    if step.name != running_sums_p.name:
-        return None
+def render_running_sums(step: Routine) -> Rendered:
     (rows, length), element = step.operands[0].type.shape, element_of(step.operands[0].type.dtype)
     code, reverse = Function(frame="ptr", begin="i64", end="i64"), step.params["reverse"]
     wide = "double" if element == "float" else element

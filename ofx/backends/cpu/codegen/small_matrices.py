@@ -20,7 +20,7 @@ FEWEST_MATRICES = 8
 
 def render_small_matrices(step: Routine) -> Rendered | None:
     """None if `step` is not for these kernels."""
-    if step.name not in _MOST_ROWS or step.operands[0].type.dtype not in (dtypes.float32, dtypes.float64):
+    if step.operands[0].type.dtype not in (dtypes.float32, dtypes.float64):
         return None
     (*batch, m, n), columns = step.operands[0].type.shape, step.operands[-1].type.shape[-1]
     if not 0 < m == n <= _MOST_ROWS[step.name] or math.prod(batch) < FEWEST_MATRICES or not 0 < columns <= max(n, 16):

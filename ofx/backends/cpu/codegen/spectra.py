@@ -30,7 +30,7 @@ _Place = Callable[[Value, Value], Value]
 
 def render_spectra(step: Routine) -> Rendered | None:
     """None if `step` is not for these kernels."""
-    if step.name not in ("syevd", "gesvd") or step.params["vectors"]:
+    if step.params["vectors"]:
         return None
     (*batch, n, _), dtype = step.operands[0].type.shape, step.operands[0].type.dtype
     if not 1 < n <= _MOST_ROWS.get(dtype, 0) or math.prod(batch) < FEWEST_MATRICES:

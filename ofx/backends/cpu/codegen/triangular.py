@@ -23,7 +23,7 @@ _FEWEST_COLUMNS, _FEWEST_PRODUCTS = 8, 2**16
 
 def render_solve(step: Routine) -> Rendered | None:
     """None if `step` is not for this kernel."""
-    if step.name != "trsm" or (type := step.operands[1].type).dtype not in (dtypes.float32, dtypes.float64):
+    if (type := step.operands[1].type).dtype not in (dtypes.float32, dtypes.float64):
         return None
     (*batch, n, columns), host, element = type.shape, llvm.host(), element_of(type.dtype)
     lanes, widest = whole_lanes(element), host.vector_registers // 8
