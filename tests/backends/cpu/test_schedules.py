@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 
 import numpy as np
 import pytest
@@ -153,3 +154,23 @@ def test_rows_at_a_loops_index_are_read_without_gathers():
             ofx.jit(weighted)(x), 64 * x[0] + sum(2 ** (8 - t) * t * x[t] for t in range(3, 9))
         )
     assert all(each.launches == 1 and "gather" not in each.source for each in ofx.explain(weighted, "cpu")(x).kernels)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "i1", "?"])
+def test_runs_that_start_anywhere_are_clamped_and_wrapped_as_other_indices_are(dtype):
+    def runs(xp, x, starts):
+        places = starts[:, None] + xp.arange(37)
+        return x[places % 50], x[xp.clip(places, 0, 49)], x[xp.where(places % 3 == 0, places - 9, places) % 50]
+
+    x, starts = np.random.default_rng(0).integers(-1, 50, 50).astype(dtype), np.arange(-40, 56, dtype=np.int32)
+    with ofx.default_device(ofx.devices("cpu")[0]):
+        for got, want in zip(ofx.jit(lambda *arrays: runs(jnp, *arrays))(x, starts), runs(np, x, starts)):
+            np.testing.assert_array_equal(got, want)
+
+
+def test_a_mapped_slice_is_loaded_in_vectors():
+    crop = ofx.vmap(lambda x, start: ofx.lax.dynamic_slice(x, (start,), (512,)), (None, 0))
+    (kernel,) = ofx.explain(lambda *arrays: 2 * crop(*arrays), "cpu")(np.zeros(999, "f4"), np.zeros(9, "i4")).kernels[
+        -1:
+    ]
+    assert re.search(r"load <\d+ x float>", kernel.source)

@@ -175,6 +175,11 @@ class Access:
         zeros, everywhere = code.constant(0, element, width), code.constant(1, "i1", width)
         name = f"llvm.masked.gather.{zeros.mangled}.{pointers.mangled}"
         text = code.call(name, type_name(element, width), pointers, code.constant(1, "i32"), everywhere, zeros)
+        if self.lanes.slides(node):
+            steps = offsets - offsets.lane(0)
+            is_run = code.all(steps.equals(code.vector(range(width), offsets.element)))
+            start = code.select(is_run, self.buffer(node.slot).advanced(offsets.lane(0), element), self._nowhere)
+            return code.rarely(~is_run, text, code.load(start, element, width, hoist=self.hoists))
         return code.pure(element, width, text, pointers) if self.hoists else code.effect(element, width, text)
 
     def store(self, node: Store, fresh: Value | None) -> None:

@@ -13,6 +13,7 @@ from ofx.core.ir.interning import Node, in_order
 from ofx.core.ir.scalar import MATH, Apply, InRange, Load, Position, Scalar
 from ofx.kernel.loop_ir import Carry, Kernel, Reduce, Store, Total
 from ofx.kernel.sizes import ceil_div, round_up
+from ofx.kernel.sliding import likely_stride
 
 # Up to this stride, lanes are shuffled from and to whole vectors.
 MAX_SHUFFLED_STRIDE = 5
@@ -150,6 +151,10 @@ class Lanes:
         picks = {lane: x for lane, (x, holds) in enumerate(zip(pattern, fixed)) if holds}
         return picks if picks and max(picks.values()) - min(picks.values()) < 2 * self.width else None
 
+    def slides(self, node: Load) -> bool:
+        """Whether a gather is likely to find its lanes side by side."""
+        return bool(self.axis and self.width > 1 and not node.guard and likely_stride(node.offset, self.axis) == 1)
+
     def starts_aligned(self, index: Index, multiple: int) -> bool:
         """Whether `index` counts up by one across the lanes, from a `multiple` to just before another."""
         if self.axis is None or index.stride(self.axis) != 1:
@@ -174,6 +179,8 @@ class Lanes:
                     return 2
                 if stride in (0, 1):
                     return 1
+                if stride is None and self.slides(node):
+                    return 5
                 if stride is not None and node.guard is None and abs(stride) <= MAX_SHUFFLED_STRIDE:
                     return 2 * abs(stride)
                 return min(self.width, register_lanes(4)) * (2 if stride and node.guard is None else 3)

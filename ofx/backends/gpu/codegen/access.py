@@ -8,6 +8,7 @@ from ofx.core.ir.index import Axis, Digit, Dynamic, Index, weighted_sum
 from ofx.core.ir.interning import Node, in_order
 from ofx.core.ir.scalar import Load
 from ofx.kernel.loop_ir import Store
+from ofx.kernel.sliding import likely_stride
 from ofx.kernel.tile_ir import VECTOR_BYTES
 
 # The least that memory delivers at a time.
@@ -47,7 +48,7 @@ def usual_stride(index: Index, axis: Axis) -> int:
         elif isinstance(node, Digit):
             strides[node] = abs(strides[node.number]) // node.divisor
         elif isinstance(node, Dynamic) and axis in node.axes:
-            strides[node] = _SCATTERED if node.extent > SECTOR_BYTES else 1
+            strides[node] = likely_stride(node, axis) or (_SCATTERED if node.extent > SECTOR_BYTES else 1)
     return abs(strides[index])
 
 

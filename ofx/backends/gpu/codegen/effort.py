@@ -1,6 +1,5 @@
 """The cost model of kernels without products: what a schedule asks of each wavefront, and how long that takes."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
@@ -16,7 +15,7 @@ from ofx.compiler.cost import LINE_BYTES, SECTOR_BYTES, soft_maximum
 from ofx.core.ir import dtypes
 from ofx.core.ir.index import Axis, Digit, Dynamic, Index
 from ofx.core.ir.interning import Node, in_order
-from ofx.core.ir.scalar import Apply, InRange, Load
+from ofx.core.ir.scalar import Apply, InRange, Load, Position
 from ofx.kernel.loop_ir import Store
 from ofx.kernel.sizes import ceil_div
 
@@ -232,9 +231,13 @@ class Addresses:
             elif isinstance(node, Digit):
                 values[node] = values[node.number] // node.divisor % (node.modulus or 2**62)
             elif isinstance(node, Dynamic):
-                sources = [x for x in in_order([node.value], lambda x: isinstance(x, Index)) if isinstance(x, Index)]
-                position = sum(map(self._at, itertools.islice(sources, 4)))
-                values[node] = (position * _HASH >> 7 if self._is_gather(node) else position) % node.extent
+                nodes = in_order([node.value], lambda x: isinstance(x, Index))
+                sources = [x for x in nodes if isinstance(x, Index)][:4]
+                # What is loaded lands anywhere, but what is only counted from there stays in a row.
+                counts = {x.index for x in nodes if isinstance(x, Position)}
+                loaded = sum(self._at(x) for x in sources if x not in counts)
+                counted = sum(self._at(x) for x in sources if x in counts)
+                values[node] = ((loaded * _HASH >> 7 if self._is_gather(node) else loaded) + counted) % node.extent
             else:
                 values[node] = 0
         return values[root]
