@@ -174,3 +174,20 @@ def test_a_mapped_slice_is_loaded_in_vectors():
         -1:
     ]
     assert re.search(r"load <\d+ x float>", kernel.source)
+
+
+@pytest.mark.parametrize(("bins", "width"), [(45, 3), (11, 2), (6, 7)])
+def test_passes_over_short_lines_take_several_in_a_vector(bins, width, monkeypatch):
+    def spread(xp, coarse, fine):
+        y = (coarse[:, :, None] * fine.reshape(5, bins, width)).reshape(fine.shape)
+        y = y - y.max(1, keepdims=True)
+        return y, y.sum(1), abs(y).min(1)
+
+    joined, join = [], pieces._with_columns_joined
+    monkeypatch.setattr(pieces, "_with_columns_joined", lambda x: joined.append(join(x) is not x) or join(x))
+    rng = np.random.default_rng(bins)
+    arrays = [rng.integers(-9, 10, (5, size)).astype("f4") for size in (bins, bins * width)]
+    with ofx.default_device(ofx.devices("cpu")[0]):
+        for got, want in zip(ofx.jit(lambda *arrays: spread(jnp, *arrays))(*arrays), spread(np, *arrays)):
+            np.testing.assert_array_equal(got, want)
+    assert any(joined) or bins < 45

@@ -272,7 +272,7 @@ def choose_lanes(kernel: Kernel, axes: tuple[Axis, ...] = ()) -> tuple[Lanes, fl
         if totals_bytes <= SCRATCH_BYTES // 16:
             options.append(Lanes(kernel, axis, width))
         period = math.lcm(*filter(None, [_period(x, axis) for x in kernel.nodes if isinstance(x, Digit)]))
-        if width % period and period <= LONGEST_PERIOD and axis.extent % period == 0 and not kernel.passes:
+        if width % period and period <= LONGEST_PERIOD and axis.extent % period == 0:
             options.append(Lanes(kernel, axis, max(width // period, 1) * period))
     options.append(Lanes(kernel, None, 1))
     cost, _, best = min((lanes.total_cost() * _registers(lanes), order, lanes) for order, lanes in enumerate(options))

@@ -52,7 +52,7 @@ def pieces(kernel: Kernel, runs: int) -> list[Kernel]:
     """Independent kernels that together do what `kernel` does, which runs about `runs` times."""
     if kernel.passes:
         kernel = _with_parts_unrolled(kernel)
-        kernel = with_taps_written_out(kernel) if _is_worth_it(kernel, runs) else kernel
+        kernel = _with_columns_joined(with_taps_written_out(kernel)) if _is_worth_it(kernel, runs) else kernel
     if kernel.passes or kernel.loops or not kernel.rows or any(store.combine for store in kernel.stores):
         return [kernel]
     return [in_bands(piece) if _is_worth_it(piece, runs) else piece for piece in _fitted(kernel, runs)]
@@ -106,6 +106,16 @@ def _cheapest(kernel: Kernel) -> tuple[float, Kernel]:
     stores = substituted(kernel, {row: place // last.extent, last: place % last.extent})
     joined = Kernel((*outer, both), (), (), (), stores, 1)
     return min(plain, (choose_lanes(joined, (both,))[1], joined), key=lambda option: option[0])
+
+
+def _with_columns_joined(kernel: Kernel) -> Kernel:
+    """A kernel with passes, with the short last lines of its columns end to end if that fills vectors better."""
+    if len(kernel.columns) < 2 or kernel.columns[-1].extent > LONGEST_PERIOD or kernel.loops or kernel.has_totals:
+        return kernel
+    *outer, line, last = kernel.columns
+    place = (both := Axis(line.name, line.extent * last.extent)).as_index()
+    joined = substituting({line: place // last.extent, last: place % last.extent}, (*outer, both))(kernel)
+    return joined if choose_lanes(joined, (both,))[1] < 0.6 * choose_lanes(kernel)[1] else kernel
 
 
 def _edges(kernel: Kernel) -> dict[Axis, set[int]]:
