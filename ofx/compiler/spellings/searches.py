@@ -11,7 +11,6 @@ from ofx.core.ir import dtypes
 from ofx.core.ir.program import Equation, Literal, Value
 from ofx.core.tracing import basics
 from ofx.core.tracing.array import Array, constant
-from ofx.core.tracing.basics import Reduction
 from ofx.core.tracing.primitive import Primitive
 from ofx.kernel.sizes import ceil_div
 from ofx.lax.operands import other_axes
@@ -69,10 +68,10 @@ def _peak_sought(graph: Graph, search: Equation) -> Equation | None:
     return peak if peak and (peak.inputs, peak.params["axes"]) == ((x,), axes) else None
 
 
-def _by_groups(reduce: Reduction, axis: int, width: int, dtype: dtypes.DType, x: Array) -> list[Array]:
+def _by_groups(reduce: Primitive, axis: int, width: int, dtype: dtypes.DType, x: Array) -> list[Array]:
     """The extremes and their places. One pass gives each group's extreme, and the first best group has the place."""
-    size, search = x.shape[axis], lax.argmax if reduce is reduce_max_p else lax.argmin
-    padded = pad_in_dim(x, constant(dtypes.identity(reduce.operation, x.dtype), x.dtype), axis, 0, -size % width)
+    size, (search, operation) = x.shape[axis], (lax.argmax, "max") if reduce is reduce_max_p else (lax.argmin, "min")
+    padded = pad_in_dim(x, constant(dtypes.identity(operation, x.dtype), x.dtype), axis, 0, -size % width)
     groups = lax.reshape(padded, (*x.shape[:axis], ceil_div(size, width), width, *x.shape[axis + 1 :]))
     extremes = reduce.bind(groups, axes=(axis + 1,))
     start = lax.mul(search(extremes, axis, dtype), constant(width, dtype))
