@@ -108,3 +108,12 @@ def test_the_gradient_of_a_scaled_fourier_transform_is_scaled_first_too(transfor
     x = jnp.ones(1024, np.complex64)
     for function in (gradient, ofx.jit(gradient)):
         np.testing.assert_allclose(np.asarray(function(x, 1e36)) / np.float32(1e36), gradient(x, 1.0), atol=1e-4)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_scaling_an_inverse_transform_does_not_round_its_operand(compiled):
+    # The terms of the middle frequency are only added and subtracted, so these integers cancel exactly.
+    x = np.arange(100, dtype=np.float32).reshape(10, 10)
+    x[:, 1] -= 5
+    y = (ofx.jit(jnp.fft.ifft) if compiled else jnp.fft.ifft)(x)
+    np.testing.assert_array_equal(y[:, 5].real, 0)

@@ -115,7 +115,11 @@ class Fft(Routine):
 
 
 class ScaledFft(Fft):
-    """A transform over a `power` of its length. It scales first, as its transpose does, lest only the sums overflow."""
+    """A transform over a `power` of its length.
+
+    It scales first by a power of two, as its transpose does, lest only the sums overflow. The rest of the factor would
+    round the operand, so that comes last.
+    """
 
     is_routine = False
 
@@ -124,10 +128,18 @@ class ScaledFft(Fft):
         return self.expand(*operands, **params) if is_plain else super().bind(*operands, **params)
 
     def evaluate(self, x: np.ndarray, *, lengths: Shape, **params: Any) -> np.ndarray:
-        return super().evaluate(x * math.prod(lengths) ** -params["power"], lengths=lengths, **params)
+        first, last = _scales(lengths, params["power"])
+        return super().evaluate(x * first, lengths=lengths, **params) * last
 
     def expand(self, x: Array, *, kind: FftType, lengths: Shape, power: float) -> Array:
-        return fft_p.bind(x * math.prod(lengths) ** -power if power else x, kind=kind, lengths=lengths)
+        first, last = _scales(lengths, power) if power else (1, 1)
+        y = fft_p.bind(x if first == 1 else x * first, kind=kind, lengths=lengths)
+        return y if last == 1 else y * last
+
+
+def _scales(lengths: Shape, power: float) -> tuple[float, float]:
+    fraction, exponent = math.frexp(math.prod(lengths) ** -power)
+    return 2.0 ** (exponent - 1), 2 * fraction
 
 
 def _of_rows(x: Array, kind: FftType, size: int) -> Array:
