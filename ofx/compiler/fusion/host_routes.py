@@ -29,6 +29,8 @@ from ofx.lax.primitives.windows import windows_p
 
 # The library is as quick or quicker once every side is this long. It counts in 32 bits.
 _LIBRARY_SIDE, _LIBRARY_SIZE = 768, 2**31
+# With wider vectors than these, generated kernels keep up with it, and it may have been set to use only half of each.
+_LIBRARY_VECTOR_BYTES = 32
 # The cycles that an element takes to be packed from along the depth, to be stored, and to be read across its lines.
 _TRANSPOSING, _COPYING, _CROSSING = 0.3, 1.0, 2.0
 
@@ -167,7 +169,8 @@ def _routed(graph: Graph, target: Target, equation: Equation) -> list[Equation]:
     thin = is_thin(target, m, n, k)
     left, right = (_Operand(graph, equation, side, lanes, thin and side == (m <= n)) for side in (0, 1))
     is_large = min(m, n, k) >= _LIBRARY_SIDE and max(x.type.size for x in (result, *equation.inputs)) < _LIBRARY_SIZE
-    if is_large and result.type.dtype in target.product_dtypes and left.is_plain and right.is_plain:
+    has_library = result.type.dtype in target.product_dtypes and target.vector_bytes <= _LIBRARY_VECTOR_BYTES
+    if is_large and has_library and left.is_plain and right.is_plain:
         return []
 
     def cycles(elements: _Operand, vectors: _Operand) -> float:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from llvmlite import binding
 
+import ofx
 from ofx.backends.cpu import compiled_module
 from ofx.backends.cpu.codegen import builder, gemm, llvm, packing, pieces, render, schedule
 from ofx.backends.cpu.runtime import pool
@@ -54,3 +55,12 @@ def test_arm_code_generation(triple, monkeypatch):
     helpers = gemm.microkernel("float", gemm.Tile(6, 4), True), packing.Packing("float", True)
     assert b"transpose" in llvm.compile_module(builder.module({each.name: each.function() for each in helpers}))
     assert b"ofx_run" in llvm.compile_module(pool.source())
+
+
+@pytest.mark.parametrize(("feature", "kind"), [("avx2", "library"), ("avx512bw", "fused")])
+def test_large_products_go_to_the_library_unless_vectors_are_wide(feature, kind, monkeypatch):
+    pretend(monkeypatch, features=frozenset({"fma", feature}))
+    x = np.random.default_rng(0).integers(-3, 4, (770, 801)).astype(np.float32)
+    with ofx.default_device(ofx.devices("cpu")[0]):
+        assert [kernel.kind for kernel in ofx.explain(lambda x, y: x @ y.T, "cpu")(x, x).kernels] == [kind]
+        np.testing.assert_array_equal(ofx.jit(lambda x, y: x @ y.T)(x, x[::-1]), x @ x[::-1].T)
