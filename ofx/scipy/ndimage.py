@@ -11,6 +11,7 @@ from ofx import lax
 from ofx.core.debug.errors import ShapeError
 from ofx.core.ir import dtypes
 from ofx.core.tracing.array import Array, ArrayLike
+from ofx.lax.primitives.elementwise import choose_p
 from ofx.numpy.promotion import inexact, widened
 from ofx.transforms.checkpoint import checkpoint
 from ofx.transforms.custom import custom_jvp
@@ -64,8 +65,8 @@ def map_coordinates(
 
 @functools.partial(custom_jvp, nondiff_argnums=(1,))
 def _near(place: Array, size: int) -> Array:
-    """No further than this, both neighbours are the edge already, so the slope needs no mask."""
-    return lax.clamp(-1, place, size)
+    """No further than this, both neighbours are the edge already, so the slope needs no mask. No weight is zero."""
+    return lax.clamp(-0.5, place, size - 0.5)
 
 
 _near.defjvp(lambda size, primals, tangents: (_near(*primals, size), *tangents))
@@ -78,12 +79,13 @@ def _weighted(value: Array, filler: Array, is_inside: Array, weight: Array) -> A
 
 
 def _weighted_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-    """The choices are made among the weights. Among the tangents, each would send a mask back through a gather."""
     (value, filler, is_inside, weight), result = primals, _weighted(*primals)
     value = jnp.where(is_inside, value, filler)
     value = jnp.where((weight == 0) & ~jnp.isfinite(value), 0, value)
-    slopes = jnp.where(is_inside, weight, 0), jnp.where(is_inside, 0, weight), None, value
-    terms = [slope * x for slope, x in zip(slopes, tangents) if isinstance(x, Array) and slope is not None]
+    terms = [value * tangents[3]] if isinstance(tangents[3], Array) else []
+    if any(isinstance(x, Array) for x in tangents[:2]):
+        cases = [x if isinstance(x, Array) else jnp.zeros_like(value) for x in tangents[:2]]
+        terms.append(choose_p.bind(*jnp.broadcast_arrays(is_inside, *cases)) * weight)
     return result, jnp.broadcast_to(functools.reduce(operator.add, terms), result.shape)
 
 

@@ -82,6 +82,21 @@ def test_a_point_outside_passes_nothing_back_to_the_edge():
     np.testing.assert_array_equal(gradient(np.float32([1, 3, 5])), [2, 2, 0])
 
 
+@pytest.mark.parametrize("order", [0, 1])
+def test_an_infinite_tangent_stays_on_its_own_side_of_the_edge(order):
+    def read(x, filler):
+        return ndimage.map_coordinates(x, [np.float32([-3.25, 1.25, 7.25])], order, cval=filler)
+
+    point, edges = (np.float32([np.inf, 3, 5, np.nan]), np.float32(2)), np.float32([np.inf, 4, 4, np.nan])
+    np.testing.assert_array_equal(ofx.jvp(read, point, (edges, np.float32(1)))[1], [1, 4, 1])
+    np.testing.assert_array_equal(ofx.jvp(read, point, (np.ones(4, "f4"), edges[0]))[1], [np.inf, 1, np.inf])
+    assert ofx.vjp(read, *point)[1](np.float32([1, np.inf, 1]))[1] == 2
+    nearest = ofx.jvp(
+        lambda x: ndimage.map_coordinates(x, [np.float32([-3.25])], order, "nearest"), point[:1], (edges,)
+    )
+    np.testing.assert_array_equal(nearest, [[np.inf]] * 2)
+
+
 @pytest.mark.parametrize(("order", "mode"), [(0, "nearest"), (1, "constant")])
 def test_interpolation_has_a_transpose_and_a_slope_for_its_filler(order, mode):
     def read(x, filler=0.0):
