@@ -12,7 +12,7 @@ from ofx.core.tracing.array import Array, constant
 from ofx.core.tracing.basics import convert
 from ofx.lax.primitives.bits import bitcast
 
-_MANTISSA = 23
+_MANTISSA, _QUIET_NAN = 23, 0x7FC00000
 
 
 def _code(value: float, dtype: DType) -> int:
@@ -55,8 +55,10 @@ def decoded(byte: Array, dtype: DType) -> Array:
         if np.isinf(np.uint8(largest + 1).view(dtype)):
             value = lax.select(lax.eq(size, largest + 1), lax.mul(value, np.inf), value)
             largest += 1
-        value = lax.select(lax.gt(size, largest), np.nan, value)
-    return lax.select(lax.eq(code, sign), np.nan, value) if sign == 128 == _code(np.nan, dtype) else value
+        # A NaN keeps its sign, by which `top_k` orders it.
+        nan = bitcast(lax.bitwise_or(bitcast(value, dtypes.int32), _QUIET_NAN), dtypes.float32)
+        value = lax.select(lax.gt(size, largest), nan, value)
+    return lax.select(lax.eq(code, sign), -np.nan, value) if sign == 128 == _code(np.nan, dtype) else value
 
 
 def as_halved_fnuz(code: Array) -> Array:
@@ -99,8 +101,9 @@ def encoded(x: Array, dtype: DType) -> Array:
     def special(value: float) -> Array:
         return lax.select(is_negative, constant(_code(-value, dtype), dtypes.int32), _code(value, dtype))
 
-    # To the nearest, and of two the even one. Without a mantissa, the larger.
-    odd = lax.bitwise_and(lax.shift_right_logical(bits, dropped), 1) if info.nmant else 1
+    # To the nearest, and of two the even one. Without a mantissa, the larger, but the least code is no tie.
+    kept = lax.shift_right_logical(bits, dropped)
+    odd = lax.bitwise_and(kept, 1) if info.nmant else lax.min(kept, 1)
     rounded = lax.shift_right_logical(lax.add(lax.add(bits, odd), (1 << (dropped - 1)) - 1), dropped)
     code = lax.sub(rounded, _rebias(dtype))
     if info.nmant:

@@ -31,6 +31,18 @@ def test_every_float_and_every_tie_converts_as_in_ml_dtypes(dtype):
     np.testing.assert_array_equal(np.asarray(encoded).view(np.uint8), wide.astype(dtype).view(np.uint8))
 
 
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e4m3", "float8_e5m2fnuz", "float8_e8m0fnu"])
+def test_top_k_and_argsort_order_every_code(name):
+    """`top_k` puts a NaN first or last by its sign, and a sort puts it last."""
+    x = np.arange(255, -1, -1, dtype=np.uint8).view(getattr(ml_dtypes, name))
+    wide = x.astype(np.float32)
+    ranks = np.where(np.isnan(wide), np.copysign(np.inf, wide), wide.clip(-3e38, 3e38))
+    (values, places), order = ofx.jit(lambda x: (lax.top_k(x, 256), jnp.argsort(x)))(x)
+    np.testing.assert_array_equal(ranks[places], np.sort(ranks)[::-1])
+    assert_same(values, x[np.asarray(places)])
+    np.testing.assert_array_equal(order, np.argsort(wide, kind="stable"))
+
+
 @pytest.mark.parametrize("dtype", dtypes.SMALL_INTEGERS, ids=str)
 def test_integers_wrap_and_floats_saturate(dtype):
     limits, x = jnp.iinfo(dtype), np.arange(-20, 20, dtype=np.int32)
