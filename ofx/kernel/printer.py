@@ -9,7 +9,7 @@ from ofx.core.ir.interning import Node, in_order
 from ofx.core.ir.scalar import Apply, Const, InRange, Load, Position
 from ofx.kernel.loop_ir import Carry, Kernel, Loop, LoopResult, Nest, Reduce, Store, Total
 from ofx.kernel.sweep_ir import Lowest, Sweep
-from ofx.kernel.tile_ir import Barrier, BlockProgram, Contraction, Dot, DotOfCodes, For, If, While
+from ofx.kernel.tile_ir import Barrier, BlockProgram, Contraction, Dot, DotOfCodes, For, If, OrderedDot, While
 
 
 def show(nest: Nest) -> str:
@@ -100,7 +100,8 @@ class _Printer:
                 return f"{node.operation}({listed(node.operands)})"
             case Dot():
                 codings = f" as {', '.join(map(short_name, node.codings))}" if isinstance(node, DotOfCodes) else ""
-                return f"dot({listed(node.inputs)}{codings}) over {_ranges([node.depth])}"
+                name = "ordered dot" if isinstance(node, OrderedDot) else "dot"
+                return f"{name}({listed(node.inputs)}{codings}) over {_ranges([node.depth])}"
             case Lowest():
                 keys = f"{names[node.value]} over {_ranges(node.columns)}"
                 return f"{node.operation} of the lowest {keys}, for {_ranges([node.place])}"

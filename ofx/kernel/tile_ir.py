@@ -45,6 +45,15 @@ class Dot(Scalar):
         return self.right.dtype, self.right.dtype
 
 
+class OrderedDot(Dot):
+    """Summed in an order that depends on the depth alone, so that any part of a product has the bits of the whole."""
+
+    dtype: DType
+    left: Scalar
+    right: Scalar
+    depth: Axis
+
+
 class DotOfCodes(Dot):
     """Its operands are the bytes of 8-bit floats, whose dtypes are its `codings`."""
 

@@ -49,7 +49,7 @@ from ofx.core.ir.scalar import Load
 from ofx.core.runtime.backend import Compilation, KernelReport
 from ofx.kernel.loop_ir import Kernel, Nest, Store
 from ofx.kernel.sizes import round_up
-from ofx.kernel.tile_ir import BlockProgram, Contraction
+from ofx.kernel.tile_ir import BlockProgram, Contraction, OrderedDot
 
 # A launch that moves more than this is taken to flush the caches.
 _CACHED_BYTES = 20 * 2**20
@@ -150,7 +150,7 @@ class _Kernels:
         return name
 
     def _contraction(self, product: Contraction, runs: int, in_place: bool) -> Work:
-        if thin_blocking.is_streamed(product, target()):
+        if thin_blocking.is_streamed(product, target()) and not isinstance(product.dots[0], OrderedDot):
             thin = thin_blocking.choose_blocking(product)
             name = self._named("product", render_thin(product, thin, in_place=in_place))
             return Work(name, (), thin.units, thin.cost)

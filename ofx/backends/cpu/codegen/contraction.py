@@ -18,6 +18,8 @@ from ofx.kernel.loop_ir import Kernel, Store
 from ofx.kernel.sizes import ceil_div
 from ofx.kernel.tile_ir import Contraction, Dot
 
+PERIODS = 1, 2, 4
+
 
 class Vectors(NamedTuple):
     """A run of `lanes * period` elements along the depth, or else across it, as `period` vectors.
@@ -71,7 +73,7 @@ def _readings(factor: Scalar, line: Axis, depth: Axis) -> Iterator[tuple[float, 
     whole = register_lanes(factor.dtype.itemsize)
     for axis in depth, line:
         has_digits = any(isinstance(node, Digit) and axis in node.axes for node in in_order([factor]))
-        for lanes, period in itertools.product((whole, whole // 2), (1, 2, 4)) if has_digits else [(whole, 1)]:
+        for lanes, period in itertools.product((whole, whole // 2), PERIODS) if has_digits else [(whole, 1)]:
             vectors, lane = Vectors(axis is depth, lanes, period), Axis("lane", lanes)
             if lanes > 1 and axis.extent % period == 0 and (period == 1 or vectors.run <= axis.extent):
                 start = Axis("run", max(axis.extent // vectors.run, 1)).as_index() * vectors.run

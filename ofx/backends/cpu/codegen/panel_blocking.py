@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ofx.backends.cpu.codegen import denormals, llvm
-from ofx.backends.cpu.codegen.contraction import Vectors, cheapest_reading, factors
+from ofx.backends.cpu.codegen.contraction import PERIODS, Vectors, cheapest_reading, factors
 from ofx.backends.cpu.codegen.gemm import Tile
 from ofx.backends.cpu.codegen.lanes import register_lanes
 from ofx.backends.cpu.codegen.steps import fewest_tasks
@@ -15,7 +15,7 @@ from ofx.core.ir.scalar import Load, Scalar
 from ofx.kernel.factors import is_separable, line_pitch, neighbours, part_along
 from ofx.kernel.loop_ir import position
 from ofx.kernel.sizes import ceil_div, round_up
-from ofx.kernel.tile_ir import Contraction
+from ofx.kernel.tile_ir import Contraction, OrderedDot
 
 # A tile has a pointer for each row, and needs this many sums to hide the latency of each.
 _MOST_ROWS, _MOST_VECTORS, _FEWEST_SUMS = 8, 4, 8
@@ -62,13 +62,14 @@ def choose_blocking(product: Contraction, runs: int) -> Blocking:
     """For a product that a program `runs` about so many times."""
     (dot,), batch, m, n = product.dots, product.batch.extent, product.row.extent, product.column.extent
     k, size, (left, right) = dot.depth.extent, dot.dtype.itemsize, factors(dot)
-    lanes = register_lanes(size)
+    lanes, is_ordered = register_lanes(size), isinstance(dot, OrderedDot)
     is_in_place = _is_read_in_place(left, product.row, dot.depth, n > _MOST_VECTORS * lanes)
     lefts = None if is_in_place else cheapest_reading(left, product.row, dot.depth)[1]
     rights = cheapest_reading(right, product.column, dot.depth)[1]
     is_across = not lefts.along_depth if lefts else _runs_across(left, dot.depth)
     options = [*_tilings(m, n, lanes, runs * batch * m * n * k >= _WORTH_FITTING)]
-    if 2 * n <= _MOST_VECTORS * lanes and m >= 2 * _CHUNK and runs * batch * m * k >= _WORTH_GROUPING:
+    may_group = 2 * n <= _MOST_VECTORS * lanes and m >= 2 * _CHUNK and (is_across or not is_ordered)
+    if may_group and runs * batch * m * k >= _WORTH_GROUPING:
         axis, most = product.row if is_across else dot.depth, _GROUP_BYTES // size
         most = (
             neighbours(left.offset, axis, most)
@@ -81,7 +82,9 @@ def choose_blocking(product: Contraction, runs: int) -> Blocking:
 
     # Runs must start where blocks do.
     multiple = math.lcm(lanes, *(x.run for x in (lefts, rights) if x and x.along_depth))
-    depth = _even_part(k, ceil_div(k, _MOST_TERMS // 3 if is_across else _MOST_TERMS), multiple)
+    most_terms = _MOST_TERMS // 3 if is_across and not is_ordered else _MOST_TERMS
+    multiple = lanes * max(PERIODS) if is_ordered and k > most_terms else multiple
+    depth = _even_part(k, ceil_div(k, most_terms), multiple)
     height = math.lcm(_CHUNK, lefts.run) if lefts and is_across else tile.rows * tile.band
     together = 1 if rights.along_depth else math.lcm(width, rights.run) // width
     plain = position((product.batch, product.row, product.column))
@@ -105,7 +108,7 @@ def choose_blocking(product: Contraction, runs: int) -> Blocking:
     is_dense = tile.group == 1 and _is_dense(right, product.column, dot.depth, rows, min(depth, k), rest % lanes)
     chunk = rows if rows <= (2 * _CHUNK if lefts or has_epilogue else _LONGEST_TABLE) else math.lcm(_CHUNK, height)
     packed = lefts, None if is_dense else rights
-    minds = dot.dtype == dtypes.float32 and denormals.are_slow() and depth <= denormals.MOST_TERMS
+    minds = dot.dtype == dtypes.float32 and denormals.are_slow() and depth <= denormals.MOST_TERMS and not is_ordered
     each_row = min(n, panels * width + rest) * min(depth, k)
     minds &= rows * each_row >= denormals.FEWEST_MULTIPLICATIONS and runs * cost >= _WORTH_MINDING
     period = ceil_div(min(denormals.PERIOD // each_row, rows), chunk) if minds else 0
