@@ -170,7 +170,7 @@ def _routed(graph: Graph, target: Target, equation: Equation) -> list[Equation]:
     left, right = (_Operand(graph, equation, side, lanes, thin and side == (m <= n)) for side in (0, 1))
     is_large = min(m, n, k) >= _LIBRARY_SIDE and max(x.type.size for x in (result, *equation.inputs)) < _LIBRARY_SIZE
     has_library = result.type.dtype in target.product_dtypes and target.vector_bytes <= _LIBRARY_VECTOR_BYTES
-    if is_large and has_library and left.is_plain and right.is_plain:
+    if is_large and has_library and left.is_plain and right.is_plain and not equation.params.get("ordered"):
         return []
 
     def cycles(elements: _Operand, vectors: _Operand) -> float:

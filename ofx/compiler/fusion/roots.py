@@ -20,7 +20,7 @@ from ofx.kernel import loop_ir
 from ofx.kernel.loop_ir import Store
 from ofx.kernel.rewriting import Rewriter
 from ofx.kernel.sizes import ceil_div, round_up
-from ofx.kernel.tile_ir import ONCE, Contraction, Dot, DotOfCodes
+from ofx.kernel.tile_ir import ONCE, Contraction, Dot, DotOfCodes, OrderedDot
 from ofx.lax.primitives.indexing import scatter_p
 
 # The least depth of a product that is worth a block.
@@ -252,7 +252,8 @@ class Root:
         first, second = (scalar.select(inside, expressions.element(x, at, inside), zero) for x, at in points)
         if codings := self.equation.params.get("codings"):
             return scalar.convert(DotOfCodes(dtypes.float32, first, second, depth, codings), self.var.type.dtype)
-        return scalar.convert(Dot(cost.sum_dtype(left.type.dtype), first, second, depth), self.var.type.dtype)
+        dot = OrderedDot if self.equation.params.get("ordered") else Dot
+        return scalar.convert(dot(cost.sum_dtype(left.type.dtype), first, second, depth), self.var.type.dtype)
 
     def _reduced(self, expressions: Expressions, position: Index, columns: int) -> Contribution:
         (x,) = self.equation.inputs
