@@ -72,15 +72,14 @@ class ReadyKernel(Primitive):
 class Matmul(Primitive):
     """`[batch, m, k] @ [batch, k, n]`, by the target's library unless it is routed to a generated kernel.
 
-    With `codings`, the operands are the bytes of 8-bit floats of those two dtypes.
+    With `codings`, the operands are the bytes of 8-bit floats of those two dtypes. One that is `ordered` becomes an
+    `OrderedDot`.
     """
 
     is_contraction = True
     is_opaque = True
 
-    def infer(
-        self, left: ArrayType, right: ArrayType, *, dtype: DType, exact: bool, codings: tuple[DType, ...] = ()
-    ) -> ArrayType:
+    def infer(self, left: ArrayType, right: ArrayType, *, dtype: DType, **_: object) -> ArrayType:
         return ArrayType((*left.shape[:2], right.shape[2]), dtype)
 
 

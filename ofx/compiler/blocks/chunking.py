@@ -142,6 +142,9 @@ class _Planner:
                 return None
             passes.append(new)
             changed = Graph(graph.program)
+            for x in new.chain.copies:
+                if graph.definitions[x].primitive.is_contraction:
+                    changed.redefine([x], [_in_order(graph.definitions[x])])
             changed.redefine(new.chain.members, [called(new.chain, new.cut.loop, seed), *new.recipe.equations])
             if (rewritten := changed.rewritten()) is graph.program:
                 return None
@@ -179,12 +182,26 @@ class _Planner:
             if compares_with_itself(graph, chain, earlier):
                 continue
             program, recipe = _without_squares(graph, chain, is_square)
+            if before or recipe.outputs or any(graph.definitions[x].primitive.is_contraction for x in chain.copies):
+                results = [product.outputs[0] for product in chain.products]
+                repeated = [x for x in results if is_square(x) or x not in chain.members]
+                program, recipe = (_with_order(x, repeated) for x in (program, recipe))
             if products_of(program) and all(_can_be_chunked(graph, x) for x in recipe.outputs):
                 if (key := (program.fingerprint, seed.line)) not in self._cuts:
                     self._cuts[key] = _best_cut(program, self.target)
                 if cut := self._cuts[key]:
                     options.append(_Pass(chain._replace(program=program), recipe, cut))
         return max(options, key=worth, default=None)
+
+
+def _in_order(product: Equation) -> Equation:
+    """One that is computed twice must have the same bits twice, or `exp(score - largest)` could be 0 or infinite."""
+    return product._replace(params=product.params | {"ordered": True})
+
+
+def _with_order(program: Program, products: list[Var]) -> Program:
+    equations = [_in_order(x) if x.outputs[0] in products else x for x in program.equations]
+    return Program(program.inputs, equations, program.outputs)
 
 
 def _can_be_chunked(graph: Graph, x: Value) -> bool:

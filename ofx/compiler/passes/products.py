@@ -67,6 +67,7 @@ def lower_product(
     dtype: DType,
     exact: bool,
     in_loop: bool,
+    ordered: bool = False,
 ) -> Array:
     free, shape = _free_axes(left, right, contracting, batch)
     if 0 in left.shape:
@@ -76,7 +77,9 @@ def lower_product(
     is_on_vectors = bool(target.vector_bytes) and wide == cost.sum_dtype(left.dtype)
     is_on_vectors &= dtypes.kind(wide) == "f" or left.dtype == dtypes.int8
     is_small = k <= SHALLOW or m * n * k <= _TINY_PRODUCT or (in_loop and min(m, n) * k <= _LANE_MATRIX)
-    if is_on_vectors and is_thin(target, m, n, k):
+    if ordered:
+        is_on_vectors &= k > SHALLOW
+    elif is_on_vectors and is_thin(target, m, n, k):
         # With one row and nothing to widen, a sum is as quick, and can share its pass over the matrix with other work.
         is_on_vectors = min(m, n) > 1 or _is_stored_narrow(trace, right if m <= n else left)
     else:
@@ -86,9 +89,8 @@ def lower_product(
         if any(x is not None for x in early):
             left, right = (basics.convert(x, wide) if new is None else new for x, new in zip((left, right), early))
     if is_on_vectors:
-        return basics.convert(
-            _matmul(left, right, contracting, batch, (0, 0, 0), {"dtype": wide, "exact": exact}), dtype
-        )
+        params = {"dtype": wide, "exact": exact, "ordered": ordered}
+        return basics.convert(_matmul(left, right, contracting, batch, (0, 0, 0), params), dtype)
     has_library = bool(target.product_dtypes) and (left.dtype.name, wide.name) not in target.library_lacks
     is_generated = target.generates_products_of(left.dtype) and not (target.any_size and has_library)
     if is_generated and left.dtype == dtypes.int8 and wide.itemsize < 4:  # Narrower sums are the low bits of these.

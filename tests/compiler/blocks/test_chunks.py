@@ -84,6 +84,22 @@ def test_a_symmetric_contrastive_loss_stores_no_square(transform):
     assert compiler.lower(program, host(threads=2, cache_bytes=2**23)).arena_bytes < 16411**2 / 4
 
 
+@pytest.mark.parametrize(("rows", "columns", "depth"), [(385, 673, 8), (700, 579, 70), (2044, 2113, 400)])
+def test_a_score_has_the_same_bits_in_each_pass(rows, columns, depth):
+    """With scores this large, a difference in the last bit makes the weight of the largest zero or infinite."""
+
+    def largest_weights(a, b):
+        s = a @ b.T
+        return jnp.exp(s - s.max(0)).max(0), jnp.exp(s - s.max(1, keepdims=True)).max(0).max()
+
+    rng = np.random.default_rng(0)
+    program, given = staged(largest_weights, *[1e5 * rng.standard_normal((n, depth), "f4") for n in (rows, columns)])
+    plan = compiler.lower(program, host(cache_bytes=2**17, largest_intermediate=2**12))
+    assert plan.arena_bytes < 2 * rows * columns
+    for weights in executable.load(compiled_module.assemble(plan), program.output_types)(*given):
+        np.testing.assert_array_equal(weights, 1)
+
+
 def nearest_both_ways(a, b):
     scores = a @ b.T
     return scores.max(0).sum() + scores.max(1).sum()
