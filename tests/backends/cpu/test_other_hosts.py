@@ -7,6 +7,8 @@ import pytest
 from llvmlite import binding
 
 import ofx
+import ofx.numpy as jnp
+from ofx import compiler
 from ofx.backends.cpu import compiled_module
 from ofx.backends.cpu.codegen import builder, gemm, llvm, packing, pieces, render, schedule
 from ofx.backends.cpu.runtime import pool
@@ -38,6 +40,14 @@ def test_other_vector_widths(features, monkeypatch):
     test_matrices.test_many_small_matrices_factorise_as_in_lapack(7, np.float64)
     test_contraction.test_every_layout(13, 131, 517)
     test_contraction.test_four_bit_weights_are_unpacked_as_they_are_read(3, 16, bool(features))
+
+
+@pytest.mark.skipif(llvm.host().is_arm, reason="it compiles for x86")
+def test_bytes_that_do_not_fill_a_register_compile_for_intel(monkeypatch):
+    """LLVM would never finish some shuffles of them."""
+    pretend(monkeypatch, cpu="icelake-server", features=frozenset({"fma", "avx512bw"}), feature_text="")
+    program = ofx.make_jaxpr(lambda x: jnp.tile(x + x[:, :1], (1, 2)))(ofx.ShapeDtypeStruct((7, 49), "int8"))
+    assert compiled_module.assemble(compiler.lower(program, compiled_module.target())).objects
 
 
 @pytest.mark.parametrize("triple", ["aarch64-unknown-linux-gnu", "arm64-apple-macosx"])

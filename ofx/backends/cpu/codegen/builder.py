@@ -122,6 +122,9 @@ class Value:
     def shuffled(self, positions: Sequence[int], other: "Value | None" = None) -> "Value":
         """The given lanes of this vector followed by `other`."""
         other = other or self
+        if BITS[self.element] <= 8 and len(positions) > 32:
+            # LLVM can loop for ever over a shuffle of 64 bytes.
+            return self.cast("sext", "i16").shuffled(positions, other.cast("sext", "i16")).cast("trunc", self.element)
         text = f"shufflevector {self}, {other}, {self.code.vector(positions, 'i32')}"
         return self.code.pure(self.element, len(positions), text, self, other)
 
@@ -211,10 +214,6 @@ class Function:
             return a
         if (instruction, b.number) == ("urem", 1):
             return self.constant(0, a.element, a.lanes)
-        if (instruction, a.element) == ("mul", "i8") and a.lanes.bit_count() > 1:
-            # LLVM can loop for ever over a product of bytes that do not fill a register.
-            filled = [*range(a.lanes), *[0] * ((1 << a.lanes.bit_length()) - a.lanes)]
-            return (a.shuffled(filled) * b.shuffled(filled)).shuffled(range(a.lanes))
         return self.pure("i1" if "cmp" in instruction else a.element, a.lanes, f"{instruction} {a}, {b.text}", a, b)
 
     def select(self, condition: Value, if_true: Value | float, if_false: Value | float) -> Value:
