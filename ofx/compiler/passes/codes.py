@@ -56,8 +56,8 @@ def decoded(byte: Array, dtype: DType) -> Array:
             value = lax.select(lax.eq(size, largest + 1), lax.mul(value, np.inf), value)
             largest += 1
         # A NaN keeps its sign, by which `top_k` orders it.
-        nan = bitcast(lax.bitwise_or(bitcast(value, dtypes.int32), _QUIET_NAN), dtypes.float32)
-        value = lax.select(lax.gt(size, largest), nan, value)
+        nan_bits = lax.select(lax.gt(size, largest), constant(_QUIET_NAN, dtypes.int32), 0)
+        value = bitcast(lax.bitwise_or(bitcast(value, dtypes.int32), nan_bits), dtypes.float32)
     return lax.select(lax.eq(code, sign), -np.nan, value) if sign == 128 == _code(np.nan, dtype) else value
 
 

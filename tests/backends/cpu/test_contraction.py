@@ -85,6 +85,13 @@ def test_four_bit_weights_are_unpacked_as_they_are_read(m, group, along_depth):
     assert plan.arena_bytes == 0
 
 
+def test_eight_bit_floats_are_decoded_as_they_are_read():
+    x, w = integers(1, 301), integers(301, 259).astype(jnp.float8_e4m3fn)
+    result, plan = run(lambda x, w: x @ w.astype("float32"), x, w)
+    assert_array_equal(result, x @ w.astype("float32"))
+    assert plan.arena_bytes == 0
+
+
 @pytest.mark.parametrize("n", [67, 1000, 1031])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_an_epilogue_in_place_adds_once_where_blocks_overlap(n, transposed):
