@@ -10,13 +10,12 @@ from ofx.compiler.target import Target
 from ofx.core.ir import dtypes
 from ofx.core.ir.program import Equation, Literal, Value
 from ofx.core.tracing import basics
-from ofx.core.tracing.array import Array, constant
+from ofx.core.tracing.array import Array
 from ofx.core.tracing.primitive import Primitive
-from ofx.kernel.sizes import ceil_div
-from ofx.lax.operands import other_axes
+from ofx.lax.operands import other_axes, replaced
 from ofx.lax.primitives.elementwise import eq_p, ne_p, or_p
 from ofx.lax.primitives.indexing import take_along
-from ofx.lax.primitives.movement import iota_p, pad_in_dim
+from ofx.lax.primitives.movement import iota_p
 from ofx.lax.primitives.reductions import reduce_max_p, reduce_min_p
 
 # The most bytes of its lines that a block keeps, and of a whole array that the caches do.
@@ -32,9 +31,9 @@ def search_by_groups(graph: Graph, target: Target) -> None:
             size, itemsize = type.shape[axis], type.dtype.itemsize
             together = min(math.prod(type.shape[axis + 1 :]), _BURST_BYTES // itemsize)
             # A group's extreme is moved three times, and the members of the best group bring their neighbours.
-            width = 1 << math.isqrt(3 * size // together).bit_length()
+            width = min(1 << math.isqrt(3 * size // together).bit_length(), size)
             # A table of distances may be far too large to exist, and so may a part of it.
-            fits = type.nbytes * (1 / width + width / size) <= target.chunk_bytes
+            fits = type.nbytes * (1 / width + 2 * width / size) <= target.chunk_bytes
             if fits and type.nbytes > _CACHED_BYTES and size * together * itemsize > _KEPT_BYTES:
                 function = partial(_by_groups, peak.primitive, axis, width, search.outputs[0].type.dtype)
                 replace(graph, [*peak.outputs, *search.outputs], function, peak.inputs, search.line)
@@ -69,14 +68,15 @@ def _peak_sought(graph: Graph, search: Equation) -> Equation | None:
 
 
 def _by_groups(reduce: Primitive, axis: int, width: int, dtype: dtypes.DType, x: Array) -> list[Array]:
-    """The extremes and their places. One pass gives each group's extreme, and the first best group has the place."""
-    size, (search, operation) = x.shape[axis], (lax.argmax, "max") if reduce is reduce_max_p else (lax.argmin, "min")
-    padded = pad_in_dim(x, constant(dtypes.identity(operation, x.dtype), x.dtype), axis, 0, -size % width)
-    groups = lax.reshape(padded, (*x.shape[:axis], ceil_div(size, width), width, *x.shape[axis + 1 :]))
-    extremes = reduce.bind(groups, axes=(axis + 1,))
-    start = lax.mul(search(extremes, axis, dtype), constant(width, dtype))
-    shape = (*x.shape[:axis], width, *x.shape[axis + 1 :])
-    first, steps = lax.expand_dims(start, (axis,)), lax.broadcasted_iota(dtype, shape, axis)
-    members = lax.add(first, lax.min(steps, lax.sub(constant(size - 1, dtype), first)))
-    place = search(take_along(x, members, axis), axis, dtype)
-    return [reduce.bind(extremes, axes=(axis,)), lax.add(start, place)]
+    """The extremes and their places, which lie in the first best group or in what is left after the last group."""
+    search, (count, rest) = lax.argmax if reduce is reduce_max_p else lax.argmin, divmod(x.shape[axis], width)
+    whole = lax.slice_in_dim(x, 0, count * width, axis=axis)
+    groups = lax.reshape(whole, (*x.shape[:axis], count, width, *x.shape[axis + 1 :]))
+    start = lax.mul(search(reduce.bind(groups, axes=(axis + 1,)), axis, dtype), width)
+
+    def place(member: Array, start: Array) -> Array:
+        return lax.select(lax.lt(member, width), lax.add(start, member), lax.add(member, (count - 1) * width))
+
+    members = lax.broadcasted_iota(dtype, replaced(x.shape, axis, width + rest), axis)
+    candidates = take_along(x, place(members, lax.expand_dims(start, (axis,))), axis)
+    return [reduce.bind(candidates, axes=(axis,)), place(search(candidates, axis, dtype), start)]
