@@ -4,11 +4,12 @@ import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
 
+from ofx.backends.cpu import estimates
 from ofx.backends.cpu.codegen import lapack, llvm, panel_blocking, products, thin_blocking
 from ofx.backends.cpu.codegen.block_program import render_block_program
 from ofx.backends.cpu.codegen.builder import Function, module
@@ -27,6 +28,7 @@ from ofx.backends.cpu.codegen.thin import render_thin
 from ofx.backends.cpu.codegen.triangular import render_solve
 from ofx.backends.cpu.runtime.memory import POOLED_BYTES, cache_share, capacity
 from ofx.backends.cpu.runtime.pool import thread_count
+from ofx.compiler.estimates import bytes_moved
 from ofx.compiler.planning.plan import (
     ALIGNMENT,
     Branch,
@@ -38,8 +40,8 @@ from ofx.compiler.planning.plan import (
     Routine,
     Step,
     While,
+    bytes_touched,
     launch_sites,
-    walk,
 )
 from ofx.compiler.planning.reports import Arithmetic, compilation
 from ofx.compiler.planning.routines import as_written, report
@@ -252,17 +254,25 @@ def assemble(plan: Plan, stretches: Sequence[Sequence[Step]] | None = None, *, t
     )
 
 
+def _tiles(nest: Nest) -> set[int]:
+    return {tile.slot for tile in nest.tiles} if isinstance(nest, BlockProgram) else set()
+
+
 def describe(plan: Plan, peak_rate: Callable[[Arithmetic], float] | None = None) -> Compilation:
     code: dict[str, Function] = {}
     kernels, reports = _Kernels(plan, code.__setitem__), []
-    for step in walk(plan.steps):
+    for step in launch_sites(plan):
         if isinstance(step, Launch):
-            names = list(dict.fromkeys(work.function for call in step.calls for work in kernels.works(call)))
-            source = module({name: code[name] for name in names})
-            reports.append(KernelReport("+".join(names), "fused", source, step.lines))
+            works = [work for call in step.calls for work in kernels.works(call)]
+            functions = {work.function: code[work.function] for work in works}
+            kernel = KernelReport("+".join(functions), "fused", module(functions), step.lines)
+            nbytes = sum(bytes_moved(call.kernel.nodes, _tiles(call.kernel)) for call in step.calls)
         elif isinstance(step, Product):
             sizes = f"{dtypes.short_name(step.dtype)} batch={step.batch} m={step.m} n={step.n} k={step.k}"
-            reports.append(KernelReport("gemm", "library", f"; gemm {sizes}", step.lines))
-        elif isinstance(step, Routine):
-            reports.append(report(step))
+            kernel = KernelReport("gemm", "library", f"; gemm {sizes}", step.lines)
+            works, nbytes = [products.work(plan, step)], bytes_touched(step)
+        else:
+            generated = kernels.routine(as_written(step))
+            kernel, works, nbytes = report(step), [generated] if generated else [], bytes_touched(step)
+        reports.append(replace(kernel, estimate=estimates.seconds(works, nbytes)) if works else kernel)
     return compilation(plan, reports, peak_rate)

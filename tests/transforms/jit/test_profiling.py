@@ -38,6 +38,15 @@ def test_loops_are_summed_by_launch_site_against_the_users_lines(tmp_path):
     assert all(one["ts"] + one["dur"] <= other["ts"] for one, other in itertools.pairwise(events))
 
 
+def test_an_estimate_grows_with_the_work():
+    def estimate(side):
+        x = ofx.ShapeDtypeStruct((side, side), "float32")
+        return sum(kernel.estimate for kernel in ofx.explain(lambda x: jnp.tanh(x @ x))(x).kernels)
+
+    assert 30 < estimate(8192) / estimate(2048) < 90
+    assert "Expected" in str(ofx.profile(jnp.tanh)(jnp.ones(999)))
+
+
 def test_time_goes_to_the_step_that_took_it():
     def slow(x):
         time.sleep(0.03)
