@@ -62,7 +62,7 @@ def _margins(joint: Equation, old: Var, new: Var) -> tuple[list[Equation], int]:
     for part in joint.inputs:
         if part is old:
             offset = row
-        else:
+        elif part.type.size:
             starts = map(_int32, (row, *[0] * (part.type.ndim - 1)))
             writes.append(Equation(dynamic_update_slice_p, (new, part, *starts), {}, (Var(new.type),), joint.line))
             (new,) = writes[-1].outputs

@@ -88,6 +88,14 @@ def test_rows_that_are_joined_to_a_stack_cost_no_copy_of_it(loop, monkeypatch):
         check(loop, [np.random.default_rng(0).integers(-9, 9, (12, 7)).astype(np.float32)], card)
 
 
+def test_an_empty_array_may_be_joined_to_a_stack(monkeypatch):
+    def joined(x):
+        return jnp.concatenate([x[:1], lax.scan(lambda state, row: (state + row,) * 2, x[0], x)[1], x[:0]])
+
+    monkeypatch.setattr(stack_margins, "_FEWEST_BYTES", 1)
+    check(joined, [np.random.default_rng(0).integers(-9, 9, (12, 7)).astype(np.float32)], None)
+
+
 def test_columns_that_never_meet_are_left_to_threads():
     def running_sum(x):
         return lax.fori_loop(1, len(x), lambda t, x: x.at[t].add(x[t - 1]), x)
