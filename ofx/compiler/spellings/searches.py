@@ -50,7 +50,8 @@ def _peak_sought(graph: Graph, search: Equation) -> Equation | None:
     if not (choice := made_by(search.inputs[0], basics.select_p)):
         return None
     found, places, last = choice.inputs
-    counts = (counting := made_by(places, iota_p)) and (counting.params["axis"],) == axes
+    counting = made_by(places, iota_p)
+    counts = counting and (counting.params["axis"],) == axes and dtypes.is_integer(places.type.dtype)
     if not (counts and isinstance(last, Literal) and last.value == shape[axes[0]] - 1):
         return None
     either = made_by(found, or_p)

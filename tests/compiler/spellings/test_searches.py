@@ -52,6 +52,10 @@ def test_a_search_that_ignores_nans_stays_as_it_is(all_are_long, monkeypatch):
     assert count_respelled(lambda seed: (search, np.full(131, np.nan, np.float32)), 1, monkeypatch) == 0
 
 
+def test_places_may_be_counted_in_floats(all_are_long):
+    check(lambda x: jnp.where(x == x.max(), ofx.lax.iota(np.float32, 131), 130).min(), [np.arange(131) % 77])
+
+
 @pytest.mark.parametrize(("shape", "axis"), [((10168, 3300), 0), ((256, 151936), 1), ((33000001,), 0)])
 def test_a_large_array_is_read_once(shape, axis):
     x = ofx.ShapeDtypeStruct(shape, np.float32)
