@@ -142,10 +142,15 @@ def _geqp3(a: np.ndarray) -> Any:
     return packed, scales, order
 
 
+def eigen_dtype(dtype: dtypes.DType, vectors: bool) -> dtypes.DType:
+    """For eigenvalues alone LAPACK iterates on squares, which underflow in single precision even for zeros and ones."""
+    return dtype if vectors else np.promote_types(dtype, dtypes.float64)
+
+
 def _syevd(a: np.ndarray, *, vectors: bool) -> Any:
     """Rising eigenvalues from the upper triangle, the vectors if they are wanted, and the status."""
     name = "heevd" if a.dtype in dtypes.COMPLEX else "syevd"
-    values, basis, status = function(name, a.dtype)(a, compute_v=vectors, lower=False)
+    values, basis, status = function(name, eigen_dtype(a.dtype, vectors))(a, compute_v=vectors, lower=False)
     return values, *[basis] * vectors, status
 
 

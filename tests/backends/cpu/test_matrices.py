@@ -82,3 +82,14 @@ def test_small_values_on_a_diagonal_keep_their_digits(function):
     values = np.float32([0, 1e-20, 1e-9, 1, 1, 3]) * np.arange(1, 10, dtype=np.float32)[:, None]
     (found,) = generated(function, values[:, None] * np.eye(6, dtype=np.float32))
     assert_allclose(np.sort(found), values, rtol=3e-7)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64])
+@pytest.mark.parametrize("n", [10, 130])
+def test_eigenvalues_alone_of_bipartite_graphs_keep_their_digits(n, dtype):
+    graphs, expected = np.zeros((4, n, n), dtype), np.zeros((4, n))
+    for graph, values, (left, right) in zip(graphs, expected, [(3, 4), (6, 3), (3, 2), (7, 2)]):
+        graph[:left, left : left + right] = graph[left : left + right, :left] = 1
+        values[[0, -1]] = np.sqrt(left * right) * np.array([-1, 1])
+    with ofx.default_device(ofx.devices("cpu")[0]):
+        assert_allclose(ofx.jit(jnp.linalg.eigvalsh)(graphs), expected, atol=2e-6)

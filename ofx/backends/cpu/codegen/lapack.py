@@ -14,7 +14,7 @@ import numpy as np
 from ofx.compiler.planning.plan import Routine
 from ofx.core.ir import dtypes
 from ofx.kernel.sizes import round_up
-from ofx.lax.linalg.lapack import denormal_lift
+from ofx.lax.linalg.lapack import denormal_lift, eigen_dtype
 
 _MAX_SIDE, _MAX_SOLVE_COST = 128, 2**24
 _LETTERS = {dtypes.float32: "s", dtypes.float64: "d", dtypes.complex64: "c", dtypes.complex128: "z"}
@@ -88,9 +88,20 @@ class _Writer:
         self.call("trsm", *choices, width, self.n, self.dtype.type(1), a, self.n, x, width)
 
     def syevd(self, a: _Pointer, values: _Pointer, *rest: _Pointer, vectors: bool) -> None:
-        n, basis = self.n, self.copy(a, rest[0] if vectors else self.scratch(self.n**2))
+        n, dtype = self.n, eigen_dtype(self.dtype, vectors)
+        if dtype == self.dtype:
+            basis, found = self.copy(a, rest[0] if vectors else self.scratch(n * n)), values
+        else:
+            self.call(f"lag2{_LETTERS[dtype]}", n, n, a, n, basis := self.scratch(2 * n * n), n, rest[-1])
+            self.dtype, found = dtype, self.scratch(2 * n)
         spaces = [word for _ in range(2 + self.is_complex) for word in self.workspace()]
-        self.call("heevd" if self.is_complex else "syevd", "NV"[vectors], "U", n, basis, n, values, *spaces, rest[-1])
+        self.call("heevd" if self.is_complex else "syevd", "NV"[vectors], "U", n, basis, n, found, *spaces, rest[-1])
+        if found is not values:
+            self.body.append(
+                f"%wide = load <{n} x double>, ptr {found}, align 8\n"
+                f"%narrow = fptrunc <{n} x double> %wide to <{n} x float>\n"
+                f"store <{n} x float> %narrow, ptr {values}, align 4"
+            )
 
     def gesvd(self, a: _Pointer, values: _Pointer, *rest: _Pointer, vectors: bool) -> None:
         n, vh = self.n, self.scratch(self.n**2)
