@@ -85,7 +85,7 @@ class _Renderer(Evaluator):
         self.evaluate([node.index for node in interior.conditions])
         tests = sorted(map(self.access.holds_throughout, interior.conditions), key=lambda test: test.scope.depth)
         inside = functools.reduce(operator.and_, tests)
-        places = {axis: self.values[axis] for axis in self.kernel.rows if axis in self.values}
+        places: dict[Node, Value] = {axis: self.values[axis] for axis in self.kernel.rows if axis in self.values}
         with self.code.when(~inside):
             # Or else the masks and addresses of the edges would be hoisted, and computed for every vector.
             self.values.update({axis: self.code.frozen(place) for axis, place in places.items()})
