@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ofx
-from benchmarks import applications, experiments, field, notebooks, papers, studies, theses, workloads
+from benchmarks import applications, experiments, field, notebooks, papers, preprints, studies, theses, workloads
 from ofx.compiler.planning.plan import count_launches
 from tests.compiler.interpreted import plan_of
 
@@ -37,6 +37,8 @@ LIMITS = [
     (notebooks, "holt_winters_grad", 11, 800),
     (notebooks, "resonance_fingerprints", 9, 100),
     (notebooks, "potts_pseudolikelihood_grad", 16, 950),
+    (preprints, "fluorescence_parafac", 186, 900),
+    (preprints, "population_pharmacokinetics_grad", 20, 1150),
 ]
 
 
