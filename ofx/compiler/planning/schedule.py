@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ofx.compiler.fusion.assemble import Fused, assemble
 from ofx.compiler.fusion.fuse import PACKED_BYTES, Task, fuse, opaque_operands
+from ofx.compiler.fusion.host_columns import with_columns_walked
 from ofx.compiler.fusion.host_routes import route_host_products
 from ofx.compiler.fusion.materialize import Storage
 from ofx.compiler.fusion.outlines import Outlines
@@ -54,6 +55,7 @@ class Region(NamedTuple):
 def schedule(program: Program, target: Target, outlines: Outlines | None = None, consts: int = 0) -> Region:
     """The body of a loop has the same values at every step in its first inputs, its `consts`."""
     program = route_host_products(route_products(program, target, consts), target)
+    program = with_columns_walked(program, target)
     storage = Storage(program, target, outlines or Outlines())
     if (placed := with_pieces_placed(program, storage)) is not program:
         program, storage = placed, Storage(placed, target, storage.outlines)

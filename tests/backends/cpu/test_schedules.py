@@ -1,5 +1,6 @@
 """Random programs on awkward shapes, with the schedules that only large arrays would otherwise get."""
 
+import dataclasses
 import math
 import os
 import re
@@ -191,3 +192,17 @@ def test_passes_over_short_lines_take_several_in_a_vector(bins, width, monkeypat
         for got, want in zip(ofx.jit(lambda *arrays: spread(jnp, *arrays))(*arrays), spread(np, *arrays)):
             np.testing.assert_array_equal(got, want)
     assert any(joined) or bins < 45
+
+
+@pytest.mark.parametrize("shape", [(67, 2101), (3, 41, 7, 173)])
+def test_a_normalisation_over_leading_axes_is_one_kernel(shape, monkeypatch):
+    def normalised(x):
+        leading = tuple(range(x.ndim // 2))
+        return (x - x.mean(leading)) / (x.var(leading) + 1) ** 0.5
+
+    target = dataclasses.replace(compiled_module.target(), busy_rows=8)
+    monkeypatch.setattr(compiled_module, "target", lambda: target)
+    x = np.random.default_rng(0).standard_normal(shape, np.float32)
+    with ofx.default_device(ofx.devices("cpu")[0]):
+        np.testing.assert_allclose(ofx.jit(normalised)(x), normalised(x.astype(float)), atol=1e-5)
+    assert len(ofx.explain(normalised, "cpu")(x).kernels) == 1
