@@ -59,6 +59,10 @@ class _Reading(NamedTuple):
     def runs(self) -> bool:
         return self.runs_across or self.runs_along_depth
 
+    @property
+    def is_narrow(self) -> bool:
+        return any(var.type.dtype.itemsize < 4 for var in self.stored)
+
 
 class _Operand:
     """One that `dwarfs` the other is read about once, so any work on it is as well done on the way."""
@@ -185,7 +189,8 @@ def _routed(graph: Graph, target: Target, equation: Equation) -> list[Equation]:
 
     many = right if m <= n else left
     has_windows = many.in_elements.is_separable and _size(many.in_elements) < many.var.type.size
-    is_streamed = thin and streams(target, min(m, n), max(m, n), k, along_depth=many.in_vectors.runs_along_depth)
+    along_depth, is_narrow = many.in_vectors.runs_along_depth, many.in_vectors.is_narrow
+    is_streamed = thin and streams(target, batch, *sorted((m, n)), k, along_depth=along_depth, is_narrow=is_narrow)
     # Turned round, a product loses its epilogue.
     may_turn = m <= n or n <= FEW_ROWS or m * k * (4 if n <= lanes else 1) >= UNCACHED_MATRIX
     if is_streamed and may_turn and not (many.in_vectors.is_copy or has_windows):

@@ -39,6 +39,8 @@ _CODED_PRODUCT, _WIDEST_HEAD = 2**25, 256
 _THIN_SIDE, _THIN_MATRIX = 64, 2**16
 # Rows that are few and some, and the elements of a line that is long and of a matrix that no nearby cache holds.
 FEW_ROWS, _SOME_ROWS, _LONG_LINE, UNCACHED_MATRIX = 12, 32, 256, 2**21
+# With several rows, panels leave memory idle while they multiply: those rows, and the elements that no cache holds.
+_SEVERAL_ROWS, _IN_MEMORY = range(5, 17), 2**23
 _LONGEST_SEARCH = 32
 
 
@@ -47,13 +49,17 @@ def is_thin(target: Target, m: int, n: int, k: int) -> bool:
     return few <= target.thin_rows and min(many, k) >= _THIN_SIDE and many * k >= _THIN_MATRIX
 
 
-def streams(target: Target, m: int, n: int, k: int, *, along_depth: bool) -> bool:
-    """Whether a CPU does best to read the right operand once, line by line, and not in panels."""
+def streams(target: Target, batch: int, m: int, n: int, k: int, *, along_depth: bool, is_narrow: bool) -> bool:
+    """Whether a CPU does best to read the right operand once, line by line, and not in panels.
+
+    Panels would widen a copy of one that `is_narrow`.
+    """
     if m > n or not is_thin(target, m, n, k):
         return False
     has_long_lines = (k if along_depth else n) >= _LONG_LINE
     is_worth_it = has_long_lines and (m <= _SOME_ROWS or n * k >= UNCACHED_MATRIX)
-    return is_worth_it or m <= (FEW_ROWS if along_depth else 1)
+    is_worth_it |= m in _SEVERAL_ROWS and batch * n * k >= _IN_MEMORY
+    return is_worth_it or m <= (FEW_ROWS if along_depth or is_narrow else 1)
 
 
 def lower_product(

@@ -9,7 +9,9 @@ import ofx
 import ofx.numpy as jnp
 from ofx import compiler, lax
 from ofx.backends.cpu import compiled_module
+from ofx.backends.cpu.codegen import thin_blocking
 from ofx.backends.cpu.runtime import executable
+from ofx.compiler.passes import products
 from ofx.compiler.planning.plan import Launch, walk
 from ofx.kernel.tile_ir import Contraction
 from tests.backends.cpu.harness import call_fenced
@@ -61,6 +63,16 @@ def test_short_lines_and_pairs_of_bfloat16_across_the_columns(n):
         result, _ = run(lambda x, w: lax.dot(x, w, preferred_element_type="float32"), x[:rows], w)
         with np.errstate(invalid="ignore"):
             assert_array_equal(result, x[:rows].astype(np.float32) @ w.astype(np.float32))
+
+
+@pytest.mark.parametrize(("m", "dtype"), [(2, "float16"), (12, "bfloat16"), (5, "float32"), (16, "float32")])
+def test_short_lines_are_streamed_if_narrow_or_out_of_the_caches(m, dtype, monkeypatch):
+    monkeypatch.setattr(products, "_IN_MEMORY", 3 * 1001 * 67 if dtype == "float32" else 2**30)
+    x, w = integers(3, m, 1001), integers(3, 1001, 67)
+    narrow = [each.astype(jnp.dtype(dtype)) for each in (x, w)]
+    result, plan = run(lambda x, w: jnp.matmul(x, w, preferred_element_type="float32"), *narrow)
+    assert_array_equal(result, x @ w)
+    assert thin_blocking.is_streamed(plan.steps[-1].calls[0].kernel, compiled_module.target())
 
 
 def test_doubles():

@@ -50,9 +50,9 @@ def is_streamed(product: Contraction, target: Target) -> bool:
     sizes = product.row.extent, product.column.extent, dot.depth.extent
     if not is_thin(target, *sizes):
         return False
-    return streams(
-        target, *sizes, along_depth=cheapest_reading(factors(dot)[1], product.column, dot.depth)[1].along_depth
-    )
+    along_depth = cheapest_reading(factors(dot)[1], product.column, dot.depth)[1].along_depth
+    is_narrow = any(isinstance(x, Load) and x.dtype.itemsize < 4 for x in in_order([dot.right]))
+    return streams(target, product.batch.extent, *sizes, along_depth=along_depth, is_narrow=is_narrow)
 
 
 def choose_blocking(product: Contraction) -> Blocking:
