@@ -22,8 +22,8 @@ from ofx.lax.primitives.sorting import ranks_of
 
 # Rows up to this long are sorted by exchanges that are written out.
 WRITTEN_OUT = 8
-# Narrow tags pay in rows this long, and a look at the range of the keys if there are this many.
-_LONG_ROW, _MANY_KEYS = 128, 2**15
+# Narrow tags pay in rows this long. Compiling for either range of the keys pays in rows that long, with so many in all.
+_NARROW_ROW, _LONG_ROW, _MANY_KEYS = 128, 1024, 2**15
 # In rows this long, running sums are worth a kernel that fuses with nothing.
 _SUMMED_ROW = 32
 # The elements that a loop scans in turn. Longer chains of roundings would drift.
@@ -62,10 +62,10 @@ def sort(operands: Sequence[Array], axis: int, num_keys: int) -> list[Array]:
 def order(keys: Array, axis: int) -> Array:
     """Tags of 32 bits are sorted twice as quickly. They serve narrow keys, and integers that lie close together."""
     ranks = ranks_of(as_rows(keys, axis))
-    bits, is_long = (ranks.shape[1] - 1).bit_length(), ranks.shape[1] >= _LONG_ROW
-    if is_long and 8 * ranks.itemsize + bits <= 31:
+    length, bits = keys.shape[axis], (keys.shape[axis] - 1).bit_length()
+    if length >= _NARROW_ROW and 8 * ranks.itemsize + bits <= 31:
         found = _by_tags(ranks, dtypes.int32, bits)
-    elif is_long and keys.dtype == dtypes.int32 and keys.size >= _MANY_KEYS:
+    elif length >= _LONG_ROW and keys.dtype == dtypes.int32 and keys.size >= _MANY_KEYS:
         lowest, highest = lax.reduce_min(ranks, (0, 1)), lax.reduce_max(ranks, (0, 1))
         found = lax.cond(
             lax.lt(lax.sub(convert(highest, dtypes.int64), convert(lowest, dtypes.int64)), 2 ** (31 - bits)),

@@ -18,12 +18,12 @@ def on_the_cpu():
 @pytest.mark.parametrize("lowest", [-(2**31), -5, 2**31 - 2**22 - 1])
 @pytest.mark.parametrize("span", [0, 9, 2**21 - 1, 2**21, 2**22])
 def test_integers_are_ordered_stably_whatever_their_range(lowest, span):
-    keys = np.random.default_rng(0).choice([0, span // 3, span], (33, 1000)) + lowest
+    keys = np.random.default_rng(0).choice([0, span // 3, span], (33, 1024)) + lowest
     np.testing.assert_array_equal(argsort(keys.astype(np.int32)), np.argsort(keys, kind="stable"))
 
 
 def test_integers_whose_range_overflows_are_ordered():
-    keys = np.random.default_rng(0).choice(np.int32([-(2**31), 0, 2**31 - 1]), (33, 1000))
+    keys = np.random.default_rng(0).choice(np.int32([-(2**31), 0, 2**31 - 1]), (33, 1024))
     np.testing.assert_array_equal(argsort(keys), np.argsort(keys, kind="stable"))
 
 
