@@ -138,8 +138,8 @@ class _Renderer(ContractionRenderer):
     ) -> list[list[Value]]:
         code, lanes, lines, depth = self.code, self.vectors.lanes, self.blocking.lines, self.dot.depth
 
-        def ahead(per_line: int, _: int, itemsize: int) -> Iterator[Value]:
-            """Lines of the next band of tiles, at this depth. No distance changes from one step to the next.
+        def ahead(per_line: int, per_step: int, itemsize: int) -> Iterator[Value]:
+            """Lines of the next band of tiles, which past the last is among the next terms.
 
             A tile with all the rows takes them a page apart, since the processor's own prefetcher follows each page.
             """
@@ -147,9 +147,11 @@ class _Renderer(ContractionRenderer):
             band, share = ceil_div(_STREAMS * joined, lines), ceil_div(lines, self.groups)
             apart = band if self.groups == 1 else 1
             turn = number % apart
+            wraps = (number - turn + band >= self.tiles) & (first + steps < depth.extent // self.run)
+            onward = wraps.resized("i64") * (steps * per_step - self.tiles * lines * per_line)
             for own in range(share):
                 line = code.intrinsic("smin", group * share + own, lines - 1)
-                yield ((band - turn) * lines + line * apart + turn) * per_line
+                yield ((band - turn) * lines + line * apart + turn) * per_line + onward
 
         def add_step(sums: list[Value], at: Value | int, step: Value | None) -> list[Value]:
             terms, lane = self.terms(step)
