@@ -189,8 +189,8 @@ def _routed(graph: Graph, target: Target, equation: Equation) -> list[Equation]:
 
     many = right if m <= n else left
     has_windows = many.in_elements.is_separable and _size(many.in_elements) < many.var.type.size
-    along_depth, is_narrow = many.in_vectors.runs_along_depth, many.in_vectors.is_narrow
-    is_streamed = thin and streams(target, batch, *sorted((m, n)), k, along_depth=along_depth, is_narrow=is_narrow)
+    along_depth, is_narrow, sides = many.in_vectors.runs_along_depth, many.in_vectors.is_narrow, (min(m, n), max(m, n))
+    is_streamed = thin and streams(target, batch, *sides, k, along_depth=along_depth, is_narrow=is_narrow)
     # Turned round, a product loses its epilogue.
     may_turn = m <= n or n <= FEW_ROWS or m * k * (4 if n <= lanes else 1) >= UNCACHED_MATRIX
     if is_streamed and may_turn and not (many.in_vectors.is_copy or has_windows):
