@@ -171,13 +171,11 @@ def test_runs_that_start_anywhere_are_clamped_and_wrapped_as_other_indices_are(d
 
 def test_a_mapped_slice_is_loaded_in_vectors():
     crop = ofx.vmap(lambda x, start: ofx.lax.dynamic_slice(x, (start,), (512,)), (None, 0))
-    (kernel,) = ofx.explain(lambda *arrays: 2 * crop(*arrays), "cpu")(np.zeros(999, "f4"), np.zeros(9, "i4")).kernels[
-        -1:
-    ]
-    assert re.search(r"load <\d+ x float>", kernel.source)
+    report = ofx.explain(crop, "cpu")(np.zeros(999, "f4"), np.zeros(9, "i4"))
+    assert re.search(r"load <\d+ x float>", report.kernels[-1].source)
 
 
-@pytest.mark.parametrize(("bins", "width"), [(45, 3), (11, 2), (6, 7)])
+@pytest.mark.parametrize(("bins", "width"), [(45, 3), (21, 5), (6, 7)])
 def test_passes_over_short_lines_take_several_in_a_vector(bins, width, monkeypatch):
     def spread(xp, coarse, fine):
         y = (coarse[:, :, None] * fine.reshape(5, bins, width)).reshape(fine.shape)
@@ -185,13 +183,14 @@ def test_passes_over_short_lines_take_several_in_a_vector(bins, width, monkeypat
         return y, y.sum(1), abs(y).min(1)
 
     joined, join = [], pieces._with_columns_joined
+    monkeypatch.setattr(pieces, "_GAIN", math.inf)
     monkeypatch.setattr(pieces, "_with_columns_joined", lambda x: joined.append(join(x) is not x) or join(x))
     rng = np.random.default_rng(bins)
     arrays = [rng.integers(-9, 10, (5, size)).astype("f4") for size in (bins, bins * width)]
     with ofx.default_device(ofx.devices("cpu")[0]):
         for got, want in zip(ofx.jit(lambda *arrays: spread(jnp, *arrays))(*arrays), spread(np, *arrays)):
             np.testing.assert_array_equal(got, want)
-    assert any(joined) or bins < 45
+    assert any(joined)
 
 
 @pytest.mark.parametrize("shape", [(67, 2101), (3, 41, 7, 173)])

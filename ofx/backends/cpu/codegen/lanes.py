@@ -269,10 +269,11 @@ def choose_lanes(kernel: Kernel, axes: tuple[Axis, ...] = ()) -> tuple[Lanes, fl
             width = axis.extent
         # With rows in the lanes, each lane keeps a total of its own for every column.
         totals_bytes = kernel.column_count * width * 8 if kernel.has_totals and axis in kernel.rows else 0
-        if totals_bytes <= SCRATCH_BYTES // 16:
-            options.append(Lanes(kernel, axis, width))
+        if totals_bytes > SCRATCH_BYTES // 16:
+            continue
+        options.append(Lanes(kernel, axis, width))
         period = math.lcm(*filter(None, [_period(x, axis) for x in kernel.nodes if isinstance(x, Digit)]))
-        if width % period and period <= LONGEST_PERIOD and axis.extent % period == 0:
+        if width % period and period <= LONGEST_PERIOD and axis.extent % period == 0 and not totals_bytes:
             options.append(Lanes(kernel, axis, max(width // period, 1) * period))
     options.append(Lanes(kernel, None, 1))
     cost, _, best = min((lanes.total_cost() * _registers(lanes), order, lanes) for order, lanes in enumerate(options))

@@ -14,12 +14,14 @@ from ofx.backends.cpu.codegen.schedule import Schedule, schedule
 from ofx.backends.cpu.codegen.stencils import in_bands, with_taps_written_out
 from ofx.backends.cpu.codegen.substitution import substituted, substituting
 from ofx.core.ir import scalar
-from ofx.core.ir.index import ZERO, Axis
+from ofx.core.ir.index import ZERO, Axis, Index
 from ofx.core.ir.scalar import InRange
 from ofx.kernel.loop_ir import Kernel, Pass, Reduce
 
 # Each piece must save this many instructions in a run of the program, to be worth compiling.
 _SAVING = 40_000
+# Estimates are rough, so another form of a kernel must promise to take at most this share of its time.
+_GAIN = 0.6
 _LONGEST_UNROLLED = 5
 _MOST_UNROLLED_NODES = 600
 # Shorter pieces of the last axis would have threads write the same cache lines.
@@ -79,7 +81,7 @@ def _fitted(kernel: Kernel, runs: int) -> list[Kernel]:
     options += [[kernel]] if _has_short_rows(kernel) else []
     priced = [[_cheapest(piece) for piece in option] for option in options]
     costs = [sum(each + _SAVING / runs for each, _ in option) for option in priced]
-    return _side_by_side(priced[costs.index(min(costs))]) if min(costs) < 0.6 * choose_lanes(kernel)[1] else [kernel]
+    return _side_by_side(priced[costs.index(min(costs))]) if min(costs) < _GAIN * choose_lanes(kernel)[1] else [kernel]
 
 
 def _side_by_side(priced: list[tuple[float, Kernel]]) -> list[Kernel]:
@@ -101,21 +103,25 @@ def _cheapest(kernel: Kernel) -> tuple[float, Kernel]:
     plain = choose_lanes(kernel)[1], kernel
     if not _has_short_rows(kernel):
         return plain
-    *outer, row, last = kernel.rows
-    place = (both := Axis(row.name, row.extent * last.extent)).as_index()
-    stores = substituted(kernel, {row: place // last.extent, last: place % last.extent})
-    joined = Kernel((*outer, both), (), (), (), stores, 1)
-    return min(plain, (choose_lanes(joined, (both,))[1], joined), key=lambda option: option[0])
+    rows, places = _last_two_joined(kernel.rows)
+    joined = Kernel(rows, (), (), (), substituted(kernel, places), 1)
+    return min(plain, (choose_lanes(joined, rows[-1:])[1], joined), key=lambda option: option[0])
 
 
 def _with_columns_joined(kernel: Kernel) -> Kernel:
     """A kernel with passes, with the short last lines of its columns end to end if that fills vectors better."""
     if len(kernel.columns) < 2 or kernel.columns[-1].extent > LONGEST_PERIOD or kernel.loops or kernel.has_totals:
         return kernel
-    *outer, line, last = kernel.columns
-    place = (both := Axis(line.name, line.extent * last.extent)).as_index()
-    joined = substituting({line: place // last.extent, last: place % last.extent}, (*outer, both))(kernel)
-    return joined if choose_lanes(joined, (both,))[1] < 0.6 * choose_lanes(kernel)[1] else kernel
+    columns, places = _last_two_joined(kernel.columns)
+    joined = substituting(places, columns)(kernel)
+    return joined if choose_lanes(joined, columns[-1:])[1] < _GAIN * choose_lanes(kernel)[1] else kernel
+
+
+def _last_two_joined(axes: tuple[Axis, ...]) -> tuple[tuple[Axis, ...], dict[Axis, Index]]:
+    """The new axes, and the old two in terms of the last."""
+    *outer, line, last = axes
+    both = Axis(line.name, line.extent * last.extent)
+    return (*outer, both), {line: both.as_index() // last.extent, last: both.as_index() % last.extent}
 
 
 def _edges(kernel: Kernel) -> dict[Axis, set[int]]:

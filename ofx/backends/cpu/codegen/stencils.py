@@ -16,6 +16,8 @@ from ofx.kernel.loop_ir import Kernel, identity
 # The most terms that are written out for a point, and loads for a band.
 _MOST_TERMS, _MOST_LOADS = 25, 64
 _MOST_NODES = 1000
+# With more instructions than this for each load, a band would only take longer to compile.
+_MOST_WORK = 8
 # The rows of a band, the best first, and the share of the loads that it may keep.
 _HEIGHTS, _KEPT = (4, 5, 3, 2), 2 / 3
 
@@ -51,6 +53,9 @@ def _slides(load: Load, kernel: Kernel) -> bool:
 def in_bands(kernel: Kernel) -> Kernel:
     """`kernel`, with several places along its last axis but one at each step if they share many loads."""
     if len(kernel.rows) < 2 or choose_lanes(kernel)[0].axis is not kernel.rows[-1]:
+        return kernel
+    lanes = choose_lanes(kernel)[0]
+    if sum(lanes.cost(node) for node in kernel.nodes if lanes.axis in node.axes) > _MOST_WORK * len(_loads(kernel)):
         return kernel
     *outer, row, last = kernel.rows
     for height in _HEIGHTS:
