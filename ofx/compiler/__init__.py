@@ -24,6 +24,7 @@ from ofx.compiler.target import Target
 from ofx.core.ir.program import Program
 from ofx.core.runtime.garbage import no_garbage_collection
 from ofx.core.runtime.progress import reached
+from ofx.core.runtime.threads import quick_switches
 
 __all__ = ["Plan", "Target", "build", "lower"]
 
@@ -38,7 +39,7 @@ def lower(program: Program, target: Target, donated: frozenset[int] = frozenset(
 
 def build(program: Program, target: Target, donated: frozenset[int], finish: Callable[[Plan], T]) -> T:
     """`finish(lower(...))`, unless the cache on disk has that for a program of the same structure."""
-    with no_garbage_collection():
+    with no_garbage_collection(), quick_switches():
         program = simplify(without_small_types(program, target))
         key = f"{program.fingerprint} {target.key} {sorted(donated)}"
         return cached(key, lambda: finish(_plan(program, target, donated)))

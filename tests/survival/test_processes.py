@@ -139,3 +139,13 @@ except KeyboardInterrupt:
 
 def test_an_interrupt_that_lands_while_memory_is_freed_is_not_lost():
     assert run(INTERRUPTING) == "heard\n"
+
+
+def test_compiling_leaves_the_interval_between_threads_as_it_was():
+    script = """
+import sys, ofx
+sys.setswitchinterval(0.25)
+ofx.jit(lambda x: x + 1)(1.0)
+print(sys.getswitchinterval())
+"""
+    assert run(script) == "0.25\n"

@@ -14,6 +14,7 @@ from ofx.core.debug.source import is_own
 T = TypeVar("T")
 # A signal that reaches another thread does not wake this one.
 _LOOK_SECONDS = 0.1
+_QUICK_SWITCH_SECONDS = 2e-4
 
 
 class Task(threading.Thread):
@@ -53,6 +54,20 @@ def in_background(tasks: Sequence[Callable[[], T]]) -> Iterator[list[T]]:
     started, results = list(map(Task, tasks)), list[T]()
     yield results
     results += [task.result() for task in started]
+
+
+@contextmanager
+def quick_switches() -> Iterator[None]:
+    """For while tasks compile beside Python code. After each native call, they would wait 5 ms for the GIL."""
+    before = sys.getswitchinterval()
+    is_slow = before > 2 * _QUICK_SWITCH_SECONDS
+    if is_slow:
+        sys.setswitchinterval(_QUICK_SWITCH_SECONDS)
+    try:
+        yield
+    finally:
+        if is_slow:
+            sys.setswitchinterval(before)
 
 
 @cache
