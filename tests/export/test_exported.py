@@ -155,3 +155,12 @@ def test_what_runs_python_is_refused(function):
 def test_a_size_that_no_argument_gives_is_refused():
     with pytest.raises(ValueError, match="cannot be found"):
         export.export(jnp.sum)(spec("a*b"))
+
+
+def test_a_transform_of_any_length_keeps_its_precision():
+    x = np.arange(10, dtype=np.float32)
+    with ofx.enable_x64():
+        any_length = ofx.ShapeDtypeStruct(ofx.export.symbolic_shape("n"), x.dtype)
+        y = ofx.export.export(ofx.jit(jnp.fft.ifft))(any_length).call(x)
+    assert y.dtype == np.complex64
+    np.testing.assert_allclose(y, np.fft.ifft(x), atol=1e-6)

@@ -9,6 +9,7 @@ import numpy as np
 
 from ofx.core.debug.errors import DTypeError, ShapeError
 from ofx.core.ir import dtypes
+from ofx.core.ir.sizes import variables_of
 from ofx.core.ir.types import ArrayType, Shape
 from ofx.core.sharding.factors import Factors, Shard
 from ofx.core.tracing import basics
@@ -19,6 +20,7 @@ from ofx.lax.across.cyclic import Cyclic, along_rows
 from ofx.lax.operands import integers
 from ofx.lax.primitives import elementwise as lax
 from ofx.lax.primitives import movement
+from ofx.lax.primitives.bits import power_of_two_near
 from ofx.lax.primitives.routine import Routine
 
 # The GPU libraries transform no more axes at once.
@@ -128,18 +130,25 @@ class ScaledFft(Fft):
         return self.expand(*operands, **params) if is_plain else super().bind(*operands, **params)
 
     def evaluate(self, x: np.ndarray, *, lengths: Shape, **params: Any) -> np.ndarray:
-        first, last = _scales(lengths, params["power"])
+        first, last = _scales(lengths, params["power"], x.dtype)
         return super().evaluate(x * first, lengths=lengths, **params) * last
 
     def expand(self, x: Array, *, kind: FftType, lengths: Shape, power: float) -> Array:
-        first, last = _scales(lengths, power) if power else (1, 1)
-        y = fft_p.bind(x if first == 1 else x * first, kind=kind, lengths=lengths)
-        return y if last == 1 else y * last
+        if not power:
+            return fft_p.bind(x, kind=kind, lengths=lengths)
+        first, last = _scales(lengths, power, x.dtype)
+        y = fft_p.bind(x * first, kind=kind, lengths=lengths)
+        return y * last if variables_of(*lengths) or last != 1 else y
 
 
-def _scales(lengths: Shape, power: float) -> tuple[float, float]:
-    fraction, exponent = math.frexp(math.prod(lengths) ** -power)
-    return 2.0 ** (exponent - 1), 2 * fraction
+def _scales(lengths: Shape, power: float, dtype: dtypes.DType) -> tuple[Any, Any]:
+    """A power of two, and the rest of the factor."""
+    factor = math.prod(lengths) ** -power
+    if variables_of(*lengths):
+        first = power_of_two_near(factor := basics.convert(as_array(factor), dtypes.real_part(dtype)))
+    else:
+        first = 2.0 ** (math.frexp(factor)[1] - 1)
+    return first, factor / first
 
 
 def _of_rows(x: Array, kind: FftType, size: int) -> Array:

@@ -27,7 +27,8 @@ def plan(function, specs, *args, mesh=MESH, overlaps=True):
     sharded = ofx.shard(function, mesh, *specs)
     types = [ArrayType(leaf.shape, np.dtype(leaf.dtype)) for leaf in leaves]
     program = stage_closed(lambda *leaves: ofx.tree.leaves(sharded(*structure.unflatten(leaves))), types)
-    target = dataclasses.replace(compiled_module.target(), overlaps_collectives=overlaps)
+    # With these vectors, large products are the library's steps on any host.
+    target = dataclasses.replace(compiled_module.target(), overlaps_collectives=overlaps, vector_bytes=32)
     return compiler.lower(plan_for(program, leaves, lambda _: 0).program, target, frozenset(range(1, len(leaves) + 1)))
 
 
