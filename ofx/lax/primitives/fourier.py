@@ -146,9 +146,9 @@ def _scales(lengths: Shape, power: float, dtype: dtypes.DType) -> tuple[Any, Any
     factor = math.prod(lengths) ** -power
     if variables_of(*lengths):
         first = power_of_two_near(factor := basics.convert(as_array(factor), dtypes.real_part(dtype)))
-    else:
-        first = 2.0 ** (math.frexp(factor)[1] - 1)
-    return first, factor / first
+        return first, factor / first
+    fraction, exponent = math.frexp(factor)
+    return 2.0 ** (exponent - 1), 2 * fraction
 
 
 def _of_rows(x: Array, kind: FftType, size: int) -> Array:
