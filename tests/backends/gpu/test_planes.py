@@ -19,18 +19,24 @@ def interleaved(field):
     return jnp.stack([field[0] + field[1], field[0] - field[1]], 2).reshape(5, -1, 13)
 
 
-@pytest.mark.parametrize("card", ["sm_90", pytest.param(None, marks=on_a_gpu)])
-@pytest.mark.parametrize("function", [curl, interleaved])
-def test_planes_that_are_written_out_keep_their_values(function, card, monkeypatch):
-    run, write_out, changed = interpreter.run, planes.with_planes_written_out, []
+def watch(rewrite, monkeypatch):
+    """Has the interpreter apply `rewrite` as a card does. The list tells of each kernel whether it changed."""
+    run, write_out, changed = interpreter.run, getattr(planes, rewrite), []
 
     def noting(kernel):
         changed.append((written := write_out(kernel)) is not kernel)
         return written
 
-    monkeypatch.setattr(planes, "MANY_POINTS", 0)
-    monkeypatch.setattr(entry, "with_planes_written_out", noting)
+    monkeypatch.setattr(entry, rewrite, noting)
     monkeypatch.setattr(interpreter, "run", lambda nest, buffers: run(noting(nest), buffers))
+    return changed
+
+
+@pytest.mark.parametrize("card", ["sm_90", pytest.param(None, marks=on_a_gpu)])
+@pytest.mark.parametrize("function", [curl, interleaved])
+def test_planes_that_are_written_out_keep_their_values(function, card, monkeypatch):
+    monkeypatch.setattr(planes, "MANY_POINTS", 0)
+    changed = watch("with_planes_written_out", monkeypatch)
     check(function, [np.random.default_rng(0).integers(-9, 9, (3, 5, 7, 13)).astype(np.float32)], card)
     assert any(changed)
 
@@ -42,15 +48,8 @@ def torques(points, places):
 
 @pytest.mark.parametrize("card", ["sm_90", pytest.param(None, marks=on_a_gpu)])
 def test_components_that_are_written_out_keep_their_sums(card, monkeypatch):
-    run, write_out, changed = interpreter.run, planes.with_components_written_out, []
-
-    def noting(kernel):
-        changed.append((written := write_out(kernel)) is not kernel)
-        return written
-
     monkeypatch.setattr(planes, "_MANY_TERMS", 0)
-    monkeypatch.setattr(entry, "with_components_written_out", noting)
-    monkeypatch.setattr(interpreter, "run", lambda nest, buffers: run(noting(nest), buffers))
+    changed = watch("with_components_written_out", monkeypatch)
     rng = np.random.default_rng(0)
     check(torques, [rng.integers(-4, 5, (count, 3)).astype(np.float32) for count in (301, 53)], card)
     assert any(changed)
